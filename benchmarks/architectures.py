@@ -9,8 +9,8 @@ import transformers
 from tqdm import tqdm
 
 import packing
+from packing.models.tiny import decoder_architectures, tiny_model
 from packing.recipes import RECIPES
-from packing.tiny import decoder_architectures, tiny_model
 
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- The rest of this page is written by `python -m benchmarks.architectures`. -->"

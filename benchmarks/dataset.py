@@ -13,7 +13,7 @@ import pyarrow as pa
 
 import packing
 from packing.cli.tables import table
-from packing.distributions import draw_lengths
+from packing.measure.distributions import draw_lengths
 
 from .measuring import apart
 

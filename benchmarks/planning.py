@@ -10,7 +10,7 @@ import numpy as np
 
 import packing
 from packing.cli.tables import table
-from packing.distributions import draw_lengths, read_histogram
+from packing.measure.distributions import draw_lengths, read_histogram
 
 from .measuring import apart
 

@@ -1,10 +1,10 @@
 """Time and memory per token of an isolated training step, as the row grows."""
 
-from packing.checkpoints import pick_device, pick_dtype
 from packing.cli.tables import table
-from packing.distributions import draw_lengths
-from packing.throughput import fill_rows, race, random_features
-from packing.tiny import small_llama
+from packing.measure.distributions import draw_lengths
+from packing.measure.throughput import fill_rows, race, random_features
+from packing.models.checkpoints import pick_device, pick_dtype
+from packing.models.tiny import small_llama
 
 
 def main() -> None:

@@ -10,9 +10,9 @@ from tempfile import TemporaryDirectory
 import huggingface_hub as hub
 
 from packing import PackingError
-from packing.checkpoints import explained
 from packing.errors import require_choice
-from packing.tiny import decoder_architectures
+from packing.models.checkpoints import explained
+from packing.models.tiny import decoder_architectures
 
 from .hosting import Hosting
 from .models import OFFERED, TINY, Checkpoint, default

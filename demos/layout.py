@@ -5,7 +5,7 @@ from typing import Any
 
 import gradio as gr
 
-from packing.checkpoints import pick_device
+from packing.models.checkpoints import pick_device
 
 from . import lessons
 from .hosting import MB, Hosting

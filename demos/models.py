@@ -10,9 +10,9 @@ from typing import Any
 import torch
 
 from packing import PackingError, isolate
-from packing.checkpoints import device_name, load_model, load_tokenizer, pick_device
-from packing.probing import twin
-from packing.tiny import tiny_model
+from packing.models.checkpoints import device_name, load_model, load_tokenizer, pick_device
+from packing.models.state import twin
+from packing.models.tiny import tiny_model
 
 from .hosting import Hosting, on_zero_gpu
 from .worker import THREAD, stop_if_overdue

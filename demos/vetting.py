@@ -44,7 +44,8 @@ _LORA_IGNORED |= {"base_model_name_or_path", "revision", "auto_mapping", "megatr
 _COUNT = """
 import resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
-from packing import PackingError, checkpoints
+from packing import PackingError
+from packing.models import checkpoints
 try:
     print(checkpoints.parameter_count(checkpoints.load_config(sys.argv[1])))
 except PackingError as error:

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from .errors import PackingError, PackingWarning
     from .examples import read_examples, tokenize
     from .isolation import explain, isolate
-    from .loss import EqualExampleWeight, example_losses
     from .planning import plan_rows
+    from .training import EqualExampleWeight, example_losses
 
 __version__ = "0.1.0"
 
@@ -43,7 +43,7 @@ _HOMES = {
     "errors": ["PackingError", "PackingWarning"],
     "examples": ["read_examples", "tokenize"],
     "isolation": ["explain", "isolate"],
-    "loss": ["EqualExampleWeight", "example_losses"],
+    "training": ["EqualExampleWeight", "example_losses"],
     "planning": ["plan_rows"],
 }
 

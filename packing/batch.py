@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from .errors import PackingError
-from .labels import PER_TOKEN, token_labels
+from .examples.labels import PER_TOKEN, token_labels
 from .segments import IGNORE, Segments
 
 Feature = Mapping[str, Any]

@@ -13,7 +13,7 @@ import transformers
 from benchmarks.serving import ROOT
 from demos.lessons.course import course
 from packing.cli.arguments import parser
-from packing.tiny import tiny_model
+from packing.models.tiny import tiny_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from packing.attention_maps import Attention
+from packing.measure.attention_maps import Attention
 from packing.segments import Segments
 
 from ..markup import colour

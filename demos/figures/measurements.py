@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from packing.throughput import Race
-from packing.waste import Outlook
+from packing.measure.throughput import Race
+from packing.planning.waste import Outlook
 
 from .parts import ACCENT, INK, LEAK, MUTED, Figure, axis, figure
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from packing.attention_maps import Attention, attention
 from packing.errors import require_choice
+from packing.measure.attention_maps import Attention, attention
 from packing.recipes import RECIPES
 
 from .. import models

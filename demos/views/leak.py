@@ -8,9 +8,9 @@ import numpy as np
 from markupsafe import Markup
 
 from packing import PackingError, collate, explain
-from packing.checkpoints import context_length
-from packing.divergence import Divergence, alone_logits, diverge, is_noise, packed_logits, relative_error
 from packing.errors import brief
+from packing.measure.divergence import Divergence, alone_logits, diverge, is_noise, packed_logits, relative_error
+from packing.models.properties import context_length
 from packing.recipes import RECIPES
 
 from .. import models

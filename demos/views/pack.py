@@ -7,8 +7,8 @@ import numpy as np
 from markupsafe import Markup
 
 from packing.errors import count
+from packing.planning.waste import BATCH_SIZE, padded_slots
 from packing.segments import IGNORE, Segments
-from packing.waste import BATCH_SIZE, padded_slots
 
 from ..figures import masks
 from ..figures.rows import MOST_ROWS, rows

@@ -7,10 +7,11 @@ from typing import Any
 from markupsafe import Markup
 
 from packing import PackingError
-from packing.checkpoints import context_length, pick_device, pick_dtype
 from packing.errors import count, require_choice
-from packing.throughput import Race, Timing, fill_rows, race, random_features, trial_rate
-from packing.tiny import small_llama
+from packing.measure.throughput import Race, Timing, fill_rows, race, random_features, trial_rate
+from packing.models.checkpoints import pick_device, pick_dtype
+from packing.models.properties import context_length
+from packing.models.tiny import small_llama
 
 from .. import models
 from ..figures.measurements import rates

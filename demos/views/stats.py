@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from packing.errors import count
-from packing.waste import BATCH_SIZE, outlook, summary, usual_capacities
+from packing.planning.waste import BATCH_SIZE, outlook, summary, usual_capacities
 
 from ..figures.measurements import by_capacity, histogram
 from ..hosting import Hosting

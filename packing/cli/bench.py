@@ -3,11 +3,12 @@
 import json
 from argparse import Namespace
 
-from ..checkpoints import context_length, pick_device, pick_dtype
-from ..distributions import draw_lengths
 from ..errors import PackingError, count, warn
-from ..throughput import ARMS, MAIN_ARMS, Race, fill_rows, race, random_features
-from ..tiny import small_llama
+from ..measure.distributions import draw_lengths
+from ..measure.throughput import ARMS, MAIN_ARMS, Race, fill_rows, race, random_features
+from ..models.checkpoints import pick_device, pick_dtype
+from ..models.properties import context_length
+from ..models.tiny import small_llama
 from .arguments import DEFAULT_TOKENIZER, SMALL_LLAMA
 from .inputs import examples_of, features_of, model_of, progress
 from .tables import table

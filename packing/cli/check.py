@@ -10,11 +10,11 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..checkpoints import load_tokenizer
 from ..detector import check, render, survey
 from ..detector.report import as_text, overall
 from ..errors import PackingError, brief, require_choice
 from ..isolation import isolate
+from ..models.checkpoints import load_tokenizer
 from ..recipes import RECIPES
 from .inputs import examples_of, features_of, model_of, say
 

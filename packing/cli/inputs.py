@@ -8,10 +8,10 @@ from typing import Any
 import transformers
 from tqdm import tqdm
 
-from ..checkpoints import load_model, load_tokenizer
 from ..errors import warn
 from ..examples.reading import Examples, parse_columns, read_examples
 from ..examples.tokenizing import Feature, Tokenizing
+from ..models.checkpoints import load_model, load_tokenizer
 
 
 def say(text: str) -> None:

@@ -12,7 +12,7 @@ import datasets
 import pyarrow as pa
 
 from .. import __version__
-from ..dataset import Packer
+from ..dataset.rows import Packer
 from ..errors import PackingError, count
 from .inputs import examples_of, features_of, progress
 

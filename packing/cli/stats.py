@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 
 from ..errors import PackingError
-from ..waste import Outlook, outlook, summary, usual_capacities
+from ..planning.waste import Outlook, outlook, summary, usual_capacities
 from .inputs import examples_of, features_of
 from .tables import table
 

@@ -7,10 +7,10 @@ import numpy as np
 from torch import nn
 
 from .. import batch as batching
-from ..divergence import diverge
 from ..errors import PackingError, brief, require_choice
 from ..isolation import is_isolated
-from ..probing import undisturbed, without_dropout
+from ..measure.divergence import diverge
+from ..models.state import undisturbed, without_dropout
 from ..recipes import RECIPES
 from .causes import finding
 from .examination import Examiner

@@ -9,10 +9,11 @@ import torch
 import transformers
 
 from .. import __version__
-from ..checkpoints import context_length, device_name
 from ..errors import brief
 from ..isolation import explain, is_isolated
-from ..probing import input_device, preserved, set_training, undisturbed, without_dropout
+from ..models.checkpoints import device_name
+from ..models.properties import context_length, input_device
+from ..models.state import preserved, set_training, undisturbed, without_dropout
 from .audit import audit_labels, audit_layout
 from .causes import finding
 from .diagnosis import explain_difference, explain_leak

@@ -8,7 +8,7 @@ from typing import Any
 from ..batch import Batch, collate
 from ..errors import PackingError, brief
 from ..isolation import temporarily_isolated
-from ..probing import undisturbed
+from ..models.state import undisturbed
 from .report import Report
 from .subject import Subject, call_model
 

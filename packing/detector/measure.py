@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..batch import Batch, pad
 from ..errors import PackingError
-from ..probing import input_device, uses_tf32
+from ..models.properties import input_device, uses_tf32
 from ..recipes import RECIPES
 from .locate import Located, locate
 from .probes import Probe, Probes

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoints import context_length
-from ..probing import ordinary_tokens
+from ..models.properties import context_length, ordinary_tokens
 from ..segments import IGNORE
 
 Probe = dict[str, list[int]]

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import count
-from ..labels import MASKS, PER_TOKEN, masked_labels
+from ..examples.labels import MASKS, PER_TOKEN, masked_labels
 from ..segments import IGNORE, Segments
 from .causes import finding
 from .probes import Probe

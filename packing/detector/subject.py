@@ -13,7 +13,8 @@ from torch import Tensor, nn
 
 from ..batch import Batch, to_device
 from ..errors import PackingError
-from ..probing import input_device, preserved
+from ..models.properties import input_device
+from ..models.state import preserved
 from .probes import Probe
 
 _COLUMNS = 64  # of each layer's output; enough to see it change

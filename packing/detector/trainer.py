@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from ..batch import Batch, collate
 from ..errors import PackingError, brief
-from ..loss import EqualExampleWeight
-from ..probing import set_training, undisturbed, without_dropout
+from ..models.state import set_training, undisturbed, without_dropout
 from ..segments import IGNORE
+from ..training.losses import EqualExampleWeight
 from .causes import finding
 from .checking import Progress, require_language_model
 from .examination import Examiner

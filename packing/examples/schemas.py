@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import PackingError
-from ..labels import PER_TOKEN, token_labels
+from .labels import PER_TOKEN, token_labels
 from .messages import read_messages, read_tools
 
 Example = dict[str, Any]

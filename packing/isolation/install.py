@@ -10,7 +10,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ..errors import PackingError, count, require_choice
-from ..probing import input_device
+from ..models.properties import input_device
 from .attention import register
 from .kernels import KERNELS
 from .patches import Entry, Isolation, PerSegment

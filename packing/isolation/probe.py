@@ -18,7 +18,8 @@ from torch import Tensor, nn
 
 from ..batch import collate, to_device
 from ..errors import PackingError, brief, warn
-from ..probing import input_device, ordinary_tokens, preserved, set_training, undisturbed, uses_tf32
+from ..models.properties import input_device, ordinary_tokens, uses_tf32
+from ..models.state import preserved, set_training, undisturbed
 from ..segments import Segments
 from .context import Call, NeedsWholeSegments, current
 from .cutting import Cut

@@ -4,7 +4,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from packing.tiny import tiny_model
+from packing.models.tiny import tiny_model
 from tests.demos.support import NASTY
 
 pytestmark = pytest.mark.xdist_group("browser")

@@ -11,8 +11,8 @@ from demos.hosting import Hosting, is_public
 from demos.settings import Settings
 from demos.vetting import Files, vet
 from packing import PackingError
-from packing.checkpoints import load_model
-from packing.tiny import tiny_model
+from packing.models.checkpoints import load_model
+from packing.models.tiny import tiny_model
 from tests.demos.support import LOCAL, PUBLIC, problem, shown
 
 

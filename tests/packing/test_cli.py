@@ -5,7 +5,7 @@ import pytest
 
 import packing
 from packing.cli import main
-from packing.tiny import tiny_model
+from packing.models.tiny import tiny_model
 
 
 @pytest.fixture

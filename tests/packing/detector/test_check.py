@@ -12,9 +12,9 @@ import transformers
 import packing
 from packing.batch import pad
 from packing.detector import render
+from packing.models.tiny import tiny_model
 from packing.recipes import RECIPES
 from packing.segments import Segments
-from packing.tiny import tiny_model
 
 naive, positions, block = (RECIPES[name].collate for name in ("naive", "positions_no_cache", "positions_4d_mask"))
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 48}

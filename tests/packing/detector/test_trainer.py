@@ -4,7 +4,7 @@ import transformers
 import trl
 
 import packing
-from packing.tiny import tiny_model
+from packing.models.tiny import tiny_model
 from tests.support import make_features
 
 FEATURES = make_features([9, 14, 21, 6, 17, 11] * 4)

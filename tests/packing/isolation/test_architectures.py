@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import packing
-from packing.tiny import decoder_architectures, tiny_model
+from packing.models.tiny import decoder_architectures, tiny_model
 from tests.support import assert_exact, error, make_features, run_alone, run_packed
 
 FEATURES = make_features([13, 19, 1, 11])

@@ -5,7 +5,7 @@ import torch
 
 import packing
 from packing.isolation import kernels
-from packing.tiny import small_llama, tiny_model
+from packing.models.tiny import small_llama, tiny_model
 from tests.support import assert_exact, error, make_features, run_alone, run_packed
 
 pytestmark = pytest.mark.gpu

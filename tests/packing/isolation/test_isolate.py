@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import packing
 from packing.batch import pad
 from packing.isolation import is_isolated
-from packing.tiny import tiny_config, tiny_model
+from packing.models.tiny import tiny_config, tiny_model
 from tests.support import assert_exact, error, make_features, run_alone, run_packed
 
 FEATURES = make_features([13, 19, 11])
@@ -278,7 +278,7 @@ def test_a_model_made_in_inference_mode():
 
 
 def test_tf32_is_read_however_it_was_set():
-    code = "import torch, transformers.utils as u, packing.probing as p; d = torch.device('cuda')"
+    code = "import torch, transformers.utils as u, packing.models.properties as p; d = torch.device('cuda')"
     code += "; assert not p.uses_tf32(d); u.enable_tf32(True); assert p.uses_tf32(d)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 

@@ -8,8 +8,8 @@ import torch
 import packing
 from packing.isolation import kernels
 from packing.isolation.layout import Layout
+from packing.models.tiny import tiny_model
 from packing.segments import Segments
-from packing.tiny import tiny_model
 from tests.support import error, make_features, run_alone, run_packed
 
 FEATURES = make_features([13, 19, 1, 11])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packing import PackingError, plan_rows
-from packing.distributions import read_histogram
+from packing.measure.distributions import read_histogram
 from packing.planning import STRATEGIES
 
 

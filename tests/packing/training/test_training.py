@@ -10,7 +10,7 @@ import trl
 
 import packing
 from packing.batch import pad
-from packing.tiny import tiny_model
+from packing.models.tiny import tiny_model
 from tests.packing.training.runs import FEATURES, OPTIONS, by_hand, rows, weights, with_trainer
 from tests.support import error, make_features
 

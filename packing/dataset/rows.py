@@ -16,12 +16,12 @@ import pyarrow as pa
 from datasets.fingerprint import Hasher, get_temporary_cache_files_directory
 from numpy.typing import NDArray
 
+from ..errors import PackingError, require_choice, warn
+from ..examples.labels import MASKS, PER_TOKEN, masked_labels
+from ..planning.plan import flat, plan_rows
+from ..segments import IGNORE, ramps
 from .columns import Source, is_list, list_lengths, locate
-from .errors import PackingError, require_choice, warn
-from .labels import MASKS, PER_TOKEN, masked_labels
 from .overflow import OVERFLOWS, Tally, fit
-from .planning.plan import flat, plan_rows
-from .segments import IGNORE, ramps
 
 Progress = Callable[[int, int], None]  # rows written, of how many
 _TOKENS_PER_BATCH = 1 << 20

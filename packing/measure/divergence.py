@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Batch, Feature, collate, to_device
-from .loss import example_losses
-from .probing import input_device, preserved
+from ..batch import Batch, Feature, collate, to_device
+from ..models.properties import input_device
+from ..models.state import preserved
+from ..training.losses import example_losses
 
 TOP = 5
 

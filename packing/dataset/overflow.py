@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import PackingError, count
-from .segments import ramps
+from ..errors import PackingError, count
+from ..segments import ramps
 
 OVERFLOWS = ("error", "truncate", "split", "drop")
 

@@ -18,14 +18,15 @@ import torch
 import transformers
 from transformers.utils import is_flash_attn_2_available
 
-from .batch import Batch, Feature, collate, pad, to_device
-from .checkpoints import device_name
+from ..batch import Batch, Feature, collate, pad, to_device
+from ..errors import PackingError, brief, require_choice
+from ..isolation import explain, isolate
+from ..models.checkpoints import device_name
+from ..models.properties import input_device, ordinary_tokens
+from ..models.state import twin, without_dropout
+from ..planning import plan_rows
+from ..recipes import RECIPES
 from .divergence import is_noise, relative_error
-from .errors import PackingError, brief, require_choice
-from .isolation import explain, isolate
-from .planning import plan_rows
-from .probing import input_device, ordinary_tokens, twin, without_dropout
-from .recipes import RECIPES
 
 
 @dataclass(frozen=True)

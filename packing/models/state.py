@@ -1,4 +1,4 @@
-"""What any experiment on someone's model needs: tokens to feed it, and to leave it as it was found."""
+"""Running an experiment on a model, and leaving the model as it was found."""
 
 import copy
 import logging
@@ -13,28 +13,6 @@ import torch
 from torch import nn
 
 _LARGEST_COPIED_BUFFER = 1 << 16  # running statistics are small; large buffers are weights or tables
-
-
-def ordinary_tokens(model: Any) -> np.ndarray:
-    """Token ids that mean nothing special to the model: not padding, EOS, an image slot or the like."""
-    special: list[int] = []
-    for config in (model.config, model.config.get_text_config()):
-        for name, value in vars(config).items():
-            if name.endswith(("token_id", "token_index")) and isinstance(value, int | list):
-                special += value if isinstance(value, list) else [value]
-    size = model.config.get_text_config().vocab_size
-    return np.setdiff1d(np.arange(size // 8, size - size // 8), special)  # reserved ids sit at both ends
-
-
-def input_device(model: Any) -> torch.device:
-    device = next(model.get_input_embeddings().parameters()).device
-    return torch.device("cpu") if device.type == "meta" else device  # offloaded weights are on "meta"
-
-
-def uses_tf32(device: torch.device) -> bool:
-    """Reading the old flag raises once the new one has been set, as `TrainingArguments(tf32=True)` does."""
-    matmul = torch.backends.cuda.matmul
-    return device.type == "cuda" and (getattr(matmul, "fp32_precision", None) or matmul.allow_tf32) in ("tf32", True)
 
 
 def twin(model: Any) -> Any:

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .errors import PackingError
-from .isolation.boundaries import find_boundaries
-from .segments import IGNORE, Segments
+from ..errors import PackingError
+from ..isolation.boundaries import find_boundaries
+from ..segments import IGNORE, Segments
 
 
 def example_losses(logits: Tensor, batch: Mapping[str, Any]) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .planning import plan_rows
+from . import plan_rows
 
 BATCH_SIZE = 8
 

@@ -14,7 +14,7 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from .errors import PackingError, brief, require_choice
+from ..errors import PackingError, brief, require_choice
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -38,11 +38,6 @@ def pick_dtype(dtype: str, device: torch.device) -> torch.dtype:
 
 def device_name(device: torch.device) -> str:
     return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
-
-
-def context_length(config: Any) -> int | None:
-    text = config.get_text_config()
-    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
 
 
 def load_tokenizer(source: str, *, trust_remote_code: bool = False) -> Any:

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .batch import Feature, to_device
-from .errors import PackingError
-from .probing import input_device, preserved
-from .recipes import Recipe
-from .segments import Segments
+from ..batch import Feature, to_device
+from ..errors import PackingError
+from ..models.properties import input_device
+from ..models.state import preserved
+from ..recipes import Recipe
+from ..segments import Segments
 
 
 @dataclass(frozen=True)

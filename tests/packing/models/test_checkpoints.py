@@ -8,8 +8,8 @@ import transformers
 from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, RepositoryNotFoundError
 
 from packing import PackingError
-from packing.checkpoints import explained, load_model, load_tokenizer
-from packing.tiny import tiny_model
+from packing.models.checkpoints import explained, load_model, load_tokenizer
+from packing.models.tiny import tiny_model
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 from packing.isolation import is_isolated
-from packing.throughput import MAIN_ARMS, fill_rows, race
-from packing.tiny import tiny_model
+from packing.measure.throughput import MAIN_ARMS, fill_rows, race
+from packing.models.tiny import tiny_model
 from tests.support import make_features
 
 FEATURES = make_features([30, 10, 8, 20, 24, 4])

@@ -44,8 +44,8 @@ def test_selections_are_honoured(dataset):
 
 
 def test_a_large_result_is_memory_mapped(dataset, tmp_path, monkeypatch):
-    monkeypatch.setattr("packing.dataset._IN_MEMORY_UP_TO", 0)
-    monkeypatch.setattr("packing.dataset._TOKENS_PER_BATCH", 500)
+    monkeypatch.setattr("packing.dataset.rows._IN_MEMORY_UP_TO", 0)
+    monkeypatch.setattr("packing.dataset.rows._TOKENS_PER_BATCH", 500)
     dataset.save_to_disk(tmp_path / "in")
     rows = pack_dataset(datasets.load_from_disk(tmp_path / "in"), 64, cache_dir=tmp_path / "cache")
     assert rows.cache_files[0]["filename"].startswith(str(tmp_path / "cache")) and unpacked(rows) == FEATURES

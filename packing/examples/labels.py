@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from .errors import PackingError
-from .segments import IGNORE
+from ..errors import PackingError
+from ..segments import IGNORE
 
 MASKS = ("completion_mask", "assistant_masks")  # TRL's columns: 0 where a token carries no loss
 PER_TOKEN = ("input_ids", "labels", *MASKS, "attention_mask", "position_ids")
