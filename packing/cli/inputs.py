@@ -9,8 +9,9 @@ import transformers
 from tqdm import tqdm
 
 from ..errors import warn
+from ..examples.labels import Feature
 from ..examples.reading import Examples, parse_columns, read_examples
-from ..examples.tokenizing import Feature, Tokenizing
+from ..examples.tokenizing import Tokenizing
 from ..models.checkpoints import load_model, load_tokenizer
 
 

@@ -1,12 +1,15 @@
 """What a tokenised example's columns say about its targets."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..errors import PackingError
 from ..segments import IGNORE
+
+Feature = Mapping[str, Any]  # a tokenised example or a packed row: `input_ids`, and any other columns
 
 MASKS = ("completion_mask", "assistant_masks")  # TRL's columns: 0 where a token carries no loss
 PER_TOKEN = ("input_ids", "labels", *MASKS, "attention_mask", "position_ids")

@@ -10,9 +10,8 @@ from typing import Any
 from ..errors import PackingError, count, warn
 from ..segments import IGNORE
 from .chat import ChatRenderer
+from .labels import Feature
 from .schemas import Example, recognise
-
-Feature = dict[str, list[int]]
 
 
 def tokenize(
