@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from packing import PackingError
 from packing.detector import Report, render
-from packing.detector.checking import surveying
+from packing.detector.api import surveying
 from packing.detector.report import SCOPE, VERDICTS, details
 from packing.errors import count, require_choice
 from packing.recipes import RECIPES

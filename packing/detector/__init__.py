@@ -1,11 +1,12 @@
-"""The leakage detector: probes, diagnosis, report.
+"""The leakage detector.
 
 `probes` makes examples, `subject` runs them through the user's collator and model, and `locate` finds them in
-the batch. `measure` and `audit` say what is wrong, `diagnosis` says why, and `fixes` tries remedies.
+the batch. `experiments` show what is wrong, `causes` say why, and `fixes` tries remedies. `verdict` runs these
+in order, and fills a `report`.
 """
 
-from .checking import check, survey
+from .api import check, survey, surveying
 from .report import Report
 from .trainer import check_trainer
 
-__all__ = ["Report", "check", "check_trainer", "survey"]
+__all__ = ["Report", "check", "check_trainer", "survey", "surveying"]

@@ -14,11 +14,11 @@ from ..isolation import explain, is_isolated
 from ..models.checkpoints import device_name
 from ..models.properties import context_length, input_device
 from ..models.state import preserved, set_training, undisturbed, without_dropout
-from .audit import audit_labels, audit_layout
-from .causes import finding
-from .diagnosis import explain_difference, explain_leak
+from .causes.catalogue import finding
+from .causes.leaks import explain_difference, explain_leak
+from .experiments.labels import audit_labels, audit_layout
+from .experiments.logits import Effect, Reference, Trial, errors
 from .locate import locate
-from .measure import Effect, Reference, Trial, errors
 from .probes import FAR, SHORT, Probe, Probes, Threshold, affordable_length, thresholds
 from .report import Finding, Report, worst
 from .subject import Subject

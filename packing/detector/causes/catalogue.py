@@ -1,6 +1,6 @@
 """Every cause that the detector can name, in plain words, with the verdict that it implies."""
 
-from .report import Finding
+from ..report import Finding
 
 _LEAKS = {
     "no_boundaries": "Nothing tells the model where one example ends: the examples are only joined. "

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Batch, pad
-from ..errors import PackingError
-from ..models.properties import input_device, uses_tf32
-from ..recipes import RECIPES
-from .locate import Located, locate
-from .probes import Probe, Probes
-from .subject import Run, Subject, call_model, observe, thinned
+from ...batch import Batch, pad
+from ...errors import PackingError
+from ...models.properties import input_device, uses_tf32
+from ...recipes import RECIPES
+from ..locate import Located, locate
+from ..probes import Probe, Probes
+from ..subject import Run, Subject, call_model, observe, thinned
 
 
 def errors(found: Tensor, wanted: Tensor) -> np.ndarray:

@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from ..batch import Batch
-from ..errors import count
-from ..isolation.boundaries import BOUNDARY_NAMES
-from .causes import finding
-from .measure import Effect, Trial
-from .probes import Threshold
-from .report import Finding
+from ...batch import Batch
+from ...errors import count
+from ...isolation.boundaries import BOUNDARY_NAMES
+from ..experiments.logits import Effect, Trial
+from ..probes import Threshold
+from ..report import Finding
+from .catalogue import finding
 
 
 def explain_leak(trial: Trial, sources: list[int], effect: Effect) -> list[Finding]:

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import count
-from ..examples.labels import MASKS, PER_TOKEN, masked_labels
-from ..segments import IGNORE, Segments
-from .causes import finding
-from .probes import Probe
-from .report import Finding
+from ...errors import count
+from ...examples.labels import MASKS, PER_TOKEN, masked_labels
+from ...segments import IGNORE, Segments
+from ..causes.catalogue import finding
+from ..probes import Probe
+from ..report import Finding
 
 _SAMPLE = 256
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from ..errors import count
-from ..segments import IGNORE
-from .causes import finding
-from .locate import Located
-from .measure import Trial
-from .probes import Probe
-from .report import Finding
+from ...errors import count
+from ...segments import IGNORE
+from ..causes.catalogue import finding
+from ..locate import Located
+from ..probes import Probe
+from ..report import Finding
+from .logits import Trial
 
 
 def audit_layout(batch: Mapping[str, Any], found: Located, probes: list[Probe]) -> list[Finding]:

@@ -11,19 +11,19 @@ import torch
 import transformers
 from torch.utils.checkpoint import checkpoint
 
-from ..batch import Batch, collate
-from ..errors import PackingError, brief
-from ..models.state import set_training, undisturbed, without_dropout
-from ..segments import IGNORE
-from ..training.losses import EqualExampleWeight
-from .causes import finding
-from .checking import Progress, require_language_model
-from .examination import Examiner
-from .fixes import MODEL_FAULTS, Fix, add_fix
-from .probes import Probe, Probes
-from .report import Finding, Report, worst
+from ...batch import Batch, collate
+from ...errors import PackingError, brief
+from ...models.state import set_training, undisturbed, without_dropout
+from ...segments import IGNORE
+from ...training.losses import EqualExampleWeight
+from ..api import Progress, require_language_model
+from ..causes.catalogue import finding
+from ..fixes import MODEL_FAULTS, Fix, add_fix
+from ..probes import Probe, Probes
+from ..report import Finding, Report, worst
+from ..subject import Subject
+from ..verdict import Examiner
 from .rows import Rows
-from .subject import Subject
 
 _ISOLATE = "packing.isolate(trainer.model)"
 _COLLATE = "trainer.data_collator = packing.collate"

@@ -12,12 +12,12 @@ from ..isolation import is_isolated
 from ..measure.divergence import diverge
 from ..models.state import undisturbed, without_dropout
 from ..recipes import RECIPES
-from .causes import finding
-from .examination import Examiner
+from .causes.catalogue import finding
 from .fixes import ISOLATE_AND_COLLATE, add_fix, fixes_for
 from .locate import locate
 from .report import Report
 from .subject import Subject, call_model, observe
+from .verdict import Examiner
 
 Progress = Callable[[str], None]
 _IMPACT_TOKENS = 512

@@ -1,0 +1,1 @@
+"""Why it is wrong. A cause is named only after an experiment has shown it."""
