@@ -8,14 +8,14 @@ import gradio as gr
 
 from packing.detector.render import as_survey
 
-from .hosting import Hosting
-from .panels import explanation
-from .settings import Settings
+from .server.hosting import Hosting
+from .server.worker import last
+from .state.rows import row_of
+from .state.settings import Settings
+from .ui.panels import explanation
 from .views import detector
 from .views import leak as leak_view
 from .views import pack as pack_view
-from .worker import last
-from .workspace import row_of
 
 
 def add(hosting: Hosting) -> None:

@@ -5,7 +5,7 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 
-from .hosting import DEFAULT_MODEL, Hosting, is_public, on_zero_gpu
+from .server.hosting import DEFAULT_MODEL, Hosting, is_public, on_zero_gpu
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -25,6 +25,6 @@ def main(argv: Sequence[str] | None = None) -> None:
     if on_zero_gpu():
         import_module("spaces")  # it patches torch, so it must come first
     print("Starting Packing Lab" + (" in public mode." if hosting.public else "."), flush=True)
-    from .server import serve
+    from .server.serving import serve
 
     serve(hosting)

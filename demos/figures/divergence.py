@@ -7,7 +7,7 @@ import numpy as np
 from packing.measure.attention_maps import Attention
 from packing.segments import Segments
 
-from ..markup import colour
+from ..ui.markup import colour
 from .parts import HEAT, LEAK, Figure, axis, boundaries, example_axis, figure, grid, square
 
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from packing.segments import Segments
 
-from ..markup import colour
+from ..ui.markup import colour
 from .parts import ACCENT, EMPTY, LEAK, PAPER, Figure, axis, categories, figure, square
 
 MOST_TOKENS = 256  # drawn along a side; a longer row is sampled

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..markup import colour
+from ..ui.markup import colour
 from .parts import EMPTY, INK, MUTED, PAPER, Figure, axis, figure
 
 MOST_ROWS = 24

@@ -6,10 +6,10 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ..hosting import Hosting
-from ..markup import code, join, table, tag
-from ..panels import Panel
-from ..settings import Settings, whole
+from ..server.hosting import Hosting
+from ..state.settings import Settings, whole
+from ..ui.markup import code, join, table, tag
+from ..ui.panels import Panel
 from ..views import SECTIONS
 from .course import Step, course
 

@@ -6,9 +6,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..hosting import Hosting
-from ..samples import samples
-from ..settings import Settings
+from ..server.hosting import Hosting
+from ..state.samples import samples
+from ..state.settings import Settings
 from ..views import SECTIONS
 
 

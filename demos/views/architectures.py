@@ -5,9 +5,9 @@ import csv
 from packing.recipes import RECIPES
 
 from .. import ASSETS
-from ..markup import figure, table, tag, verdict
-from ..models import TINY
-from ..panels import Panel
+from ..checkpoints.holding import TINY
+from ..ui.markup import figure, table, tag, verdict
+from ..ui.panels import Panel
 
 
 def panel() -> Panel:

@@ -6,22 +6,22 @@ from packing.errors import require_choice
 from packing.measure.attention_maps import Attention, attention
 from packing.recipes import RECIPES
 
-from .. import models
+from ..checkpoints import holding
 from ..figures import divergence
-from ..hosting import Hosting
-from ..markup import figure, join, plot, side_by_side, tag
-from ..panels import Panel, Section
-from ..settings import CHOICES, ROW, Settings, whole
-from ..worker import last, model_work
-from ..workspace import Feature, row_of
+from ..server.hosting import Hosting
+from ..server.worker import last, model_work
+from ..state.rows import Feature, row_of
+from ..state.settings import CHOICES, ROW, Settings, whole
+from ..ui.markup import figure, join, plot, side_by_side, tag
+from ..ui.panels import Panel, Section
 from .leak import require_runnable, shortened
 
 
 @model_work(gpu_seconds=15)
 def _measure(
-    checkpoint: models.Checkpoint, features: list[Feature], row_tokens: int, recipe: str, choice: list[int | None]
+    checkpoint: holding.Checkpoint, features: list[Feature], row_tokens: int, recipe: str, choice: list[int | None]
 ) -> Iterator[tuple[Attention, str]]:
-    loaded = models.loaded(checkpoint)
+    loaded = holding.loaded(checkpoint)
     require_runnable(loaded.model, features, row_tokens)
     yield attention(loaded.model, features, RECIPES[recipe], *choice), loaded.made_on
 

@@ -13,22 +13,22 @@ from packing.detector.report import SCOPE, VERDICTS, details
 from packing.errors import count, require_choice
 from packing.recipes import RECIPES
 
-from .. import models
+from ..checkpoints import holding
+from ..checkpoints.admitting import admit
 from ..figures import findings
-from ..hosting import Hosting
-from ..intake import admit
-from ..markup import code, figure, join, lead, notes, plot, side_by_side, table, tag, verdict
-from ..panels import Panel, Section
-from ..settings import DATA, Settings
-from ..worker import model_work
-from ..workspace import Feature, data_of
+from ..server.hosting import Hosting
+from ..server.worker import model_work
+from ..state.rows import Feature, data_of
+from ..state.settings import DATA, Settings
+from ..ui.markup import code, figure, join, lead, notes, plot, side_by_side, table, tag, verdict
+from ..ui.panels import Panel, Section
 
 Reports = Mapping[str, Report]
 
 
 @model_work(gpu_seconds=120)
-def _survey(checkpoint: models.Checkpoint, recipes: list[str], features: list[Feature] | None) -> Iterator[Reports]:
-    for reports in surveying(models.loaded(checkpoint).model, recipes, features, None, lambda _: None):
+def _survey(checkpoint: holding.Checkpoint, recipes: list[str], features: list[Feature] | None) -> Iterator[Reports]:
+    for reports in surveying(holding.loaded(checkpoint).model, recipes, features, None, lambda _: None):
         yield {name: replace(r, environment={**r.environment, "model": checkpoint.name}) for name, r in reports.items()}
 
 
@@ -44,7 +44,7 @@ def reports_of(settings: Settings, hosting: Hosting) -> Iterator[tuple[Reports, 
     except PackingError as error:
         said = (
             []
-            if checkpoint.source.startswith(models.TINY)
+            if checkpoint.source.startswith(holding.TINY)
             else [f"The effect on your examples is not measured. {error}"]
         )
     yield {}, said

@@ -13,14 +13,14 @@ from packing.measure.divergence import Divergence, alone_logits, diverge, is_noi
 from packing.models.properties import context_length
 from packing.recipes import RECIPES
 
-from .. import models
+from ..checkpoints import holding
 from ..figures.divergence import by_token
-from ..hosting import Hosting
-from ..markup import example, figure, join, lead, notes, plot, side_by_side, table, tag, verdict
-from ..panels import Panel, Section
-from ..settings import ROW, Settings
-from ..worker import last, model_work
-from ..workspace import Feature, Row, row_of
+from ..server.hosting import Hosting
+from ..server.worker import last, model_work
+from ..state.rows import Feature, Row, row_of
+from ..state.settings import ROW, Settings
+from ..ui.markup import example, figure, join, lead, notes, plot, side_by_side, table, tag, verdict
+from ..ui.panels import Panel, Section
 
 MOST_TOKENS = 512
 TITLES = {
@@ -65,8 +65,8 @@ def require_runnable(model: Any, features: list[Feature], row_tokens: int) -> No
 
 
 @model_work(gpu_seconds=30)
-def _compare(checkpoint: models.Checkpoint, features: list[Feature], row_tokens: int) -> Iterator[Comparison]:
-    loaded = models.loaded(checkpoint)
+def _compare(checkpoint: holding.Checkpoint, features: list[Feature], row_tokens: int) -> Iterator[Comparison]:
+    loaded = holding.loaded(checkpoint)
     model = loaded.model
     require_runnable(model, features, row_tokens)
     alone = alone_logits(model, features)

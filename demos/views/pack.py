@@ -12,11 +12,11 @@ from packing.segments import IGNORE, Segments
 
 from ..figures import masks
 from ..figures.rows import MOST_ROWS, rows
-from ..hosting import Hosting
-from ..markup import figure, join, lead, notes, plot, side_by_side, tag, tiles
-from ..panels import Panel, Section
-from ..settings import ROW, Settings
-from ..workspace import Row, row_of
+from ..server.hosting import Hosting
+from ..state.rows import Row, row_of
+from ..state.settings import ROW, Settings
+from ..ui.markup import figure, join, lead, notes, plot, side_by_side, tag, tiles
+from ..ui.panels import Panel, Section
 
 _ROW_LENGTHS = (512, 2048, 8192, 32_768, 131_072)
 _MOST_BARS = 2000

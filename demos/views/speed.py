@@ -13,14 +13,14 @@ from packing.models.checkpoints import pick_device, pick_dtype
 from packing.models.properties import context_length
 from packing.models.tiny import small_llama
 
-from .. import models
+from ..checkpoints import holding
 from ..figures.measurements import rates
-from ..hosting import Hosting
-from ..markup import figure, join, lead, plot, table, tag, verdict
-from ..panels import Panel, Section
-from ..settings import CHOICES, DATA, Settings
-from ..worker import model_work
-from ..workspace import row_of
+from ..server.hosting import Hosting
+from ..server.worker import model_work
+from ..state.rows import row_of
+from ..state.settings import CHOICES, DATA, Settings
+from ..ui.markup import figure, join, lead, plot, table, tag, verdict
+from ..ui.panels import Panel, Section
 
 _SECONDS = {"quick": 14, "full": 55}
 _ROUND_COST = 9  # one round of all arms, in passes over the same tokens without padding
@@ -30,9 +30,9 @@ _HEAD = ["", "Tokens a second", "Waste", "Predicted", "Measured", "Memory", "Log
 
 
 @model_work(gpu_seconds=90)
-def _race(checkpoint: models.Checkpoint | None, lengths: list[int], capacity: int, seconds: int) -> Iterator[Race]:
+def _race(checkpoint: holding.Checkpoint | None, lengths: list[int], capacity: int, seconds: int) -> Iterator[Race]:
     device = pick_device()
-    model = models.loaded(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
+    model = holding.loaded(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
     if (context := context_length(model.config)) and capacity > context:
         raise PackingError(
             f"A row of {capacity:,} tokens is past the model's context. Lower the capacity to {context:,}."

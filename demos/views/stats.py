@@ -8,11 +8,11 @@ from packing.errors import count
 from packing.planning.waste import BATCH_SIZE, outlook, summary, usual_capacities
 
 from ..figures.measurements import by_capacity, histogram
-from ..hosting import Hosting
-from ..markup import figure, join, lead, notes, plot, side_by_side, table, tag
-from ..panels import Panel, Section
-from ..settings import DATA, Settings
-from ..workspace import capacity_of, data_of
+from ..server.hosting import Hosting
+from ..state.rows import capacity_of, data_of
+from ..state.settings import DATA, Settings
+from ..ui.markup import figure, join, lead, notes, plot, side_by_side, table, tag
+from ..ui.panels import Panel, Section
 
 _WASTE = {
     "waste_padded_to_capacity": "padded to capacity",

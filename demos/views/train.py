@@ -7,14 +7,14 @@ import numpy as np
 
 from packing.errors import require_choice
 
-from .. import experiment
-from ..experiment import KEYS, LABELS, PER_ROW, ROWS, STEPS, WAYS
 from ..figures.measurements import losses
-from ..hosting import Hosting
-from ..markup import figure, join, lead, plot, tag, tiles
-from ..panels import Panel, Section
-from ..settings import CHOICES, Settings, whole
-from ..worker import in_turns
+from ..server.hosting import Hosting
+from ..server.worker import in_turns
+from ..state.settings import CHOICES, Settings, whole
+from ..ui.markup import figure, join, lead, plot, tag, tiles
+from ..ui.panels import Panel, Section
+from . import experiment
+from .experiment import KEYS, LABELS, PER_ROW, ROWS, STEPS, WAYS
 
 
 @in_turns  # on the CPU everywhere: a model this small gains nothing from a GPU

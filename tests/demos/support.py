@@ -1,7 +1,7 @@
 import json
 
-from demos.hosting import Hosting
-from demos.settings import Settings
+from demos.server.hosting import Hosting
+from demos.state.settings import Settings
 from demos.views import SECTIONS
 
 LOCAL, PUBLIC = Hosting(), Hosting(public=True)

@@ -1,8 +1,8 @@
 from urllib.parse import parse_qsl
 
-from demos import links
-from demos.samples import samples
-from demos.settings import Settings
+from demos.state import links
+from demos.state.samples import samples
+from demos.state.settings import Settings
 from tests.demos.support import LOCAL, NASTY
 
 

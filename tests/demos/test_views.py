@@ -9,9 +9,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from demos import experiment, models
-from demos.settings import Settings
-from demos.views import SECTIONS, leak
+from demos.checkpoints import holding
+from demos.state.settings import Settings
+from demos.views import SECTIONS, experiment, leak
 from packing import PackingError
 from tests.demos.support import LOCAL, NASTY, PUBLIC, problem, shown
 
@@ -104,9 +104,9 @@ def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(mo
         return load
 
     with monkeypatch.context() as patch:
-        patch.setattr(models, "loaded", failing(PackingError("It could not be downloaded.")))
+        patch.setattr(holding, "loaded", failing(PackingError("It could not be downloaded.")))
         assert "could not be downloaded" in problem("leak")
-        patch.setattr(models, "loaded", failing(MemoryError()))
+        patch.setattr(holding, "loaded", failing(MemoryError()))
         assert "ran out of memory" in problem("leak")
     with closing(SECTIONS["train"].panels(Settings(), LOCAL)) as panels:
         next(panels), next(panels)

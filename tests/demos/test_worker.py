@@ -1,7 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from demos.worker import in_turns
+from demos.server.worker import in_turns
 
 
 def test_steps_of_different_jobs_never_overlap():

@@ -11,14 +11,16 @@ import gradio as gr
 
 from packing import PackingError
 
-from . import api, lessons, links, models
-from .hosting import Hosting
-from .intake import admit
+from .. import api, lessons
+from ..checkpoints import holding
+from ..checkpoints.admitting import admit
+from ..server.hosting import Hosting
+from ..state import links
+from ..state.samples import samples
+from ..state.settings import VIEWS, Settings
+from ..views import SECTIONS
 from .layout import TEXT_HINT, Layout, lay_out, model_choices
 from .panels import Panel, Section, explanation, is_result
-from .samples import samples
-from .settings import VIEWS, Settings
-from .views import SECTIONS
 
 _QUIET = {"api_visibility": "private", "show_progress": "hidden"}
 _WHOLE_LINK = """(query) => {
@@ -160,7 +162,7 @@ def _adoption(page: Layout, hosting: Hosting) -> None:
     def adopt(settings: Settings) -> Iterator[Any]:
         try:
             checkpoint = admit(settings, hosting)
-            models.tokenizer_of(checkpoint)
+            holding.tokenizer_of(checkpoint)
         except Exception as error:
             raise gr.Error(escape(explanation(error, hosting)), print_exception=False) from None
         choice = gr.Dropdown(model_choices(hosting, checkpoint.name), value=checkpoint.name)

@@ -6,10 +6,11 @@ import peft
 import pytest
 import torch
 
-from demos import intake, models, worker
-from demos.hosting import Hosting, is_public
-from demos.settings import Settings
-from demos.vetting import Files, vet
+from demos.checkpoints import admitting, holding
+from demos.checkpoints.safe_copy import Files, vet
+from demos.server import worker
+from demos.server.hosting import Hosting, is_public
+from demos.state.settings import Settings
 from packing import PackingError
 from packing.models.checkpoints import load_model
 from packing.models.tiny import tiny_model
@@ -49,7 +50,7 @@ def test_a_strangers_copy_has_nothing_that_steers_loading(folder, tokenizer, tmp
     edit(folder / "config.json", attn_implementation="a/kernel", transformers_weights="x.bin", auto_map={"A": "x.A"})
     edit(folder / "tokenizer_config.json", chat_template="{{ forever }}", fast_tokenizer_files=["../x.json"])
     (folder / "x.py").write_text("raise SystemExit")
-    checkpoint = intake.admit(Settings(uploads=uploads(folder)), PUBLIC)
+    checkpoint = admitting.admit(Settings(uploads=uploads(folder)), PUBLIC)
     copy = Path(checkpoint.source)
     assert {file.name for file in copy.iterdir()} == {
         "config.json",
@@ -59,9 +60,9 @@ def test_a_strangers_copy_has_nothing_that_steers_loading(folder, tokenizer, tmp
     }
     text = (copy / "config.json").read_text() + (copy / "tokenizer_config.json").read_text()
     assert not any(word in text for word in ("kernel", "x.bin", "x.A", "forever", "x.json"))
-    loaded = models.tokenizer_of(checkpoint)
+    loaded = holding.tokenizer_of(checkpoint)
     assert loaded.chat_template is None and loaded("a b", add_special_tokens=False) == tokenizer("a b")
-    model, ids = models.Loaded(checkpoint).model.cpu(), torch.tensor([[5, 6, 7]])
+    model, ids = holding.Loaded(checkpoint).model.cpu(), torch.tensor([[5, 6, 7]])
     monkeypatch.setattr(worker, "_TURN_SECONDS", float("inf"))
     assert torch.allclose(model(ids).logits, tiny_model("llama")(ids).logits)
     monkeypatch.setattr(worker, "_TURN_SECONDS", -1)
@@ -114,18 +115,18 @@ def test_a_hub_model_is_fetched_without_the_owners_token(monkeypatch):
     from huggingface_hub.utils import _headers
 
     monkeypatch.setattr(_headers, "get_token", lambda: pytest.fail("the owner's token was read"))
-    monkeypatch.setattr(intake, "OFFERED", {})
-    checkpoint = intake.admit(Settings(checkpoint="EleutherAI/pythia-70m"), Hosting(public=True))
+    monkeypatch.setattr(admitting, "OFFERED", {})
+    checkpoint = admitting.admit(Settings(checkpoint="EleutherAI/pythia-70m"), Hosting(public=True))
     assert checkpoint.stranger and Path(checkpoint.source, "model.safetensors").exists()
-    assert models.tokenizer_of(checkpoint).eos_token == "<|endoftext|>"
+    assert holding.tokenizer_of(checkpoint).eos_token == "<|endoftext|>"
 
 
 def test_vetted_copies_and_loaded_models_are_bounded(folder, tmp_path):
     copies = [shutil.copytree(folder, tmp_path / str(number)) for number in range(4)]
-    checkpoints = [intake.admit(Settings(uploads=uploads(copy)), LOCAL) for copy in copies]
+    checkpoints = [admitting.admit(Settings(uploads=uploads(copy)), LOCAL) for copy in copies]
     assert [Path(each.source).exists() for each in checkpoints] == [False, True, True, True]
     with pytest.raises(PackingError, match="made room for others"):
-        models.loaded(checkpoints[0])
+        holding.loaded(checkpoints[0])
     for checkpoint in checkpoints[1:]:
-        models.loaded(checkpoint)
-    assert [each for each in models._held if not each.resident] == checkpoints[-1:]
+        holding.loaded(checkpoint)
+    assert [each for each in holding._held if not each.resident] == checkpoints[-1:]

@@ -7,8 +7,8 @@ from urllib.parse import urlencode
 from packing import PackingError
 from packing.errors import require_choice
 
-from .hosting import CAPACITY, Hosting
-from .models import OFFERED
+from ..checkpoints.holding import OFFERED
+from ..server.hosting import CAPACITY, Hosting
 from .samples import sample_named, samples
 from .settings import CHOICES, Settings, whole
 

@@ -14,8 +14,8 @@ from packing.models.checkpoints import device_name, load_model, load_tokenizer, 
 from packing.models.state import twin
 from packing.models.tiny import tiny_model
 
-from .hosting import Hosting, on_zero_gpu
-from .worker import THREAD, stop_if_overdue
+from ..server.hosting import Hosting, on_zero_gpu
+from ..server.worker import THREAD, stop_if_overdue
 
 OFFERED = {"distilbert/distilgpt2": "learned positions", "EleutherAI/pythia-70m": "partial RoPE"}
 TINY = "tiny:"  # followed by an architecture: a random model that needs no download

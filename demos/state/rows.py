@@ -16,8 +16,8 @@ from packing.examples.tokenizing import Tokenizing
 from packing.planning import STRATEGIES, Plan
 from packing.segments import Segments
 
-from . import models
-from .hosting import CAPACITY, MB, PASTE_CHARACTERS, TURNS, Hosting
+from ..checkpoints import holding
+from ..server.hosting import CAPACITY, MB, PASTE_CHARACTERS, TURNS, Hosting
 from .settings import Settings, whole
 
 Feature = dict[str, np.ndarray]
@@ -108,12 +108,12 @@ def _plan(packed_lengths: bytes, capacity: int, strategy: str) -> Plan:
 
 
 @lru_cache(24)
-def _pasted(text: str, columns: str, paragraphs: bool, chat: bool, checkpoint: models.Checkpoint) -> Data:
+def _pasted(text: str, columns: str, paragraphs: bool, chat: bool, checkpoint: holding.Checkpoint) -> Data:
     return _tokenised(read_paste(text, Options(parse_columns([columns]), paragraphs)), chat, checkpoint)
 
 
 @lru_cache(3)
-def _uploaded(path: str, most: int, columns: str, paragraphs: bool, chat: bool, checkpoint: models.Checkpoint) -> Data:
+def _uploaded(path: str, most: int, columns: str, paragraphs: bool, chat: bool, checkpoint: holding.Checkpoint) -> Data:
     file = Path(path)
     if file.stat().st_size > most:
         raise PackingError(f"{file.name} is over {most // MB} MB. Upload a part of it, or use `packing stats`.")
@@ -122,11 +122,11 @@ def _uploaded(path: str, most: int, columns: str, paragraphs: bool, chat: bool, 
     return _tokenised(examples, chat, checkpoint)
 
 
-def _tokenised(examples: Examples, chat: bool, checkpoint: models.Checkpoint) -> Data:
+def _tokenised(examples: Examples, chat: bool, checkpoint: holding.Checkpoint) -> Data:
     for number, example in enumerate(examples, 1):
         if len(example.get("messages", ())) > TURNS or len(str(example)) > 2 * PASTE_CHARACTERS:
             raise PackingError(f"Example {number} has over {TURNS} turns or a million characters. Split it.")
-    tokenizer, notes = models.tokenizer_of(checkpoint), list(examples.notes)
+    tokenizer, notes = holding.tokenizer_of(checkpoint), list(examples.notes)
     template = None if tokenizer.chat_template else _PLAIN_CHAT
     if template and (chat or any("messages" in example for example in examples)):
         notes.append(f"No chat template is loaded for {checkpoint.name}, so each turn is written as “role: text”.")

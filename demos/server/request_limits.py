@@ -22,7 +22,7 @@ _UNUSED = re.compile(
 _OWN_HOST_ONLY = (b"content-security-policy", b"default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:")
 
 
-class Guard:
+class RequestLimits:
     def __init__(self, app: ASGIApp, hosting: Hosting) -> None:
         self.app, self.hosting = app, hosting
         self.arriving = 0  # bytes promised by the uploads under way

@@ -14,12 +14,12 @@ from markupsafe import Markup
 from packing import PackingError
 from packing.errors import brief
 
-from . import models
-from .hosting import CAPACITY, Hosting
+from ..checkpoints import holding
+from ..server.hosting import CAPACITY, Hosting
+from ..server.worker import THREAD
+from ..state.rows import OverCapacity
+from ..state.settings import Settings
 from .markup import tag
-from .settings import Settings
-from .worker import THREAD
-from .workspace import OverCapacity
 
 _MOUNT = """import(new URL("lab/scripts/panels.js", location.origin + location.pathname.replace(/[/]?$/, "/")))
     .then((panels) => panels.mount("NAME", element, props, watch, trigger));"""
@@ -87,7 +87,7 @@ def explanation(error: Exception, hosting: Hosting) -> str:
     if isinstance(error, gr.Error):  # ZeroGPU's, about its quota
         return Markup(error.message).striptags()
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-        THREAD.submit(models.release)
+        THREAD.submit(holding.release)
         return "The server ran out of memory. Try a smaller capacity or a smaller model."
     logging.getLogger(__name__).error("A request failed", exc_info=error)
     cause = type(error).__name__ if hosting.public else brief(error)

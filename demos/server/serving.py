@@ -9,10 +9,11 @@ from starlette.responses import FileResponse
 from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
-from . import ASSETS, models
-from .guard import Guard
+from .. import ASSETS
+from ..checkpoints import holding
+from ..ui.page import build
 from .hosting import QUEUE, Hosting
-from .page import build
+from .request_limits import RequestLimits
 
 _FONTS = {
     "font": ["Inter", "ui-sans-serif", "system-ui", "sans-serif"],
@@ -32,7 +33,7 @@ _COLOURS = {  # Gradio's own are too faint to read
 def serve(hosting: Hosting) -> None:
     transformers.logging.disable_progress_bar()
     page = build(hosting).queue(max_size=QUEUE, api_open=False)
-    models.preload(hosting)
+    holding.preload(hosting)
     plotly = str(files("plotly") / "package_data" / "plotly.min.js")
     routes = [Route("/lab/plotly.js", lambda _: FileResponse(plotly)), Mount("/lab", StaticFiles(directory=ASSETS))]
     fonts = {name: [gr.themes.Font(family) for family in families] for name, families in _FONTS.items()}
@@ -44,7 +45,7 @@ def serve(hosting: Hosting) -> None:
         footer_links=["api"],
         max_file_size=hosting.checkpoint_bytes,
         state_session_capacity=1000,
-        app_kwargs={"routes": routes, "middleware": [Middleware(Guard, hosting=hosting)]},
+        app_kwargs={"routes": routes, "middleware": [Middleware(RequestLimits, hosting=hosting)]},
         ssr_mode=False,  # its Node proxy would not pass our routes on
         **dict.fromkeys(("run_history", "enable_monitoring", "mcp_server", "pwa"), False),
     )

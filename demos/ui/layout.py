@@ -7,14 +7,14 @@ import gradio as gr
 
 from packing.models.checkpoints import pick_device
 
-from . import lessons
-from .hosting import MB, Hosting
+from .. import lessons
+from ..checkpoints.holding import OFFERED
+from ..server.hosting import MB, Hosting
+from ..state.samples import samples
+from ..state.settings import CHOICES, Settings
+from ..views import architectures, pack
 from .markup import tag
-from .models import OFFERED
 from .panels import Panel, component
-from .samples import samples
-from .settings import CHOICES, Settings
-from .views import architectures, pack
 
 TEXT_HINT = "One per line, as plain text or JSON."
 _WAITING = {

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass
 from functools import cache
 
-from . import ASSETS
+from .. import ASSETS
 
 _GOODS = ["crates of pears", "bags of flour", "coils of rope", "tins of paint", "boxes of tiles", "bales of wool"]
 _PLACES = ["the harbour", "the old mill", "the north depot", "the market", "the station", "the bakery"]

@@ -14,10 +14,10 @@ from packing.errors import require_choice
 from packing.models.checkpoints import explained
 from packing.models.tiny import decoder_architectures
 
-from .hosting import Hosting
-from .models import OFFERED, TINY, Checkpoint, default
-from .settings import Settings
-from .vetting import Files, is_wanted, vet
+from ..server.hosting import Hosting
+from ..state.settings import Settings
+from .holding import OFFERED, TINY, Checkpoint, default
+from .safe_copy import Files, is_wanted, vet
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _MOST_KEPT = 3

@@ -7,8 +7,8 @@ from packing import PackingError
 from packing.errors import require_choice
 from packing.recipes import RECIPES
 
-from . import models
-from .hosting import Hosting
+from ..checkpoints import holding
+from ..server.hosting import Hosting
 from .samples import samples
 
 VIEWS = ("pack", "leak", "speed", "train", "stats", "detector")
@@ -34,7 +34,7 @@ class Settings:
     paragraphs: bool = False
     chat: bool = False
     model: str | None = None  # None for the app's own
-    own: models.Checkpoint | None = None  # the visitor's checkpoint, once the Detector has loaded it
+    own: holding.Checkpoint | None = None  # the visitor's checkpoint, once the Detector has loaded it
     capacity: int = samples()["secret"].capacity
     strategy: str = "optimal"
     row: int = 1
@@ -49,13 +49,13 @@ class Settings:
     uploads: tuple[str, ...] | None = None
     recipes: tuple[str, ...] = tuple(RECIPES)
 
-    def chosen(self, hosting: Hosting) -> models.Checkpoint:
+    def chosen(self, hosting: Hosting) -> holding.Checkpoint:
         if self.own and self.model == self.own.name:
             return self.own
         if self.model in (None, hosting.model):
-            return models.default(hosting)
-        require_choice("model", self.model, [hosting.model, *models.OFFERED])
-        return models.Checkpoint(str(self.model), str(self.model))
+            return holding.default(hosting)
+        require_choice("model", self.model, [hosting.model, *holding.OFFERED])
+        return holding.Checkpoint(str(self.model), str(self.model))
 
 
 def whole(what: str, value: Any, least: int, most: int) -> int:

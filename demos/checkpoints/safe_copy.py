@@ -21,7 +21,7 @@ from transformers import CONFIG_MAPPING
 import packing
 from packing import PackingError
 
-from .hosting import MB, Hosting
+from ..server.hosting import MB, Hosting
 
 _INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_config.json"
 _JSON_BYTES = {

@@ -1,0 +1,1 @@
+"""Admitting and holding the models that visitors ask for."""

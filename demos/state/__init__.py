@@ -1,0 +1,1 @@
+"""Settings, links, samples and the chosen row."""
