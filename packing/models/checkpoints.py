@@ -3,10 +3,12 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import torch
 import transformers
@@ -15,8 +17,14 @@ from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ..errors import PackingError, brief, require_choice
+from .adapters import load_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<path>[^?#]*).*", re.IGNORECASE)
+_HUB_PATH = re.compile(
+    r"(?P<id>(?:[\w.-]+/)??[\w.-]+)"
+    r"(?:/(?P<view>tree|blob|resolve|commit)/(?P<revision>[^/]+)(?:/(?P<inside>.*))?|/(?:discussions|commits)\b.*)?"
+)
 
 
 def pick_device(device: str = "auto") -> torch.device:
@@ -30,7 +38,7 @@ def pick_device(device: str = "auto") -> torch.device:
 
 
 def pick_dtype(dtype: str, device: torch.device) -> torch.dtype:
-    """ "auto" is bf16 on a GPU that has it, which the fused kernels need, and otherwise fp32."""
+    """For "auto": bf16 on a GPU that has it, since the fused kernels need it, and otherwise fp32."""
     require_choice("dtype", dtype, ["auto", *DTYPES])
     fast = device.type == "cuda" and dtype == "auto" and torch.cuda.is_bf16_supported(including_emulation=False)
     return DTYPES.get(dtype, torch.bfloat16 if fast else torch.float32)
@@ -41,20 +49,24 @@ def device_name(device: torch.device) -> str:
 
 
 def load_tokenizer(source: str, *, trust_remote_code: bool = False) -> Any:
-    source = _resolved(source)
+    source, where = _resolved(source)
     with explained(source):
-        if (base := _adapter_base(source)) and not Path(source, "tokenizer_config.json").exists():
-            source = base
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        base = _adapter_base(source, where)
+        if base and not _file_of(source, "tokenizer_config.json", where):
+            return load_tokenizer(base, trust_remote_code=trust_remote_code)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # transformers makes an empty one from a config
         raise PackingError(f"{source} has no tokenizer files. Add tokenizer.json, or name another tokenizer.")
     return tokenizer
 
 
 def load_config(source: str, *, trust_remote_code: bool = False) -> Any:
-    source = _resolved(source)
+    return _load_config(*_resolved(source), trust_remote_code)
+
+
+def _load_config(source: str, where: dict[str, str], trust_remote_code: bool) -> Any:
     with explained(source):
-        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
     encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
     if config.is_encoder_decoder or encoder or not (remote or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
@@ -74,16 +86,15 @@ def load_model(
     trust_remote_code: bool = False,
     random_weights: bool = False,
 ) -> Any:
-    """A hub id, a folder or a PEFT adapter -> a model in eval mode."""
-    source, place = _resolved(source), pick_device(device)
+    """A Hub id or URL, a folder or a PEFT adapter -> a model in eval mode."""
+    source, where = _resolved(source)
+    place = pick_device(device)
     options = {"dtype": pick_dtype(dtype, place), "trust_remote_code": trust_remote_code}
-    if base := _adapter_base(source):
-        import peft
-
+    if base := _adapter_base(source, where):
         model = load_model(base, device=device, dtype=dtype, attention=attention, trust_remote_code=trust_remote_code)
         with explained(source):
-            return peft.PeftModel.from_pretrained(model, source, is_trainable=True).eval()
-    config = load_config(source, trust_remote_code=trust_remote_code)
+            return load_adapter(model, source, **where)
+    config = _load_config(source, where, trust_remote_code)
     # Always stated, even as None: otherwise config.json could name a kernel for transformers to download and run.
     config._attn_implementation = attention
     with explained(source):
@@ -92,7 +103,7 @@ def load_model(
             with place:
                 return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
         model, loading = transformers.AutoModelForCausalLM.from_pretrained(
-            source, config=config, attn_implementation=attention, output_loading_info=True, **options
+            source, config=config, attn_implementation=attention, output_loading_info=True, **options, **where
         )
         if missing := sorted(loading["missing_keys"]):
             raise PackingError(
@@ -121,8 +132,33 @@ def _require_memory(source: str, parameters: int, dtype: Any, device: torch.devi
         )
 
 
-def _resolved(source: str) -> str:
-    source = os.path.expanduser(str(source).strip())
+def parse_hub_url(source: str) -> tuple[str, dict[str, str]]:
+    """The model's id, and any `revision` and `subfolder` that the URL names. Other text comes back as it is.
+
+    >>> parse_hub_url("https://hf.co/owner/name/blob/main/config.json?library=transformers")
+    ('owner/name', {})
+    >>> parse_hub_url("hf.co/owner/name/tree/step1000/final")
+    ('owner/name', {'revision': 'step1000', 'subfolder': 'final'})
+    """
+    url = _HUB_URL.fullmatch(source)
+    if not url:
+        return source, {}
+    path = _HUB_PATH.fullmatch(url["path"].strip("/"))
+    if not path or path["id"].split("/")[0] in ("datasets", "spaces", "collections", "models"):
+        raise PackingError(f"{source} is not the page of a model. Paste the address of the model's own page.")
+    where = {}
+    if path["revision"] not in (None, "main"):
+        where["revision"] = unquote(path["revision"])
+    inside = unquote(path["inside"] or "")
+    if folder := inside if path["view"] == "tree" else inside.rpartition("/")[0]:
+        where["subfolder"] = folder
+    return path["id"], where
+
+
+def _resolved(source: str) -> tuple[str, dict[str, str]]:
+    source, where = parse_hub_url(os.path.expanduser(str(source).strip()))
+    if "://" in source:
+        raise PackingError(f"{source} is not on the Hub. Download the checkpoint, and give its folder.")
     if not source:
         raise PackingError("Name a checkpoint: an id on the Hub, such as distilbert/distilgpt2, or a folder.")
     if os.path.isdir(source):
@@ -132,12 +168,20 @@ def _resolved(source: str) -> str:
         raise PackingError(f"{source} is a single file. Give the folder that holds it and its config.json.")
     elif not os.path.exists(source) and (source.startswith((".", "/")) or source.count("/") > 1):
         raise PackingError(f"The folder {source} does not exist. Check the path.")
-    return source
+    return source, where
 
 
-def _adapter_base(source: str) -> str | None:
+def _file_of(source: str, name: str, where: dict[str, str]) -> str | None:
+    """The local path of one of the checkpoint's files, or None if it has no such file."""
+    try:
+        return transformers.utils.cached_file(source, name, **where)
+    except OSError:
+        return None
+
+
+def _adapter_base(source: str, where: dict[str, str]) -> str | None:
     with explained(source):
-        path = None if os.path.isfile(source) else transformers.utils.find_adapter_config_file(source)
+        path = None if os.path.isfile(source) else _file_of(source, "adapter_config.json", where)
         base = path and json.loads(Path(path).read_text()).get("base_model_name_or_path")
     if path and not base:
         raise PackingError(f"The adapter {source} does not name its base model. Set base_model_name_or_path in it.")
