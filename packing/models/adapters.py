@@ -11,6 +11,8 @@ from torch import Tensor
 
 from ..errors import PackingError, brief, count
 
+# PEFT saves resized embeddings and heads a second time, under names that it never reads.
+_SECOND_COPIES = (".modules_to_save.", ".lm_head.token_adapter.")
 _REMEDY = "Use the adapter_config.json that was saved with these weights, and the base model they were trained on."
 
 
@@ -34,9 +36,8 @@ def load_adapter(model: Any, source: str, **where: str) -> Any:
         raise
     if missing := result.missing_keys:
         raise PackingError(f"{mismatch}: it lacks {count(len(missing), 'weight')}, such as {missing[0]}. {_REMEDY}")
-    # PEFT saves a resized module of `modules_to_save` a second time, under a name that it never reads.
-    if spare := [key for key in result.unexpected_keys if ".modules_to_save." not in key]:
-        raise PackingError(f"{mismatch}: {count(len(spare), 'weight')} fit nowhere, such as {spare[0]}. {_REMEDY}")
+    if spare := [key for key in result.unexpected_keys if not any(name in key for name in _SECOND_COPIES)]:
+        raise PackingError(f"{mismatch}: {spare[0]} fits nowhere ({count(len(spare), 'such weight')}). {_REMEDY}")
     return adapted.eval()
 
 
