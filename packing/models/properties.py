@@ -22,6 +22,10 @@ def input_device(model: Any) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device  # offloaded weights are on "meta"
 
 
+def has_experts(model: Any) -> bool:
+    return any("expert" in name for name, _ in model.named_parameters())
+
+
 def uses_tf32(device: torch.device) -> bool:
     """Reading the old flag raises once the new one has been set, as `TrainingArguments(tf32=True)` does."""
     matmul = torch.backends.cuda.matmul

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from . import internals
+
 _LARGEST_COPIED_BUFFER = 1 << 16  # running statistics are small; large buffers are weights or tables
 
 
@@ -29,25 +31,37 @@ def set_training(model: nn.Module, training: bool) -> None:
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
     """Restore each module's mode and running state: batch statistics, dynamic RoPE's frequencies."""
-    saved = []
-    for module in model.modules():
-        state = {
+    saved = [_ModuleState(module) for module in model.modules()]
+    try:
+        yield
+    finally:
+        for state in saved:
+            state.restore()
+
+
+class _ModuleState:
+    """One module's mode, counters and buffers, as they are now."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+        self.attributes = {
             name: value
             for name, value in vars(module).items()
             if name == "training" or value is None or type(value) in (int, torch.Tensor)
         }
-        writable = [b for b in module._buffers.values() if b is not None and not b.is_inference()]
-        small = [b for b in writable if b.numel() <= _LARGEST_COPIED_BUFFER]
-        saved.append((module, state, dict(module._buffers), [(b, b._version, b.clone()) for b in small]))
-    try:
-        yield
-    finally:
-        for module, state, buffers, contents in saved:
-            vars(module).update(state)
-            module._buffers.update(buffers)
-            for buffer, version, content in contents:
-                if buffer._version != version:
-                    buffer.detach().copy_(content)
+        self.buffers = dict(internals.own_buffers(module))
+        self.contents = [
+            (buffer, internals.write_count(buffer), buffer.clone())
+            for buffer in self.buffers.values()
+            if buffer is not None and not buffer.is_inference() and buffer.numel() <= _LARGEST_COPIED_BUFFER
+        ]
+
+    def restore(self) -> None:
+        vars(self.module).update(self.attributes)
+        internals.own_buffers(self.module).update(self.buffers)
+        for buffer, writes, content in self.contents:
+            if internals.write_count(buffer) != writes:
+                buffer.detach().copy_(content)
 
 
 @contextmanager
@@ -72,7 +86,8 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Zero every dropout and jitter rate and stay in training mode, which decides more than dropout."""
     owners = [vars(module) for module in model.modules()]
-    owners += {id(c): vars(c) for attributes in owners if hasattr(c := attributes.get("config"), "to_dict")}.values()
+    configs = [attributes["config"] for attributes in owners if hasattr(attributes.get("config"), "to_dict")]
+    owners += {id(config): vars(config) for config in configs}.values()
     rates = [(vars(module), "p") for module in model.modules() if isinstance(module, nn.Dropout)]
     rates += [
         (attributes, name)

@@ -1,0 +1,236 @@
+"""The one answer to "is this what the example gets alone?": same, different, or cannot tell.
+
+Two correct runs never agree to the last bit, because they add their numbers in another order. How far apart they
+lie depends on the model, the example's length and the precision: from 1e-7 of the logits' spread to more than all
+of it. So the noise is measured, not assumed. The example runs alone a second time with its rounding errors drawn
+anew, and a result is different only if it lies well beyond that second run.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from .models import internals
+from .models.properties import has_experts, input_device, uses_tf32
+from .models.state import preserved
+
+_MARGIN = 4  # an error counts once it is this many times the noise
+_SMALLEST_ERROR = 2e-5  # anything below is rounding, even where no noise was measured
+_BLIND = 0.5  # a typical token's tolerance; above it, a plain leak could pass for noise
+_SHORT = 16  # an example of up to this many tokens shows too little of the noise in one rerun, and gets two
+_STEADY_TOKENS = 4
+_FEW_VALUES = 8  # so few values of a token have no spread to speak of, and their size stands in for it
+
+_PRODUCTS = frozenset(
+    {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d"}
+    | {"grouped_mm", "scaled_dot_product_attention"}
+)
+_ANGLES = frozenset({"cos", "sin", "polar"})
+
+
+class Answer(StrEnum):
+    SAME = "same"
+    DIFFERENT = "different"
+    CANNOT_TELL = "cannot tell"  # nothing stood out, but the noise could hide a fault
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One entry for each token, in the units of `token_errors`."""
+
+    errors: np.ndarray
+    noise: np.ndarray  # how far a correct run lay
+    tolerance: np.ndarray
+    differs: np.ndarray  # true where the error is more than noise
+
+    @property
+    def answer(self) -> Answer:
+        if self.differs.any():
+            return Answer.DIFFERENT
+        if _MARGIN * np.median(self.noise) > _BLIND:
+            return Answer.CANNOT_TELL
+        return Answer.SAME
+
+    @classmethod
+    def joined(cls, parts: Iterable["Comparison"]) -> "Comparison":
+        columns = zip(*((part.errors, part.noise, part.tolerance, part.differs) for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+
+def token_errors(found: Tensor, wanted: Tensor) -> np.ndarray:
+    """Each token's distance from `wanted`, over the spread of that token's values or of a typical token's.
+
+    Axis 0 counts the tokens. NaN is far from everything.
+
+    >>> token_errors(torch.tensor([[1.0, -1.0], [2.0, -2.0]]), torch.tensor([[1.0, -1.0], [1.0, -1.0]]))
+    array([0., 1.], dtype=float32)
+    """
+    gaps, spreads = [], []
+    for found_part, wanted_part in zip(found.detach().split(256), wanted.detach().split(256), strict=True):
+        found_part, wanted_part = _as_rows(found_part), _as_rows(wanted_part.to(found.device))
+        blocked = wanted_part.abs() > 1e30  # a model may set reserved logits to -inf
+        gaps.append(_gap((found_part - wanted_part).masked_fill(blocked, 0)))
+        spreads.append(_spread(wanted_part.masked_fill(blocked, 0)))
+    gap, spread = torch.cat(gaps), torch.cat(spreads)
+    scale = spread.maximum(spread.median()).clamp(min=1e-30)
+    return (gap / scale).nan_to_num(1e9, 1e9).float().cpu().numpy()
+
+
+def _gap(difference: Tensor) -> Tensor:
+    """Each row's root mean square. A shift of the whole row changes no prediction, so it counts for a tenth."""
+    if difference.shape[1] > _FEW_VALUES:
+        difference = difference - 0.9 * difference.mean(1, keepdim=True)
+    return difference.square().mean(1).sqrt()
+
+
+def _spread(values: Tensor) -> Tensor:
+    """Each row's standard deviation, without outliers: Pythia's unused tokens lie 1,000 below all the others."""
+    if values.shape[1] <= _FEW_VALUES:
+        return values.abs().amax(1)
+    sample = values[:, :: max(values.shape[1] // 256, 1)]
+    low, high = sample.quantile(sample.new_tensor([0.16, 0.84]), dim=1)
+    return torch.where(high > low, (high - low) / 2, values.std(1))
+
+
+def _as_rows(tensor: Tensor) -> Tensor:
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.reshape(len(tensor), -1).to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def judge(errors: np.ndarray, noise: np.ndarray, *, experts: bool = False) -> Comparison:
+    """Weigh one example's `token_errors` against those of correct runs.
+
+    Args:
+        noise: (T,), or (runs, T).
+        experts: the model routes tokens to experts. A near tie then sends the odd token another way, which is no
+            fault, so where the noise is coarse an error counts only if it holds for several tokens in a row.
+    """
+    noise = np.atleast_2d(noise)
+    tolerance = max(_MARGIN * float(noise.max()), _SMALLEST_ERROR)
+    typical_tolerance = max(_MARGIN * float(np.median(noise)), _SMALLEST_ERROR)
+    coarse = typical_tolerance > 1e-3
+    steady = _running_minimum(errors) if experts and coarse else errors
+    if len(errors) >= _STEADY_TOKENS and np.median(steady) > typical_tolerance:
+        tolerance = typical_tolerance  # most tokens are off, although a few noisy ones could hide it
+    differs = steady > tolerance
+    if experts and coarse and len(errors) < _STEADY_TOKENS:
+        differs = errors > 1e8  # too short to tell a near tie from a fault, unless it is NaN
+    return Comparison(errors, noise.max(0), np.full(len(errors), tolerance), differs)
+
+
+def _running_minimum(errors: np.ndarray) -> np.ndarray:
+    window = min(_STEADY_TOKENS, len(errors))
+    lows = np.lib.stride_tricks.sliding_window_view(errors, window).min(1)
+    return np.pad(lows, (0, window - 1), mode="edge")
+
+
+class OtherRounding(TorchFunctionMode):
+    """Within `with OtherRounding():`, each matrix product and rotary angle gets a fresh rounding error.
+
+    The error has the size of the precision in which that operation really ran, so autocast, TF32 and quantised
+    layers need no special care. Gradients flow as usual, and the global random state is not touched.
+    """
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self._seed = seed
+        self._generators: dict[torch.device, torch.Generator] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "").strip("_")
+        if name in _ANGLES and args and args[-1].is_floating_point():
+            args = (*args[:-1], self._nudged(args[-1], torch.finfo(args[-1].dtype).eps))
+        result = function(*args, **(kwargs or {}))
+        is_product = name in _PRODUCTS or internals.is_registered_operator(function)
+        if is_product and isinstance(result, Tensor) and result.is_floating_point() and result.element_size() > 1:
+            return self._nudged(result, _product_error(result))
+        return result
+
+    def _nudged(self, tensor: Tensor, size: float) -> Tensor:
+        if tensor.device not in self._generators:
+            self._generators[tensor.device] = torch.Generator(tensor.device).manual_seed(self._seed)
+        wide = torch.promote_types(tensor.dtype, torch.float32)
+        change = torch.empty_like(tensor, dtype=wide).uniform_(-size, size, generator=self._generators[tensor.device])
+        change = change.mul_(tensor.detach()).nan_to_num_(0, 0, 0)
+        return tensor + change.to(tensor.dtype)
+
+
+def _product_error(result: Tensor) -> float:
+    """The relative error that a matrix product with this result can have."""
+    if result.element_size() == 2:
+        return torch.finfo(result.dtype).eps / 2  # summed in fp32, and rounded once
+    if result.dtype == torch.float32 and uses_tf32(result.device):
+        return torch.finfo(torch.float16).eps  # TF32 keeps as many digits of each factor as fp16 does
+    return 8 * torch.finfo(result.dtype).eps  # rounded at every step of the sum
+
+
+def token_scores(output: Any) -> Tensor:
+    """A model output's logits, or the last hidden states of a model without a head."""
+    if isinstance(output, Tensor):
+        return output
+    if isinstance(output, Mapping) and "logits" in output:
+        return output["logits"]
+    return output[0]
+
+
+class Reference:
+    """Runs examples alone on a model, and judges other results by them. It remembers each run.
+
+    The model runs in the mode, and under the autocast, that are in force at the time. Switch dropout off first.
+
+    Args:
+        run: an example's token ids, (1, T) -> what is to be compared, (T, ...). By default the model's logits.
+    """
+
+    def __init__(self, model: Any, run: Callable[[Tensor], Tensor] | None = None) -> None:
+        self.model = model
+        self._run = run or self._logits
+        self._experts = has_experts(model)
+        self._alone: dict[tuple[int, ...], Tensor] = {}
+        self._noise: dict[tuple[int, ...], np.ndarray] = {}
+
+    def alone(self, input_ids: Sequence[int] | Any) -> Tensor:
+        """One example's result, (T, ...)."""
+        key = _key(input_ids)
+        if key not in self._alone:
+            self._alone[key] = self._run_once(key)
+        return self._alone[key]
+
+    def noise(self, input_ids: Sequence[int] | Any) -> np.ndarray:
+        """The `token_errors` of correct runs of this example, (runs, T)."""
+        key = _key(input_ids)
+        if key not in self._noise:
+            wanted, reruns = self.alone(key), []
+            for seed in range(2 if len(key) <= _SHORT else 1):
+                with OtherRounding(seed):
+                    found = self._run_once(key)
+                reruns.append(token_errors(found, wanted))
+            self._noise[key] = np.stack(reruns)
+        return self._noise[key]
+
+    def compare(self, found: Tensor, examples: Iterable[Sequence[int] | Any]) -> Comparison:
+        """Judge `found`, (T, ...), which holds the results of these examples' token ids end to end."""
+        keys = [_key(input_ids) for input_ids in examples]
+        parts = found.split([len(key) for key in keys])
+        return Comparison.joined(
+            judge(token_errors(part, self.alone(key)), self.noise(key), experts=self._experts)
+            for part, key in zip(parts, keys, strict=True)
+        )
+
+    def _run_once(self, key: tuple[int, ...]) -> Tensor:
+        with preserved(self.model):
+            return self._run(torch.tensor([key], device=input_device(self.model))).detach()
+
+    @torch.no_grad()
+    def _logits(self, input_ids: Tensor) -> Tensor:
+        return token_scores(self.model(input_ids=input_ids, use_cache=False))[0]
+
+
+def _key(input_ids: Any) -> tuple[int, ...]:
+    return tuple(torch.as_tensor(input_ids).tolist())

@@ -1,0 +1,59 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from packing.models.properties import ordinary_tokens
+from packing.models.tiny import tiny_model
+from packing.recipes import RECIPES
+from packing.reference import Answer, OtherRounding, Reference, judge, token_errors
+
+
+def answers(model, lengths, recipes):
+    random = np.random.default_rng(0)
+    examples = [random.choice(ordinary_tokens(model), length) for length in lengths]
+    reference, found = Reference(model), []
+    for recipe in recipes:
+        batch = RECIPES[recipe].collate([{"input_ids": ids} for ids in examples], model.dtype)
+        with torch.no_grad():
+            found.append(reference.compare(model(**batch).logits[0], examples).answer)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(torch.float32, [Answer.DIFFERENT, Answer.SAME]), (torch.bfloat16, [Answer.CANNOT_TELL, Answer.CANNOT_TELL])],
+)
+def test_pythia_whose_logits_are_near_1000(dtype, expected):
+    model = transformers.AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-70m", dtype=dtype)
+    assert answers(model, [13, 200, 11], ["naive", "mask_only"]) == expected
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mixtral"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_leak_is_different_and_a_correct_recipe_the_same(architecture, dtype):
+    model = tiny_model(architecture).to(dtype)
+    assert answers(model, [13, 1, 40], ["naive", "positions_no_cache"]) == [Answer.DIFFERENT, Answer.SAME]
+
+
+def test_the_noise_is_that_of_the_arithmetic_that_runs():
+    model, ids = tiny_model("llama"), range(20, 50)
+    plain = np.median(Reference(model).noise(ids))
+    with torch.autocast("cpu", torch.bfloat16):
+        coarse = np.median(Reference(model).noise(ids))
+    assert 1e-7 < plain < 1e-5 and 1e-3 < coarse < 0.1
+
+
+def test_other_rounding_keeps_gradients_and_the_random_state():
+    weight, state = torch.ones(3, 3, requires_grad=True), torch.get_rng_state()
+    with OtherRounding():
+        product = weight @ torch.ones(3, 50)
+    product.sum().backward()
+    assert (product != 3).any() and (weight.grad == 50).all() and torch.equal(state, torch.get_rng_state())
+
+
+def test_nan_is_different_however_great_the_noise():
+    wanted = torch.arange(64.0).view(4, 16)
+    found = wanted.clone()
+    found[2, 0] = torch.nan
+    assert judge(token_errors(found, wanted), np.ones(4)).differs.tolist() == [False, False, True, False]
