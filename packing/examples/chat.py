@@ -1,95 +1,182 @@
-"""A conversation -> its text under a chat template, and the character spans that the assistant wrote.
+"""A conversation -> the texts to train on, with the characters that carry loss, and notes on what was lost."""
 
-Spans are found by changing one turn and seeing which characters move. That needs no `{% generation %}`
-marks, and holds for templates that rewrite earlier turns, where rendering prefixes goes wrong.
-"""
-
+import inspect
 import json
-import re
-from collections.abc import Callable
-from os.path import commonprefix
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from ..errors import PackingError, brief
-from .messages import Message
+from .columns import is_blank, is_metadata
+from .messages import REASONING_KEYS, Message, is_trained
+from .notes import Note, OnNote
+from .spans import Found, Mark, Span, SpanFinder
+from .templates import Template
 
-_OTHER = "\ue000"  # a private-use character, to stand in for a turn
-_INLINED = "The chat template has no place for {}, so they were written as JSON text in the {} turn"
+_KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
+_HISTORY_REWRITTEN = Note(
+    "The chat template drops a part of earlier assistant turns, such as their reasoning, so it is not trained on",
+    "Set per_turn=True (--per-turn) to train on each turn as the model generates it.",
+)
+_REASONING_DROPPED = Note(
+    "The chat template leaves out the reasoning of an assistant turn",
+    'Use a template for reasoning, or switch it on, as with chat_template_kwargs={"enable_thinking": True}.',
+)
+_TEXT_DROPPED = Note("The chat template leaves out a part of a turn, such as the text beside a tool call")
+_OTHER_PROMPT = Note(
+    "The chat template's generation prompt is not how it begins the turn, so the turn is not quite as at inference",
+    "Check chat_template_kwargs, such as enable_thinking.",
+)
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[Message]
+    tools: list[Any] | None
+    variables: Mapping[str, Any]  # its chat_template_kwargs
+
+
+@dataclass(frozen=True)
+class Rendered:
+    text: str
+    spans: list[Span]
+    last_message: Message
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
-        added = {str(token) for token in getattr(tokenizer, "added_tokens_decoder", {}).values() if token.special}
-        markers = sorted(added | set(tokenizer.all_special_tokens), key=len, reverse=True)
-        self._end_of_turn = re.compile(r"\s*(?:{})".format("|".join(map(re.escape, markers))))
+    def __init__(self, tokenizer: Any, source: str | None, variables: Mapping[str, Any], per_turn: bool) -> None:
+        if not isinstance(variables, Mapping):
+            raise PackingError(f"chat_template_kwargs must be a dict, not {variables!r:.60}.")
+        self._tokenizer, self._source, self._variables, self._per_turn = tokenizer, source, variables, per_turn
+        self._prepared = lru_cache(32)(self._prepare)
 
-    def render(
-        self, messages: list[Message], tools: list[Any] | None, note: Callable[[str], None]
-    ) -> tuple[str, list[tuple[int, int]]]:
-        if not (self._template or self._tokenizer.chat_template):
+    def render(self, conversation: Conversation, on_note: OnNote) -> list[Rendered]:
+        """One text, or with `per_turn` as many as it takes to train on each turn as it is generated."""
+        variables = {**self._variables, **conversation.variables}
+        template, finder = self._prepared(json.dumps(variables, default=str), bool(conversation.tools))
+        for name in variables:
+            if name not in template.source:
+                on_note(Note(f"The chat template does not use {name!r:.60} of chat_template_kwargs"))
+        messages, tools = template.adapted(conversation.messages, conversation.tools, on_note)
+        found = finder.find(messages, tools)
+        _require_every_message(found, messages)
+        _note_unused_keys(template, found.text, messages, tools, on_note)
+        if self._per_turn and found.spans and (template.rewrites_history or found.dropped):
+            return _by_turn(template, finder, messages, tools, on_note)
+        for mark in found.dropped:
+            if loss := _loss(mark, messages[mark.message]):
+                on_note(_HISTORY_REWRITTEN if _per_turn_restores(template, mark, messages) else loss)
+        return [Rendered(found.text, [span for _, span in found.spans], messages[-1])]
+
+    def _prepare(self, variables_json: str, with_tools: bool) -> tuple[Template, SpanFinder]:
+        if not (self._source or self._tokenizer.chat_template):
             raise PackingError(
                 "it is a conversation, but the tokenizer has no chat template. "
                 "Use the tokenizer of an instruct model, or pass chat_template"
             )
-        messages, tools = self._expressible(messages, tools, note)
-        text = self._text(messages, tools)
-        spans = []
-        for index, message in enumerate(messages):
-            trained = message["role"] == "assistant" and message.get("weight", 1)
-            whole = message["content"].strip() in text
-            if whole and not trained:
-                continue
-            stand_in = {key: value for key, value in message.items() if key in ("role", "name", "tool_call_id")}
-            other = self._text([*messages[:index], {**stand_in, "content": _OTHER}, *messages[index + 1 :]], tools)
-            if other == text:
-                raise PackingError(
-                    f"the chat template leaves out message {index + 1} ({message['role']}). "
-                    "Use a template that knows this role, or merge the message into another turn"
-                )
-            if trained:
-                spans.append(self._span(text, other, messages[:index], tools))
-                reasoning = str(message.get("reasoning_content") or message.get("thinking") or "").strip()
-                if not whole or reasoning not in text:
-                    note("The chat template leaves out or rewrites part of an assistant turn, such as its reasoning")
-        return text, spans
+        variables = json.loads(variables_json)
+        # A record must not be able to bring its own template, or to change what is returned.
+        reserved = {*inspect.signature(self._tokenizer.apply_chat_template).parameters, "messages", "conversations"}
+        for name in variables.keys() & reserved - {"documents"}:
+            raise PackingError(f"chat_template_kwargs cannot set {name!r}; it takes only a template's own variables")
+        try:  # a tokenizer may have several templates, and one of them for tools
+            source = self._tokenizer.get_chat_template(self._source, [] if with_tools else None)
+        except ValueError as error:
+            raise PackingError(f"the tokenizer has no default chat template ({brief(error)})") from error
+        template = Template(self._tokenizer, source, variables, with_tools)
+        return template, SpanFinder(template)
 
-    def _span(self, text: str, other: str, before: list[Message], tools: list[Any] | None) -> tuple[int, int]:
-        start = len(commonprefix([text, other]))
-        end = len(text) - len(commonprefix([text[start:][::-1], other[start:][::-1]]))
-        if before:  # what a template puts between the generation prompt and the content is generated too
-            prompt = self._text(before, tools, add_generation_prompt=True)
-            start = min(start, len(prompt)) if text.startswith(prompt) else start
-        closing = self._end_of_turn.match(text, end)
-        return start, closing.end() if closing else end
 
-    def _expressible(
-        self, messages: list[Message], tools: list[Any] | None, note: Callable[[str], None]
-    ) -> tuple[list[Message], list[Any] | None]:
-        """Write tools and tool calls into the turns' text where the template would drop them."""
-        if any("tool_calls" in message for message in messages):
-            bare = [{key: value for key, value in m.items() if key != "tool_calls"} for m in messages]
-            if self._text(bare, tools) == self._text(messages, tools):
-                note(_INLINED.format("tool calls", "assistant"))
-                for message, original in zip(bare, messages, strict=True):
-                    calls = [call["function"] for call in original.get("tool_calls", [])]
-                    message["content"] = _with_json(message["content"], calls)
-                messages = bare
-        if tools and self._text(messages, None) == self._text(messages, tools):
-            note(_INLINED.format("tools", "system"))
-            first, *rest = messages if messages[0]["role"] == "system" else [{"role": "system"}, *messages]
-            return [{**first, "content": _with_json(first.get("content", ""), tools)}, *rest], None
-        return messages, tools
-
-    def _text(self, messages: list[Message], tools: list[Any] | None, **options: Any) -> str:
-        try:
-            return self._tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self._template, tokenize=False, **options
+def _require_every_message(found: Found, messages: list[Message]) -> None:
+    for mark in found.dropped:
+        message = messages[mark.message]
+        if mark.message not in found.shown and _loss(mark, message) is _TEXT_DROPPED:
+            raise PackingError(
+                f"the chat template leaves out message {mark.message + 1} ({message['role']}). "
+                "Use a template that knows this role, or merge the message into another turn"
             )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise PackingError(f"the chat template refuses it ({brief(error)})") from error
 
 
-def _with_json(content: str, items: list[Any]) -> str:
-    lines = [json.dumps(item, ensure_ascii=False, default=str) for item in items]
-    return "\n".join([content, *lines] if content else lines)
+def _is_think_block(mark: Mark, message: Message) -> bool:
+    return mark.kind in ("start", "end") and "</think>" in message["content"]
+
+
+def _loss(mark: Mark, message: Message) -> Note | None:
+    """What to say of a dropped piece. A turn without loss is meant to lose its reasoning."""
+    if mark.kind == "reasoning" or _is_think_block(mark, message):
+        return _REASONING_DROPPED if is_trained(message) else None
+    return _TEXT_DROPPED if mark.kind == "call" or message["content"].strip() else None
+
+
+def _can_write_back(mark: Mark, message: Message) -> bool:
+    """Whether `_with_whole_content` brings this dropped piece back."""
+    return _is_think_block(mark, message) and not message.get("tool_calls")
+
+
+def _per_turn_restores(template: Template, mark: Mark, messages: list[Message]) -> bool:
+    message = messages[mark.message]
+    if not is_trained(message) or (mark.kind == "reasoning" and not template.has_reasoning):
+        return False
+    return _can_write_back(mark, message) or (template.rewrites_history and mark.message < len(messages) - 1)
+
+
+def _note_unused_keys(
+    template: Template, text: str, messages: list[Message], tools: list[Any] | None, on_note: OnNote
+) -> None:
+    """Name each further key of a message, such as `images`, that makes no difference to the text."""
+    keys = {
+        key: None
+        for message in messages
+        for key, value in message.items()
+        if key not in _KNOWN_KEYS and not is_blank(value)
+        # A speaker's name is part of the conversation. A tool's name only repeats that of its call.
+        if (message["role"] != "tool" if key == "name" else not is_metadata(key, value))
+    }
+    for key in list(keys)[:10]:
+        without = [{name: value for name, value in message.items() if name != key} for message in messages]
+        try:
+            is_used = key in template.source and template.text(without, tools) != text
+        except PackingError:
+            is_used = True
+        if not is_used:
+            on_note(Note(f"The chat template does not use a message's {key!r:.60}, so it is not trained on"))
+
+
+def _by_turn(
+    template: Template, finder: SpanFinder, messages: list[Message], tools: list[Any] | None, on_note: OnNote
+) -> list[Rendered]:
+    """Render the conversation up to each trained turn. A text that the next one merely continues is merged into it."""
+    results: list[Rendered] = []
+    for index, message in enumerate(messages):
+        if not is_trained(message):
+            continue
+        found = finder.find(messages[: index + 1], tools)
+        text, spans = found.text, [span for owner, span in found.spans if owner == index]
+        dropped = [mark for mark in found.dropped if mark.message == index]
+        prompt = template.text(messages[:index], tools, prompt=True) if index else ""
+        if spans and any(_can_write_back(mark, message) for mark in dropped):
+            text, spans = _with_whole_content(prompt, message["content"], text, spans[-1])
+            dropped = [mark for mark in dropped if not _can_write_back(mark, message)]
+        for mark in dropped:
+            if loss := _loss(mark, message):
+                on_note(loss)
+        if not spans:
+            continue
+        if not text.startswith(prompt):
+            on_note(_OTHER_PROMPT)
+        if results and text.startswith(results[-1].text[: results[-1].spans[-1][1]]):
+            spans = results.pop().spans + spans
+        results.append(Rendered(text, spans, message))
+    return results
+
+
+def _with_whole_content(prompt: str, content: str, text: str, span: Span) -> tuple[str, list[Span]]:
+    """Some templates cut the <think> block even from the last turn. The model does generate it, so write it back."""
+    answer = content.rpartition("</think>")[2].strip()
+    answer_at = text.rfind(answer, *span) if answer else -1
+    closing = text[answer_at + len(answer) :] if answer_at >= 0 else text[span[0] :]
+    if prompt.rstrip().endswith("<think>"):
+        content = content.removeprefix("<think>").lstrip("\n")
+    whole = prompt + content.rstrip() + closing
+    return whole, [(len(prompt), len(whole) - len(text[span[1] :]))]

@@ -1,14 +1,20 @@
-"""OpenAI and ShareGPT turns -> the messages and tools that transformers' chat templates take."""
+"""Turns as people store them -> the messages and tools that transformers' chat templates take.
 
-import json
+OpenAI's and ShareGPT's turns are read, and the typed parts of Anthropic, Gemini and LLaMA-Factory.
+Errors are phrased to follow "message 2 ".
+"""
+
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from ..errors import PackingError
+from .columns import OnUnused, as_flag, as_text, is_missing, parsed, tidy
 
 Message = dict[str, Any]
 
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each is read by some templates
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
@@ -16,69 +22,248 @@ _ROLES = {
     "tool": ("tool", "observation", "function", "function_response", "ipython"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
+# For each mark on a turn, the value that means "train on it".
+_LOSS_MARKS = {"weight": True, "train": True, "training": True, "loss": True, "loss_weight": True, "masked": False}
+_PART_KINDS = {
+    "text": ("text", "inputtext", "outputtext", "refusal"),
+    "reasoning": ("reasoning", "thinking", "think", "reasoningtext"),
+    "call": ("toolcall", "tooluse", "functioncall"),
+    "result": ("toolresult", "toolresponse", "functionresponse", "functioncalloutput"),
+    "hidden": ("redactedthinking",),
+}
+_KIND_OF = {alias: kind for kind, aliases in _PART_KINDS.items() for alias in aliases}
 
 
-def read_messages(turns: Sequence[Any]) -> list[Message]:
+def is_turn(value: Any) -> bool:
+    return isinstance(value, Mapping) and any(tidy(str(key)) in ("role", "from") for key in value)
+
+
+def is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and bool(message.get("weight", 1))
+
+
+def reasoning_of(message: Message) -> str:
+    return next((as_text(message[key]) for key in REASONING_KEYS if message.get(key)), "")
+
+
+def read_messages(turns: Sequence[Any], on_unused: OnUnused) -> list[Message]:
+    """Keys that are not known here stay in the message, because a chat template may read them."""
     if not turns:
         raise PackingError("its conversation has no messages")
     messages = []
     for number, turn in enumerate(turns, 1):
         try:
-            messages.append(_message(turn))
+            messages += _messages(turn, on_unused)
         except PackingError as error:
             raise PackingError(f"message {number} {error}") from None
     return messages
 
 
 def read_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:
-    if not all(isinstance(tool, Mapping) for tool in tools):
-        raise PackingError("each of its 'tools' must be an object that describes a function")
-    return [dict(tool) if "type" in tool else {"type": "function", "function": dict(tool)} for tool in tools]
+    result = []
+    for tool in tools:
+        if not isinstance(tool, Mapping):
+            raise PackingError("each of its 'tools' must be an object that describes a function")
+        declared = tool.get("functionDeclarations") or tool.get("function_declarations")
+        if isinstance(declared, list) and len(tool) == 1:
+            result += read_tools(declared)
+        elif "function" in tool or tool.get("type", "function") != "function":
+            result.append({"type": "function", **tool} if "type" not in tool else dict(tool))
+        else:
+            function = {"parameters" if key == "input_schema" else key: tool[key] for key in tool if key != "type"}
+            result.append({"type": "function", "function": function})
+    return result
 
 
-def _message(turn: Any) -> Message:
+@dataclass
+class _Parts:
+    """What the parts of one turn hold, by kind."""
+
+    texts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    calls: list[dict[str, Any]] = field(default_factory=list)
+    results: list[Message] = field(default_factory=list)
+    weights: set[int | None] = field(default_factory=set)
+
+
+def _messages(turn: Any, on_unused: OnUnused) -> list[Message]:
+    """One turn. Tool results among its parts become messages of their own."""
     if not isinstance(turn, Mapping):
         raise PackingError(f"must be an object with 'role' and 'content', not {turn!r:.40}")
-    fields = {str(name).strip().lower(): value for name, value in turn.items() if value is not None}
-    speaker = str(fields.pop("role", None) or fields.pop("from", "")).strip().lower()
+    fields = _fields(turn)
+    speaker = tidy(str(_pop(fields, "role", "from") or ""))
     if speaker not in _ROLE_OF:
         raise PackingError(f"has the role {speaker!r}; use one of {', '.join(_ROLES)}")
-    content = fields.pop("content") if "content" in fields else fields.pop("value", None)
-    calls = fields.pop("tool_calls", None) or fields.pop("function_call", None)
-    if speaker == "function_call":
+    role = _ROLE_OF[speaker]
+    content = _pop(fields, "content", "value", "parts", "text")
+    calls = _pop(fields, "tool_calls") or _pop(fields, "function_call")
+    if speaker == "function_call" and not calls:
         content, calls = None, content
-    if content is None and not calls:
+    if content is None and not calls and not reasoning_of(fields):
         raise PackingError("has no 'content'")
-    if fields.get("weight", 1) not in (0, 1):
-        raise PackingError(f"has the weight {fields['weight']!r}; use 1 to train on it or 0 not to")
-    message = {"role": _ROLE_OF[speaker], "content": _text("" if content is None else content), **fields}
+
+    parts = _read_content(content, role, on_unused)
     if calls:
-        calls = _parsed(calls)
-        message["tool_calls"] = [_call(call) for call in (calls if isinstance(calls, list) else [calls])]
+        calls = parsed(calls)
+        parts.calls += [_call(call, on_unused) for call in (calls if isinstance(calls, list) else [calls])]
+    responses = fields.pop("tool_responses", [])  # Gemma keeps the results in the turn that made the calls
+    parts.results += [_result(each, on_unused) for each in (responses if isinstance(responses, list) else [responses])]
+    if role != "assistant" and (parts.calls or parts.reasoning):
+        raise PackingError(f"is a {role} turn with reasoning or a tool call, which only the assistant can have")
+
+    weight = _turn_weight(fields, parts)
+    message = {"role": role, "content": "".join(parts.texts), **fields}
+    if role == "assistant" and weight is not None:
+        message["weight"] = weight
+    elif weight:
+        on_unused(f"the mark to train on a {role} turn", weight)
+    if parts.reasoning:
+        stated = [as_text(message.pop(key)) for key in REASONING_KEYS if message.get(key)]
+        message["reasoning_content"] = "\n\n".join(dict.fromkeys(stated + parts.reasoning))
+    if parts.calls:
+        message["tool_calls"] = parts.calls
+    if role == "assistant" or not parts.results:
+        return [message, *parts.results]
+    if message["content"]:
+        return [*parts.results, message]
+    return [{**fields, **result} for result in parts.results]
+
+
+def _read_content(content: Any, role: str, on_unused: OnUnused) -> _Parts:
+    parts = _Parts()
+    if isinstance(content, Mapping) and _kind(content) and "type" in content:
+        content = [content]
+    is_data = role == "tool" and isinstance(content, list) and not any(map(_is_part, content))  # a tool's own JSON
+    if isinstance(content, list) and not is_data:
+        for part in content:
+            _add_part(part, parts, on_unused)
+    elif content is not None:
+        parts.texts.append(as_text(content))
+    return parts
+
+
+def _is_part(value: Any) -> bool:
+    """In a tool's result, tells a typed part from a search hit or the like that happens to have a "text"."""
+    if not isinstance(value, Mapping):
+        return False
+    if str(value.get("type")).startswith(("image", "audio", "video")):
+        return True
+    return bool(_kind(value)) and (value.get("type") is not None or len(_fields(value)) == 1)
+
+
+def _kind(part: Mapping[Any, Any]) -> str | None:
+    """A part says what it is with its "type", or with the key that holds it."""
+    stated = part.get("type")
+    names = [stated] if stated is not None else [key for key, value in part.items() if value is not None]
+    return next((_KIND_OF[name] for each in names if (name := _letters(str(each))) in _KIND_OF), None)
+
+
+def _add_part(part: Any, parts: _Parts, on_unused: OnUnused) -> None:
+    if isinstance(part, str):
+        part = {"text": part}
+    kind = _kind(part) if isinstance(part, Mapping) else None
+    if kind is None:
+        raise PackingError(f"has a part that is not text, reasoning, a tool call or a tool result: {part!r:.60}")
+    fields = _fields(part)
+    stated = fields.pop("type", kind)
+    parts.weights.add(_weight(fields))
+    if kind == "hidden":
+        on_unused(f"a part of type {stated}", part)
+        return
+    own_key = next((key for key in fields if _KIND_OF.get(_letters(key)) == kind), "value")
+    if kind in ("text", "reasoning"):
+        text = _pop(fields, own_key, "text", "value", "content")
+        if not isinstance(text, str):
+            raise PackingError(f"has a part of type {stated!r} with no text in it")
+        is_reasoning = fields.pop("thought", False) is True or kind == "reasoning"
+        (parts.reasoning if is_reasoning else parts.texts).append(text)
+    else:
+        if own_key in fields:
+            body = fields.pop(own_key)
+        else:  # the part itself is the call or the result
+            body, fields = fields, {}
+        if kind == "call":
+            parts.calls.append(_call(parsed(body), on_unused))
+        else:
+            parts.results.append(_result(body, on_unused))
+    _report(fields, "a message part's", on_unused)
+
+
+def _call(call: Any, on_unused: OnUnused) -> dict[str, Any]:
+    outer = _fields(call) if isinstance(call, Mapping) else {}
+    function = _fields(outer.pop("function")) if isinstance(outer.get("function"), Mapping) else outer
+    name = _pop(function, "name", "toolname")
+    if not isinstance(name, str) or not name.strip():
+        raise PackingError(f"has a tool call that is not an object with a 'name': {call!r:.60}")
+    arguments = parsed(_pop(function, "arguments", "input", "args", "parameters") or {})  # OpenAI writes JSON text
+    identity = _pop(outer, "call_id", "id", "toolcallid", "tooluseid")
+    outer.pop("type", None)
+    _report({**outer, **function}, "a tool call's", on_unused)
+    result = {"type": "function", "function": {"name": name, "arguments": arguments}}
+    return result if identity is None else {"id": identity, **result}
+
+
+def _result(body: Any, on_unused: OnUnused) -> Message:
+    fields = _fields(body) if isinstance(body, Mapping) else {"content": body}
+    content = _pop(fields, "content", "response", "output", "result", "text")
+    if content is None and not fields.keys() & {"tool_use_id", "tool_call_id"}:
+        content, fields = body, {}
+    inner = _read_content(content, "tool", on_unused)
+    if inner.calls or inner.results or inner.reasoning:
+        raise PackingError("has a tool result that holds more than text")
+    message = {"role": "tool", "content": "".join(inner.texts)}
+    if name := _pop(fields, "name", "toolname"):
+        message["name"] = name
+    if identity := _pop(fields, "tool_use_id", "tool_call_id", "call_id", "id", "toolcallid", "tooluseid"):
+        message["tool_call_id"] = identity
+    _report({key: value for key, value in fields.items() if value is not False}, "a tool result's", on_unused)
     return message
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        for part in content:
-            if not isinstance(part, Mapping) or not isinstance(part.get("text"), str):
-                raise PackingError("has a part that is not text; only text can be packed")
-        return "".join(part["text"] for part in content)
-    if isinstance(content, str):
-        return content
-    return getattr(content, "spelling", None) or json.dumps(content, ensure_ascii=False, default=str)
+def _turn_weight(fields: dict[str, Any], parts: _Parts) -> int | None:
+    own = _weight(fields)
+    if own == 0 or parts.weights <= {None}:
+        return own
+    weights = {1 if weight is None else weight for weight in parts.weights}
+    if len(weights) > 1:
+        raise PackingError("switches the loss off for only some of its parts; split it into turns, or use 'segments'")
+    return weights.pop()
 
 
-def _call(call: Any) -> dict[str, Any]:
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or "name" not in function:
-        raise PackingError(f"has a tool call that is not an object with a 'name': {call!r:.60}")
-    arguments = _parsed(function.get("arguments", {}))  # OpenAI writes JSON text; templates take an object
-    outer = call if "function" in call else {}
-    return {**outer, "type": "function", "function": {**function, "arguments": arguments}}
+def _weight(fields: dict[str, Any]) -> int | None:
+    """Take the loss marks out of `fields`: 1 to train, 0 not to, None if there is no mark."""
+    weights = set()
+    for mark in fields.keys() & _LOSS_MARKS.keys():
+        value = fields.pop(mark)
+        flag = as_flag(value)
+        if flag is None:
+            raise PackingError(f"has the {mark} {value!r:.40}; the loss is on or off, so use 1 or 0, or true or false")
+        weights.add(int(flag == _LOSS_MARKS[mark]))
+    return min(weights, default=None)
 
 
-def _parsed(value: Any) -> Any:
-    with suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return value
+def _fields(value: Mapping[Any, Any]) -> dict[str, Any]:
+    present = [(tidy(str(key)), inner) for key, inner in value.items() if not is_missing(inner)]
+    fields = dict(present)
+    if len(fields) < len(present):
+        raise PackingError(f"has two keys that differ only in letter case: {', '.join(map(str, value)):.100}")
+    return fields
+
+
+def _pop(fields: dict[str, Any], *names: str) -> Any:
+    """Take out the first of `names` that is there."""
+    for name in names:
+        if name in fields:
+            return fields.pop(name)
+    return None
+
+
+def _report(fields: Mapping[str, Any], owner: str, on_unused: OnUnused) -> None:
+    for name, value in fields.items():
+        on_unused(f"{owner} {name}", value)
+
+
+@lru_cache(256)
+def _letters(name: str) -> str:
+    """So that tool_call, tool-call and toolCall are one name."""
+    return name.lower().replace("_", "").replace("-", "")

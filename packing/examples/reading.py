@@ -1,24 +1,35 @@
 """A file, a folder, a dataset's name or a paste -> examples."""
 
+import io
 import os
 import re
+import shutil
+import tempfile
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ..errors import PackingError, brief, count, require_choice, warn
-from .formats import Options, Records, from_bytes, from_text
-from .schemas import FIELDS, Example, recognise
+from .columns import UnknownColumns, is_blank, is_metadata, split_pairs, tidy
+from .formats import Options, Records, from_file, from_text
+from .notes import Note, Notes
+from .schemas import PAIR, Example, checked_columns, recognise, unknown_columns
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz)$", re.IGNORECASE)
+_MOST_NAMES = 200  # of columns remembered, as a file may give each record keys of its own
+_MOST_UNUSED_NOTES = 10
 
 
-class Examples(list[Example]):
+class Examples(list[dict[str, Any]]):
     """A list of examples that also says how it was read."""
 
     description: str = ""  # "1,319 examples: question/answer, JSON Lines."
-    notes: Sequence[str] = ()  # what was skipped or guessed
+    notes: Sequence[str] = ()  # what was skipped, guessed or not used
+    columns: Sequence[str] = ()  # the source's own names; if reading fails, `UnknownColumns.columns` has them
+    pairs: int = 0  # how many of the examples are preference pairs
 
 
 def read_examples(
@@ -28,79 +39,148 @@ def read_examples(
     split: str | None = None,
     paragraphs: bool = False,
     encoding: str | None = None,
+    format: str | None = None,
 ) -> Examples:
     """Read a file, a dataset saved with `save_to_disk`, or a dataset on the Hub.
 
-    The result is a list of dicts; its `description` says what was recognised.
+    The result is a list of dicts; its `description` says what was recognised. Any part of a record that is not
+    used is named in a `PackingWarning`, except plain metadata such as an id, which only the description names.
 
     Args:
-        columns: names your columns, as in `{"prompt": "query", "completion": "reply"}`.
+        columns: names your columns, as in `{"question": "query", "answer": "reply"}`.
         split: which split of a dataset. By default "train", or the only one.
         paragraphs: in plain text, blank lines separate the examples. By default each line is one.
         encoding: needed only for text that is not UTF-8, UTF-16, UTF-32 or Windows-1252.
+        format: "jsonl", "json", "csv", "tsv", "parquet" or "text". By default the content decides.
     """
-    for field in columns or ():
-        require_choice("field", field, FIELDS)
-    file = Path(path).expanduser()
-    try:
-        if file.exists() and not file.is_dir():
-            examples = read_bytes(file.read_bytes(), file.name, Options(columns, paragraphs, encoding))
-        else:
-            examples = _collect(_dataset(file, split), columns)
-    except OSError as error:
-        raise PackingError(f"{path} cannot be read: {error.strerror or error}.") from error
+    options = Options(columns, paragraphs, encoding, format=format)
+    with open_records(path, split, options) as records:
+        examples = _collect(records, options)
     for note in examples.notes:
         warn(note)
     return examples
 
 
 def read_bytes(data: bytes, name: str, options: Options) -> Examples:
-    return _collect(from_bytes(data, name, options), options.columns)
+    return _collect(from_file(io.BytesIO(data), name, options), options)
 
 
 def read_paste(text: str, options: Options) -> Examples:
-    return _collect(from_text(text, "", options), options.columns)
+    return _collect(from_text(text, options), options)
 
 
-def parse_columns(pairs: Iterable[str]) -> dict[str, str] | None:
+def parse_columns(texts: Iterable[str]) -> dict[str, str] | None:
     """
-    >>> parse_columns(["prompt=query, completion=reply"])
-    {'prompt': 'query', 'completion': 'reply'}
+    >>> parse_columns(['Question=query, answer="reply, short"'])
+    {'question': 'query', 'answer': 'reply, short'}
     """
-    columns = {}
-    for pair in (part for text in pairs for part in text.split(",") if part.strip()):
-        field, equals, column = (part.strip() for part in pair.partition("="))
-        if not equals or not column:
-            raise PackingError(f"Name a column as FIELD=COLUMN, such as prompt=query; got {pair.strip()!r}.")
-        require_choice("field", field, FIELDS)
-        columns[field] = column
-    return columns or None
+    pairs = [pair for text in texts for pair in split_pairs(text)]
+    columns = dict(pairs)
+    if len(columns) < len(pairs):
+        [(repeated, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise PackingError(f"The field {repeated} is named twice. Name one column for it.")
+    return checked_columns(columns)
 
 
-def _collect(records: Records, columns: Mapping[str, str] | None) -> Examples:
-    examples, schemas, unused = Examples(), Counter[str](), dict[str, None]()
-    for place, record in records.items:
+@dataclass
+class Inventory:
+    """What the records held. Inventories of the parts of a file can be merged, in order."""
+
+    options: Options
+    schemas: Counter[str] = field(default_factory=Counter)
+    columns: dict[str, None] = field(default_factory=dict)  # an ordered set, as is `unused`
+    unused: dict[str, None] = field(default_factory=dict)
+    bad_answers: int = 0
+    notes: Notes = field(default_factory=Notes)
+
+    def examples(self, place: str, record: Any) -> Iterator[Example]:
+        """Recognise a record's examples, and count them."""
         try:
-            example, schema, ignored = recognise(record, columns)
+            for found in recognise(record, self.options.columns):
+                self.schemas[found.schema] += 1
+                self.bad_answers += found.example.get("label") is False
+                if not isinstance(record, str) and len(self.columns) < _MOST_NAMES:
+                    self.columns.update(dict.fromkeys(map(str, found.example.columns)))
+                if found.unused:
+                    self._add_unused(found.unused, place)
+                yield found.example
         except PackingError as error:
-            raise PackingError(f"{place}: {error}.") from None
-        examples.append(example)
-        schemas[schema] += 1
-        unused.update(dict.fromkeys(ignored))
-    if not examples:
-        raise PackingError("There are no examples. Give one per line, as plain text or as JSON.")
-    kinds = ", ".join(f"{name} ({n:,})" if len(schemas) > 1 else name for name, n in schemas.items())
-    examples.description = f"{count(len(examples), 'example')}: {kinds}, {records.format}."
-    if unused:
-        examples.description += f" Columns not used: {', '.join(unused):.300}."
-    examples.notes = records.notes
+            error.args = (f"{place}: {error}.",)
+            raise
+
+    def _add_unused(self, unused: Mapping[str, Any], place: str) -> None:
+        kept = [tidy(name) for name in self.options.keep]
+        for name, value in unused.items():
+            if tidy(name) in kept:
+                continue
+            if len(self.unused) < _MOST_NAMES:
+                self.unused[name] = None
+            if is_metadata(name, value) or is_blank(value):
+                continue
+            note = Note(f"{name!r:.80} is not used, so it is not trained on")
+            if note not in self.notes.counts and len(self.notes.counts) >= _MOST_UNUSED_NOTES:
+                note = Note("Further columns are not used")
+            self.notes.add([note], place)
+
+    def merge(self, later: "Inventory") -> None:
+        self.schemas.update(later.schemas)
+        self.bad_answers += later.bad_answers
+        self.notes.merge(later.notes)
+        for own, other in ((self.columns, later.columns), (self.unused, later.unused)):
+            if len(own) < _MOST_NAMES:
+                own.update(other)
+
+    def describe(self, records: Records) -> str:
+        """Call it after the last record. It also refuses what only the whole file can show to be wrong."""
+        if not self.schemas:
+            raise PackingError("There are no examples. Give one per line, as plain text or as JSON.")
+        named = self.options.columns or {}
+        if len(self.columns) < _MOST_NAMES and {*map(tidy, named.values())} - {*map(tidy, self.columns)}:
+            raise UnknownColumns(f"The data cannot be read: {unknown_columns(self.columns, named)}.", self.columns)
+        kinds = [f"{name} ({number:,})" if len(self.schemas) > 1 else name for name, number in self.schemas.items()]
+        description = f"{count(self.schemas.total(), 'example')}: {', '.join(kinds)}, {records.format}."
+        if self.bad_answers:
+            description += f" Labelled as bad: {count(self.bad_answers, 'answer')}."
+        if self.unused:
+            description += f" Columns not used: {', '.join(self.unused):.300}."
+        return description
+
+
+def _collect(records: Records, options: Options) -> Examples:
+    inventory = Inventory(options)
+    examples = Examples(example for place, record in records.items for example in inventory.examples(place, record))
+    examples.description = inventory.describe(records)
+    examples.notes = records.notes + inventory.notes.sentences()
+    examples.columns = list(inventory.columns)
+    examples.pairs = inventory.schemas[PAIR]
     return examples
+
+
+@contextmanager
+def open_records(path: str | os.PathLike[str], split: str | None, options: Options) -> Iterator[Records]:
+    """The records of a file or a dataset, which are read as they are asked for."""
+    source = Path(path).expanduser()
+    with ExitStack() as stack:
+        try:
+            if source.exists() and not source.is_dir():
+                file: IO[bytes] = stack.enter_context(source.open("rb"))
+                if not file.seekable():  # a pipe
+                    pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
+                    shutil.copyfileobj(pipe, file)
+                records = from_file(file, source.name, options)
+                if split not in (None, "train"):
+                    records.notes.append(f"A file has no splits, so all of it was read, and not only {split!r}.")
+            else:
+                records = _dataset(source, split)
+        except OSError as error:
+            raise PackingError(f"{path} cannot be read: {error.strerror or error}.") from error
+        yield records
 
 
 def _dataset(path: Path, split: str | None) -> Records:
     name = path.as_posix()
-    file_like = _DATA_FILE.search(name)
-    if not path.is_dir() and (file_like or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or path.parent.is_dir()):
+    could_be_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _DATA_FILE.search(name)
+    if not path.is_dir() and (not could_be_on_hub or path.parent.is_dir()):
         raise PackingError(f"There is no file or folder at {name}. A dataset on the Hub is named owner/name.")
     import datasets
 

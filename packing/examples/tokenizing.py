@@ -1,21 +1,48 @@
 """Examples -> token ids and labels."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from itertools import islice
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, islice
 from os.path import commonprefix
 from typing import Any
 
-from ..errors import PackingError, count, warn
+from ..errors import PackingError, require_choice, warn
 from ..segments import IGNORE
-from .chat import ChatRenderer
-from .labels import Feature
-from .schemas import Example, recognise
+from .chat import ChatRenderer, Conversation
+from .columns import is_missing, tidy
+from .formats import Options
+from .labels import PER_TOKEN, Feature
+from .messages import is_trained
+from .notes import Note, Notes, OnNote
+from .reading import Inventory
+from .schemas import Example, as_context
+from .spans import Span
+
+ANSWERS = ("chosen", "rejected", "both")
+_BATCH = 512  # examples handed to the tokenizer at once
+_LEFT_OUT = Note(
+    "A rejected or badly labelled answer was left out",
+    'To train on such answers too, set answers="both" (--answers both); "chosen" silences this.',
+)
+_GLUED = Note(
+    "The prompt runs into the completion, so that a word or a token spans both",
+    "End the prompt with a space or a line break, name the columns as question and answer, or set chat=True (--chat).",
+)
+_NOT_CHAT = Note("Tools and chat_template_kwargs are not used without a chat template", "Set chat=True (--chat).")
+_NO_TARGET = Note("There is no token to train on")
 
 
 def tokenize(
-    examples: Iterable[Any], tokenizer: Any, *, chat: bool = False, chat_template: str | None = None
+    examples: Iterable[Any],
+    tokenizer: Any,
+    *,
+    chat: bool = False,
+    chat_template: str | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    per_turn: bool = False,
+    answers: str | None = None,
+    keep: Sequence[str] = (),
 ) -> list[Feature]:
     """Give each example its `input_ids` and unshifted `labels`, where -100 means no loss.
 
@@ -26,97 +53,251 @@ def tokenize(
         examples: from `read_examples`, or strings and dicts in any format that it recognises.
         chat: put prompt/completion pairs through the chat template, as a user and an assistant turn.
         chat_template: a Jinja template to use in place of the tokenizer's.
+        chat_template_kwargs: variables for the template, such as `enable_thinking`. An example's own come first.
+        per_turn: where the template rewrites earlier turns, as by dropping their reasoning, make an example for
+            each such turn, in the form that the model sees when it generates that turn.
+        answers: for preference pairs and labelled answers: "chosen", "rejected" or "both". By default the chosen
+            ones, with a warning. "both" adds a column `chosen`, which is false for a rejected answer.
+        keep: columns of the source, such as "id", to copy into each result.
     """
-    return list(Tokenizing(tokenizer, chat=chat, chat_template=chat_template).run(examples, warn))
+    tokenizing = Tokenizing(
+        tokenizer,
+        chat=chat,
+        chat_template=chat_template,
+        chat_template_kwargs=chat_template_kwargs,
+        per_turn=per_turn,
+        answers=answers,
+        keep=keep,
+    )
+    return list(tokenizing.run(examples, warn))
 
 
-@dataclass
+@dataclass(slots=True)
 class _Draft:
-    text: str
-    spans: list[tuple[int, int]] | None  # the characters that carry loss; None for all
+    """One result, before the tokenizer has seen it."""
+
+    text: str = ""
+    spans: list[Span] | None = None  # the characters that carry loss; None for all
     templated: bool = False  # the text has its special tokens already
     needs_eos: bool = True
+    feature: dict[str, Any] | None = None  # the result, if the example came tokenised
+    columns: dict[str, Any] = field(default_factory=dict)  # to add to the result
 
 
 class Tokenizing:
-    """`tokenize` as a stream, for callers that show progress or collect the notes."""
+    """`tokenize` as a stream, for callers that show progress or collect the notes. The options are the same.
 
-    def __init__(self, tokenizer: Any, *, chat: bool = False, chat_template: str | None = None) -> None:
+    The tokenizer may be None if every example is tokenised already.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        *,
+        chat: bool = False,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        per_turn: bool = False,
+        answers: str | None = None,
+        keep: Sequence[str] = (),
+    ) -> None:
+        if answers is not None:
+            require_choice("value for answers", answers, ANSWERS)
+        self.keep = [keep] if isinstance(keep, str) else list(keep)
+        for name in self.keep:
+            if name in (*PER_TOKEN, "seq_lengths") or (name == "chosen" and answers == "both"):
+                raise PackingError(f"The column {name!r} cannot be kept, as packing makes one of that name.")
+        self._tokenizer, self._chat, self._answers = tokenizer, chat, answers
+        if tokenizer is None:
+            return
         if getattr(tokenizer, "eos_token_id", None) is None:
             raise PackingError("The tokenizer has no EOS token to end examples with. Set tokenizer.eos_token.")
-        self._tokenizer, self._chat = tokenizer, chat
-        self._renderer = ChatRenderer(tokenizer, chat_template)
+        self._eos, self._eos_id = tokenizer.eos_token, tokenizer.eos_token_id
+        self._renderer = ChatRenderer(tokenizer, chat_template, chat_template_kwargs or {}, per_turn)
         plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
-        self._prefix = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
+        self._bos_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
     def run(self, examples: Iterable[Any], on_note: Callable[[str], None]) -> Iterator[Feature]:
+        for _, feature in self.numbered(examples, on_note):
+            yield feature
+
+    def numbered(self, examples: Iterable[Any], on_note: Callable[[str], None]) -> Iterator[tuple[int, Feature]]:
+        """Each result with the number of its example, from 1. An example can give several results, or none."""
         if isinstance(examples, str | Mapping):
             raise PackingError("tokenize takes a list of examples. Put a single one in a list.")
-        notes: dict[str, set[int]] = defaultdict(set)
-        numbered = enumerate(examples, 1)
-        while chunk := list(islice(numbered, 512)):
-            drafts: list[_Draft | Feature] = []
-            for number, example in chunk:
-                try:
-                    drafts.append(self._draft(recognise(example)[0], lambda n, at=number: notes[n].add(at)))
-                except PackingError as error:
-                    raise PackingError(f"Example {number}: {error}.") from error
-            encoded = self._encode([draft for draft in drafts if isinstance(draft, _Draft)])
-            for (number, _), draft in zip(chunk, drafts, strict=True):
-                feature = next(encoded) if isinstance(draft, _Draft) else draft
-                if all(label == IGNORE for label in feature["labels"][1:]):
-                    notes["There is no token to train on"].add(number)
-                yield feature
-        for note, numbers in notes.items():
-            on_note(f"{note}: {count(len(numbers), 'example')}, first example {min(numbers)}.")
+        inventory, notes = Inventory(Options(keep=self.keep)), Notes()
+        records = enumerate(examples, 1)
+        while chunk := list(islice(records, _BATCH)):
+            numbers, placed = [], []
+            for number, record in chunk:
+                for example in inventory.examples(f"Example {number}", record):
+                    if isinstance(record, Example):
+                        example.columns = {**record.columns, **{k: v for k, v in record.items() if k not in example}}
+                        inventory.columns.update(dict.fromkeys(str(key) for key in record.columns if self.keep))
+                    numbers.append(number)
+                    placed.append((f"Example {number}", example))
+            for index, feature in self.features(placed, notes):
+                yield numbers[index], feature
+        self.require_kept(inventory)
+        for sentence in inventory.notes.sentences() + notes.sentences():
+            on_note(sentence)
 
-    def _draft(self, example: Example, note: Callable[..., None]) -> _Draft | Feature:
+    def require_kept(self, inventory: Inventory) -> None:
+        """Refuse a column to keep that no example had."""
+        for name in self.keep:
+            if inventory.schemas and tidy(name) not in map(tidy, inventory.columns):
+                found = ", ".join(inventory.columns) or "none"
+                raise PackingError(f"No example has the column {name!r} to keep. The columns are: {found:.300}.")
+
+    def features(self, examples: Sequence[tuple[str, Example]], notes: Notes) -> Iterator[tuple[int, Feature]]:
+        """Tokenise recognised examples, each given with its place. Each result comes with its example's index."""
+        said: list[list[Note]] = [[] for _ in examples]
+        drafts: list[tuple[int, _Draft]] = []
+        for index, (place, example) in enumerate(examples):
+            try:
+                drafts += [(index, draft) for draft in self._drafts(example, said[index].append)]
+            except PackingError as error:
+                raise PackingError(f"{place}: {error}.") from error
+        encodings = iter(self._encode([draft.text for _, draft in drafts if draft.feature is None]))
+        for index, draft in drafts:
+            feature = draft.feature or self._labelled(draft, next(encodings), said[index].append)
+            labels = feature["labels"]
+            if len(labels) < 2 or (labels[-1] == IGNORE and max(labels[1:]) == IGNORE):
+                said[index].append(_NO_TARGET)
+            yield index, feature | draft.columns
+        for (place, _), own in zip(examples, said, strict=True):
+            notes.add(own, place)
+
+    def _drafts(self, example: Example, on_note: OnNote) -> Iterator[_Draft]:
+        columns = {name: _column(example, name) for name in self.keep}
+        for side, is_chosen in _sides(example):
+            if self._answers is None and not is_chosen:
+                on_note(_LEFT_OUT)
+            if self._answers != "both" and is_chosen == (self._answers == "rejected"):
+                continue
+            for draft in self._side_drafts(side, on_note):
+                _require_unicode(draft.text)
+                draft.columns = {**columns, "chosen": is_chosen} if self._answers == "both" else columns
+                yield draft
+
+    def _side_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[_Draft]:
         if "input_ids" in example:
-            return example
+            return [_Draft(feature=dict(example))]
+        if self._tokenizer is None:
+            raise PackingError("it is not tokenised, and there is no tokenizer")
         if "text" in example:
-            draft = _Draft(example["text"], None)
-        elif "prompt" in example and not self._chat:
-            text = example["prompt"] + example["completion"]
-            draft = _Draft(text, [(len(example["prompt"]), len(text))])
-        else:
-            messages = example.get("messages") or [
-                {"role": "user", "content": example["prompt"].removesuffix("\n")},
-                {"role": "assistant", "content": example["completion"]},
-            ]
-            text, spans = self._renderer.render(messages, example.get("tools"), note)
-            open_ended = messages[-1]["role"] == "assistant" and bool(messages[-1].get("weight", 1))
-            eos = self._tokenizer.eos_token
-            if open_ended and (at := text.find(eos, spans[-1][0])) >= 0:
-                spans, open_ended = [*spans, (at, at + len(eos))], False
-            draft = _Draft(text, spans, templated=True, needs_eos=open_ended)
-        try:
-            draft.text.encode()
-        except UnicodeEncodeError as error:
-            raise PackingError(f"it holds half of a surrogate pair, {draft.text[error.start]!a}. Remove it") from None
-        return draft
+            return [_Draft(example["text"])]
+        if "segments" in example:
+            return [_segments_draft(example["segments"])]
+        if "messages" in example or self._chat:
+            return self._chat_drafts(example, on_note)
+        if example.get("tools") or example.get("chat_template_kwargs"):
+            on_note(_NOT_CHAT)
+        text = example["prompt"] + example["completion"]
+        return [_Draft(text, [(len(example["prompt"]), len(text))])]
 
-    def _encode(self, drafts: list[_Draft]) -> Iterator[Feature]:
-        if not drafts:
-            return
-        tokenizer, eos = self._tokenizer, self._tokenizer.eos_token_id
-        options = {"add_special_tokens": False, "verbose": False}
-        fast = {"return_offsets_mapping": True} if getattr(tokenizer, "is_fast", False) else {}
-        batch = tokenizer([draft.text for draft in drafts], **options, **fast)
-        for index, draft in enumerate(drafts):
-            ids = list(batch["input_ids"][index])
-            labels = list(ids) if draft.spans is None else [IGNORE] * len(ids)
-            for start, end in draft.spans or ():
-                if fast:  # a token that straddles the start of a span belongs to it
-                    offsets = enumerate(batch["offset_mapping"][index])
-                    inside: Iterable[int] = [i for i, (a, b) in offsets if max(a, b - 1) >= start and a < end]
-                else:
-                    heads = tokenizer([draft.text[:start], draft.text[:end]], **options)["input_ids"]
-                    inside = range(len(commonprefix([heads[0], ids])), min(len(heads[1]), len(ids)))
-                for position in inside:
-                    labels[position] = ids[position]
-            if not draft.templated and ids[: len(self._prefix)] != self._prefix:
-                prefix_labels = self._prefix if draft.spans is None else [IGNORE] * len(self._prefix)
-                ids, labels = self._prefix + ids, prefix_labels + labels
-            if draft.needs_eos and labels[-1:] != [eos]:
-                ids, labels = [*ids, eos], [*labels, eos]
-            yield {"input_ids": ids, "labels": labels}
+    def _chat_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[_Draft]:
+        messages = example.get("messages") or [
+            {"role": "user", "content": example["prompt"].removesuffix("\n")},
+            {"role": "assistant", "content": example["completion"]},
+        ]
+        conversation = Conversation(messages, example.get("tools"), example.get("chat_template_kwargs", {}))
+        drafts = []
+        for rendered in self._renderer.render(conversation, on_note):
+            text, spans = rendered.text, rendered.spans
+            needs_eos = bool(spans) and is_trained(rendered.last_message)
+            if needs_eos and (at := text.find(self._eos, spans[-1][0])) >= 0:
+                spans, needs_eos = [*spans, (at, at + len(self._eos))], False
+            drafts.append(_Draft(text, spans, templated=True, needs_eos=needs_eos))
+        return drafts
+
+    def _encode(self, texts: list[str]) -> list[tuple[list[int], Any]]:
+        """For each text, its ids and a fast tokenizer's `Encoding`, which knows where the tokens are."""
+        if not texts:
+            return []
+        batch = self._tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
+        return list(zip(batch["input_ids"], getattr(batch, "encodings", None) or [None] * len(texts), strict=True))
+
+    def _labelled(self, draft: _Draft, encoded: tuple[list[int], Any], on_note: OnNote) -> dict[str, Any]:
+        ids, encoding = encoded
+        labels = list(ids) if draft.spans is None else [IGNORE] * len(ids)
+        for start, end in draft.spans or ():
+            first, last, first_character = self._tokens_of(draft.text, ids, encoding, start, end)
+            labels[first:last] = ids[first:last]
+            if not draft.templated and _is_glued(draft.text, first_character, start):
+                on_note(_GLUED)
+        if not draft.templated and ids[: len(self._bos_ids)] != self._bos_ids:
+            bos_labels = self._bos_ids if draft.spans is None else [IGNORE] * len(self._bos_ids)
+            ids, labels = self._bos_ids + ids, bos_labels + labels
+        if draft.needs_eos and labels[-1:] != [self._eos_id]:
+            ids, labels = [*ids, self._eos_id], [*labels, self._eos_id]
+        return {"input_ids": ids, "labels": labels}
+
+    def _tokens_of(self, text: str, ids: list[int], encoding: Any, start: int, end: int) -> tuple[int, int, int]:
+        """The range of the tokens that hold any of these characters, and the character where the first begins."""
+        if encoding is None:  # a slow tokenizer
+            (before, _), (through, _) = self._encode([text[:start], text[:end]])
+            first = len(commonprefix([before, ids]))
+            straddles = first < len(before) and not text[start - 1].isspace()
+            return first, min(len(through), len(ids)), start - straddles
+
+        def first_character(token: int) -> int:
+            return encoding.token_to_chars(token)[0]
+
+        def last_character(token: int) -> int:
+            begins, ends = encoding.token_to_chars(token)
+            return max(begins, ends - 1)
+
+        tokens = range(len(ids))
+        first = bisect_left(tokens, start, key=last_character)
+        last = len(ids) if end == len(text) else bisect_left(tokens, end, first, key=first_character)
+        return first, last, first_character(first) if first < last else start
+
+
+def _sides(example: Example) -> list[tuple[Mapping[str, Any], bool]]:
+    """The example's answers, each as an example of its own, and whether it is a good one."""
+    if "chosen" not in example:
+        return [(example, example.get("label", True))]
+    extras = {key: value for key, value in example.items() if key not in ("prompt", "chosen", "rejected")}
+    prompt = example["prompt"]
+    sides: list[tuple[Mapping[str, Any], bool]] = []
+    for side in ("chosen", "rejected"):
+        if isinstance(prompt, str):
+            sides.append(({"prompt": prompt, "completion": example[side], **extras}, side == "chosen"))
+        else:
+            sides.append(({"messages": as_context(prompt) + example[side], **extras}, side == "chosen"))
+    return sides
+
+
+def _segments_draft(segments: list[dict[str, Any]]) -> _Draft:
+    ends = list(accumulate(len(segment["text"]) for segment in segments))
+    spans: list[Span] = []
+    for segment, end in zip(segments, ends, strict=True):
+        if segment["label"] and segment["text"]:
+            start = end - len(segment["text"])
+            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
+    text = "".join(segment["text"] for segment in segments)
+    return _Draft(text, spans, needs_eos=bool(segments) and segments[-1]["label"])
+
+
+def _column(example: Example, name: str) -> Any:
+    """A column of the example's record, in any letter case. None where this record lacks it."""
+    value = next((value for column, value in example.columns.items() if tidy(str(column)) == tidy(name)), None)
+    if is_missing(value):
+        return None
+    return float(value) if isinstance(value, float) else value
+
+
+def _is_glued(text: str, first_character: int, start: int) -> bool:
+    """Whether the first target holds a part of the prompt, or continues its last word."""
+    around = text[max(start - 1, 0) : start + 1]
+    return bool(text[first_character:start].strip()) or (len(around) == 2 and around.isascii() and around.isalnum())
+
+
+def _require_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise PackingError(f"it holds half of a surrogate pair, {text[error.start]!a}. Remove it") from None

@@ -2,6 +2,7 @@ import contextlib
 import gzip
 import io
 import json
+import os
 
 import datasets
 import pyarrow as pa
@@ -11,8 +12,9 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from packing import PackingError, PackingWarning, read_examples
+from packing.examples.columns import UnknownColumns
 from packing.examples.formats import Options
-from packing.examples.reading import read_bytes, read_paste
+from packing.examples.reading import parse_columns, read_bytes, read_paste
 from packing.examples.schemas import FIELDS
 
 PAIRS = [{"prompt": "Café, or\ntea?", "completion": "007"}, {"prompt": 'Say "NA"', "completion": "1.50"}]
@@ -83,7 +85,8 @@ def test_plain_text_by_line_or_paragraph(read):
 
 
 def test_columns_can_be_named(read):
-    examples = read("a.csv", "q,a,text\nhi,ho,x\n", columns={"prompt": "q", "completion": "a"})
+    with pytest.warns(PackingWarning, match="'text' is not used"):
+        examples = read("a.csv", "q,a,text\nhi,ho,x\n", columns={"prompt": "q", "completion": "a"})
     assert examples == [{"prompt": "hi", "completion": "ho"}]
     assert examples.description == "1 example: prompt/completion, CSV. Columns not used: text."
 
@@ -126,6 +129,11 @@ def test_schemas(read, record, schema, example):
         ("a.jsonl", '{"text": "a", "text": "b"}', "Line 1.*twice"),
         ("a.jsonl", '{"messages": [{"role": "narrator", "content": "x"}]}', "message 1 has the role"),
         ("a.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "must match"),
+        ("a.jsonl", '{"text": "a", "id": 1, "id": 1}', "'id' stands twice"),
+        ("a.jsonl", "[1, 2, 3]\n[4, 5, 6]\n", "Line 1.*If these are token ids"),
+        ("a.jsonl", '["q1", "a1"]\n["q2", "a2"]\n', "Line 2.*lists of texts"),
+        ("a.json", '[["q1", "a1"], ["q2", "a2"]]', "Example 1.*must be a string or an object"),
+        ("a.txt", "{'text': 'a'}", "broken JSON"),
         ("a.json", "[{" + '"a":{' * 5000, "nests over 64"),
         ("a.csv", CSV + "a,b,c\n", "Line 5: 3 cells"),
         ("a.csv", "x,y\n1,2\n", "Line 1.*'x', 'y'"),
@@ -169,7 +177,29 @@ def test_public_files(public_data, name, number, schema):
 
 
 WORDS = st.sampled_from(
-    [*FIELDS, "role", "content", "from", "value", "user", "assistant", "tool_calls", "name", "weight"]
+    [
+        *FIELDS,
+        "role",
+        "content",
+        "from",
+        "value",
+        "user",
+        "assistant",
+        "tool",
+        "tool_calls",
+        "name",
+        "weight",
+        "train",
+        "type",
+        "parts",
+        "thinking",
+        "tool_use",
+        "tool_result",
+        "functionCall",
+        "function",
+        "tool_responses",
+        "data",
+    ]
 )
 VALUES = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats() | WORDS | st.text(max_size=5),
@@ -204,3 +234,95 @@ def test_files_of_a_folder_that_are_not_read_are_named(tmp_path):
         (tmp_path / name).write_text(LINES)
     with pytest.warns(PackingWarning, match="Left out 1 file of the folder: other.jsonl"):
         assert list(read_examples(tmp_path)) == PAIRS
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "A computer has a keyboard, input, output, and a screen.\nIt is small.\nIt is cheap.",
+        "The parts are these:\ninput, output\nBoth are needed.",
+        "First we look at\nstorage, input, output, memory\nthen at one, two, three, four",
+        "input, output\nare the two words for today.\nLearn them.",
+        "{name} went to the shop.\n{name} came home.",
+        "{0} and {1}\n[a] and [b]",
+    ],
+)
+def test_prose_is_not_taken_for_a_table_or_for_json(read, text):
+    wanted = [{"text": line} for line in text.splitlines()]
+    assert read("a.txt", text) == read_paste(text, Options()) == wanted
+
+
+@pytest.mark.parametrize(
+    ("content", "names"),
+    [
+        ("sentence,kind\nHello,greeting\nA word,text\nBye,greeting\n", ["sentence", "kind"]),
+        ("word,opposite\nhot,cold\ninput,output\nup,down\n", ["word", "opposite"]),
+        ("word\nimage\ntext\nsound\n", ["word"]),
+        ("My words\n\nword;opposite\nhot;cold\n", ["word", "opposite"]),
+    ],
+)
+def test_a_data_row_is_not_taken_for_the_header(read, content, names):
+    with pytest.raises(UnknownColumns, match="match no known format") as raised:
+        read("a.csv", content)
+    assert raised.value.columns == names
+
+
+def test_a_stated_format_is_obeyed(read):
+    assert read("a.jsonl", LINES, format="text") == [{"text": line} for line in LINES.splitlines()]
+    assert read("a.txt", "text\nhello", format="csv") == [{"text": "hello"}]
+    assert read("a.txt", '"one"\n"two"', format="jsonl") == [{"text": "one"}, {"text": "two"}]
+    for wrong, message in (("json", "broken JSON"), ("parquet", "not Parquet"), ("xml", "Unknown format")):
+        with pytest.raises(PackingError, match=message):
+            read("a.csv", CSV, format=wrong)
+
+
+@pytest.mark.parametrize(
+    "typed",
+    [
+        "question=Town, country,answer=Reply",
+        "QUESTION=\"town, COUNTRY\", Answer='reply'",
+        "“question=Town, country , answer = Reply,”",
+        '"answer"="Reply", "question"="Town, country"',
+    ],
+)
+def test_a_mapping_takes_quotes_any_case_and_commas(read, typed):
+    examples = read("a.csv", '"Town, country",Reply\nAyr,Yes\n', columns=parse_columns([typed]))
+    assert examples == [{"prompt": "Ayr\n", "completion": "Yes"}] and examples.columns == ["Town, country", "Reply"]
+
+
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("prompt=query", "'prompt' needs 'completion' or 'response' beside it"),
+        ("question=qeury,answer=reply", "do not include 'qeury'.*Did you mean 'query'"),
+        ("question=query,answer=reply,context=notes", "do not include 'notes', which was named as the context"),
+        ("prompt=query,answer=reply", "no format has together"),
+        ("query=prompt", "The field comes first, as in prompt=query"),
+        ("prompt=query,prompt=reply", "named twice"),
+        ("query", "does not say which field"),
+        ("prompt=", "names no column"),
+    ],
+)
+@pytest.mark.parametrize("content", ["query,reply\na,b\n", '{"query": "a", "reply": "b"}'])
+def test_a_mapping_says_what_is_missing(typed, message, content):
+    with pytest.raises(PackingError, match=message):
+        read_paste(content, Options(parse_columns([typed])))
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_the_size_of_the_blocks_makes_no_difference(read, name, monkeypatch):
+    monkeypatch.setattr("packing.examples.formats._HEAD", 45)
+    for block in (1, 7):
+        monkeypatch.setattr("packing.examples.json_records._BLOCK", block)
+        monkeypatch.setattr("packing.examples.decoding._BLOCK", block)
+        assert read(name, FILES[name]) == PAIRS
+        with pytest.raises(PackingError, match="Line 3, column 10: broken JSON"):
+            read("a.jsonl", LINES + '{"text": oops}\n' + LINES)
+
+
+def test_a_pipe_is_read():
+    reading, writing = os.pipe()
+    os.write(writing, LINES.encode())
+    os.close(writing)
+    assert read_examples(f"/dev/fd/{reading}") == PAIRS
+    os.close(reading)

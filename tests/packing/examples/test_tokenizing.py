@@ -69,7 +69,7 @@ def test_a_turn_that_the_template_drops_is_an_error(tokenizer):
 
 
 def test_an_example_with_no_target_is_said(tokenizer):
-    with pytest.warns(PackingWarning, match="no token to train on: 1 example, first example 2"):
+    with pytest.warns(PackingWarning, match="no token to train on: 1 example, first at example 2"):
         tokenize(["fine", {"messages": CHAT[:2]}], tokenizer)
 
 

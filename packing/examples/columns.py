@@ -1,0 +1,126 @@
+"""A file has *columns*, named as its author chose. A schema has *fields*. This module goes from one to the other."""
+
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache
+from typing import Any
+
+from ..errors import PackingError
+
+OnUnused = Callable[[str, Any], None]  # told the name and the value of a part of a record that is not used
+
+_OTHER_NAMES = {
+    "system_prompt": "system",
+    "system_instruction": "system",
+    "systeminstruction": "system",
+    "functions": "tools",
+    "kto_tag": "label",
+    "preferred_output": "chosen",
+    "non_preferred_output": "rejected",
+    "chosen_response": "chosen",
+    "rejected_response": "rejected",
+}
+# A name that ends in one of these words describes an example, and is not a part of it.
+_METADATA = re.compile(
+    r"(^|[\W_])(ids?|idx|index|uid|uuid|hash|key|name|source|origin|dataset|subset|split|category|topic|domain|subject"
+    r"|task|type|tags?|lang|language|level|difficulty|url|licen[cs]e|author|model|version|date|time|timestamp"
+    r"|created|created_at|updated_at|meta|metadata|signature|cache_control|length|count)$",
+    re.IGNORECASE,
+)
+_QUOTED = r"""("[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’|`[^`]*`)"""
+_FIELD = r"""["']?\w+["']?\s*="""
+# A comma ends a column's name only where the next FIELD= follows.
+_PAIR = re.compile(rf"[\s,]*({_FIELD})\s*({_QUOTED}|.*?)(?=\s*,[\s,]*{_FIELD}|[\s,]*$)", re.DOTALL)
+
+
+class UnknownColumns(PackingError):
+    """The columns make no known schema. `columns` has their names, for a caller that lets its user choose."""
+
+    def __init__(self, message: str, columns: Iterable[Any] = ()) -> None:
+        super().__init__(message)
+        self.columns = [str(column) for column in columns]
+
+
+def split_pairs(text: str) -> list[tuple[str, str]]:
+    """
+    >>> split_pairs('Question=Town, country, answer="a=b, c"')
+    [('Question', 'Town, country'), ('answer', 'a=b, c')]
+    """
+    rest = _unquoted(text.strip())
+    pairs = []
+    while rest.strip(", \t\n"):
+        found = _PAIR.match(rest)
+        if not found:
+            raise PackingError(f"{rest.strip()!r:.80} does not say which field it is. Write it as question=COLUMN.")
+        field = _unquoted(found[1].rstrip("= \t"))
+        if not found[2]:
+            raise PackingError(f"{field}= names no column. Write it as {field}=COLUMN.")
+        pairs.append((field, _unquoted(found[2])))
+        rest = rest[found.end() :]
+    return pairs
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if re.fullmatch(_QUOTED, text) else text
+
+
+@lru_cache(1024)
+def tidy(name: str) -> str:
+    """A name without what people do not mean by it: its letter case, and spaces around it."""
+    return name.strip().lower().replace(" ", "_")
+
+
+def field_name(column: Any, columns: Mapping[str, str] | None = None) -> str:
+    """The field that a column stands for: the one that `columns` gives it, or the one that it is named after."""
+    name = tidy(str(column))
+    for field, chosen in (columns or {}).items():
+        if tidy(chosen) == name:
+            return field
+    name = _OTHER_NAMES.get(name, name)
+    return f"unused {name}" if columns and name in columns else name
+
+
+def is_metadata(name: str, value: Any) -> bool:
+    """Whether a value only describes its example. Running text never does, whatever its name.
+
+    >>> is_metadata("prompt_id", 7), is_metadata("source", "gsm8k"), is_metadata("source", "Far too many words " * 3)
+    (True, True, False)
+    """
+    is_prose = isinstance(value, str) and value.count(" ") >= 10
+    return not is_prose and bool(_METADATA.search(name))
+
+
+def is_missing(value: Any) -> bool:
+    """pandas writes a missing cell as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    if isinstance(value, str):
+        return not value.strip()
+    return is_missing(value) or (isinstance(value, list | dict) and not value)
+
+
+def as_text(value: Any) -> str:
+    """Text as it is, and anything else as the JSON that it was written in."""
+    if isinstance(value, str):
+        return value
+    return getattr(value, "spelling", None) or json.dumps(value, ensure_ascii=False, default=str)
+
+
+def as_flag(value: Any) -> bool | None:
+    """True or false however a file spells it, or None for any other value."""
+    spelling = str(value).strip().lower()
+    if spelling in ("true", "1", "1.0", "yes"):
+        return True
+    return False if spelling in ("false", "0", "0.0", "no") else None
+
+
+def parsed(value: Any) -> Any:
+    """The value that some JSON text stands for. Anything else is returned as it is."""
+    try:
+        return json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        return value

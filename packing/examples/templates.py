@@ -1,0 +1,222 @@
+"""A chat template, and what it can express. That is learnt by rendering a few tiny conversations, once."""
+
+import json
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from ..errors import PackingError, brief
+from .columns import as_text
+from .messages import REASONING_KEYS, Message, reasoning_of
+from .notes import Note, OnNote
+
+# The tiny conversations. Their words cannot be mistaken for a template's own.
+QUESTION: Message = {"role": "user", "content": "Zquestion"}
+ANSWER: Message = {"role": "assistant", "content": "Zanswer"}
+FUNCTION, CALL_ID, ARGUMENT = "Zfunction", "Zcall1234", "Zargument"
+CALL: Message = {
+    "role": "assistant",
+    "content": "",
+    "tool_calls": [{"id": CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": {"a": ARGUMENT}}}],
+}
+RESULT: Message = {"role": "tool", "name": FUNCTION, "tool_call_id": CALL_ID, "content": "Zresult"}
+REASONING = {"reasoning_content": "Zreasoning"}
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
+_TOOLS = [{"type": "function", "function": {"name": "Ztool", "description": "A tool.", "parameters": _PARAMETERS}}]
+
+_AS_JSON = "The chat template has no place for {}, so they were written as JSON text in the {} turn"
+_ONE_CALL = Note("The chat template takes one tool call a turn, so turns with several were split")
+_TEXT_AS_REASONING = Note(
+    "The chat template has no place for text beside reasoning and a call, so it joined the reasoning"
+)
+
+
+class Template:
+    """A template with its variables set, for conversations with tools or for those without."""
+
+    def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any], with_tools: bool) -> None:
+        self.tokenizer, self.source, self._variables = tokenizer, source, variables
+        self._sample_tools = _TOOLS if with_tools else None
+        self._content_in_parts = self._arguments_as_text = self._needs_call_ids = False
+        if not self._shows([QUESTION, ANSWER], "Zquestion", "Zanswer"):  # as the templates of some vision models
+            self._content_in_parts = True
+            self._content_in_parts = self._shows([QUESTION, ANSWER], "Zquestion", "Zanswer")
+        self.has_calls = self._learn_calls()
+
+    def text(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> str:
+        """`prompt` adds the generation prompt."""
+        if self._needs_call_ids:
+            messages = _with_call_ids(messages)
+        try:
+            return self.tokenizer.apply_chat_template(
+                [self._spelled(message) for message in messages],
+                tools=tools,
+                chat_template=self.source,
+                tokenize=False,
+                add_generation_prompt=prompt,
+                **self._variables,
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise PackingError(f"the chat template refuses it ({brief(error)})") from error
+
+    def sample(self, messages: list[Message], *, prompt: bool = False) -> str:
+        """The text of a tiny conversation, or "" if the template refuses it."""
+        for tools in (self._sample_tools, None):
+            try:
+                return self.text(messages, tools, prompt=prompt)
+            except PackingError:
+                continue
+        return ""
+
+    def adapted(
+        self, messages: list[Message], tools: list[Any] | None, on_note: OnNote
+    ) -> tuple[list[Message], list[Any] | None]:
+        """The conversation, with whatever the template would drop or refuse moved to where it has a place."""
+        if self._reasoning_in_content:
+            messages = [_reasoning_into_content(message) for message in messages]
+        callers = [message for message in messages if message.get("tool_calls")]
+        if callers and not self.has_calls:
+            on_note(Note(_AS_JSON.format("tool calls", "assistant")))
+            messages = [_calls_into_content(message) for message in messages]
+        elif callers:
+            if any(each["content"] and reasoning_of(each) for each in callers) and not self._has_text_with_reasoning:
+                on_note(_TEXT_AS_REASONING)
+                messages = [_content_into_reasoning(message) for message in messages]
+            if any(len(each["tool_calls"]) > 1 for each in callers) and not self._has_parallel_calls:
+                on_note(_ONE_CALL)
+                messages = _one_call_a_turn(messages)
+        if tools and not self._has_tools:
+            on_note(Note(_AS_JSON.format("tools", "system")))
+            if messages[0]["role"] != "system":
+                messages = [{"role": "system", "content": ""}, *messages]
+            return [{**messages[0], "content": _with_json(messages[0]["content"], tools)}, *messages[1:]], None
+        return messages, tools
+
+    @cached_property
+    def has_reasoning(self) -> bool:
+        return any(self._shows([QUESTION, turn | REASONING], "Zreasoning") for turn in (ANSWER, CALL))
+
+    @cached_property
+    def rewrites_history(self) -> bool:
+        """Whether a turn can look different once others follow it."""
+        inline = {"content": "<think>\nZreasoning\n</think>\n\nZanswer"}
+        beginnings = [[QUESTION, ANSWER | extra] for extra in ({}, REASONING, inline)]
+        pairs = [(turns, [*turns, QUESTION, ANSWER]) for turns in beginnings]
+        if self.has_calls:
+            pairs.append(([QUESTION, CALL | REASONING], [QUESTION, CALL | REASONING, RESULT, ANSWER, QUESTION, ANSWER]))
+        return not all(self.sample(longer).startswith(self.sample(shorter)) for shorter, longer in pairs)
+
+    @cached_property
+    def _reasoning_in_content(self) -> bool:
+        """As DeepSeek R1's, which knows reasoning only as a <think> block at the start of the text."""
+        return "think>" in self.source and not self.has_reasoning and "reasoning_content" not in self.source
+
+    @cached_property
+    def _has_tools(self) -> bool:
+        return self._shows([QUESTION, ANSWER], "Ztool")
+
+    @cached_property
+    def _has_parallel_calls(self) -> bool:
+        second = {"id": "Zcall5678", "type": "function", "function": {"name": "Zsecond", "arguments": {}}}
+        return self._shows([QUESTION, CALL | {"tool_calls": [*CALL["tool_calls"], second]}], FUNCTION, "Zsecond")
+
+    @cached_property
+    def _has_text_with_reasoning(self) -> bool:
+        return bool(self.sample([QUESTION, CALL | REASONING | {"content": "Zanswer"}]))
+
+    def _learn_calls(self) -> bool:
+        """Find the way of writing a tool call that this template renders, if there is one."""
+        call = {key: value for key, value in CALL["tool_calls"][0].items() if key != "id"}
+        for self._needs_call_ids, self._arguments_as_text in product((False, True), repeat=2):
+            text = self.sample([QUESTION, CALL | {"tool_calls": [call]}])
+            as_python = str(call["function"]["arguments"]) in text  # the template took the object for JSON text
+            if FUNCTION in text and ARGUMENT in text and not as_python:
+                return True
+        self._needs_call_ids = self._arguments_as_text = False
+        return False
+
+    def _shows(self, messages: list[Message], *words: str) -> bool:
+        text = self.sample(messages)
+        return all(word in text for word in words)
+
+    def _spelled(self, message: Message) -> Message:
+        """The same message, in the types and under the names that this template reads."""
+        if reasoning := reasoning_of(message):
+            message = message | dict.fromkeys(REASONING_KEYS, reasoning)
+        if self._content_in_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self._arguments_as_text and "tool_calls" in message:
+            message = message | {"tool_calls": [_arguments_into_text(call) for call in message["tool_calls"]]}
+        return message
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key not in REASONING_KEYS}
+
+
+def _arguments_into_text(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": as_text(call["function"]["arguments"])}}
+
+
+def _reasoning_into_content(message: Message) -> Message:
+    if not (reasoning := reasoning_of(message)):
+        return message
+    return without_reasoning(message) | {"content": f"<think>\n{reasoning.strip()}\n</think>\n\n{message['content']}"}
+
+
+def _content_into_reasoning(message: Message) -> Message:
+    if not (message.get("tool_calls") and message["content"] and reasoning_of(message)):
+        return message
+    joined = f"{reasoning_of(message)}\n\n{message['content']}"
+    return without_reasoning(message) | {"content": "", "reasoning_content": joined}
+
+
+def _calls_into_content(message: Message) -> Message:
+    calls = [call["function"] for call in message.get("tool_calls", [])]
+    rest = {key: value for key, value in message.items() if key != "tool_calls"}
+    return rest | {"content": _with_json(message["content"], calls)}
+
+
+def _with_json(content: str, items: list[Any]) -> str:
+    lines = [json.dumps(item, ensure_ascii=False, default=str) for item in items]
+    return "\n".join([content, *lines] if content else lines)
+
+
+def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Each call becomes a turn, followed by its own result where the results can be told apart."""
+    result: list[Message] = []
+    at = 0
+    while at < len(messages):
+        message = messages[at]
+        at += 1
+        calls = message.get("tool_calls", [])
+        if len(calls) < 2:
+            result.append(message)
+            continue
+        answers = messages[at : at + len(calls)]
+        if [each["role"] for each in answers] != ["tool"] * len(calls):
+            answers = []
+        at += len(answers)
+        by_id = {each.get("tool_call_id"): each for each in answers}
+        if len(by_id) == len(calls) and by_id.keys() == {call.get("id") for call in calls}:
+            answers = [by_id[call.get("id")] for call in calls]
+        for index, call in enumerate(calls):
+            turn = message if index == 0 else without_reasoning(message) | {"content": ""}
+            result += [turn | {"tool_calls": [call]}, *answers[index : index + 1]]
+    return result
+
+
+def _with_call_ids(messages: list[Message]) -> list[Message]:
+    """Give ids to calls that have none, and to their results. Mistral's templates want nine characters."""
+    result: list[Message] = []
+    unanswered: list[str] = []
+    for position, message in enumerate(messages):
+        if "tool_calls" in message:
+            calls = [{"id": f"{position:06}{index:03}"} | call for index, call in enumerate(message["tool_calls"])]
+            message = message | {"tool_calls": calls}
+            unanswered = [call["id"] for call in calls]
+        elif message["role"] == "tool" and unanswered:
+            message = {"tool_call_id": unanswered.pop(0)} | message
+        result.append(message)
+    return result
