@@ -8,12 +8,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .batch import collate
+    from .batch import collate, unpack
     from .dataset import pack_dataset
     from .detector import check, check_trainer, survey
     from .errors import PackingError, PackingWarning
     from .examples import read_examples, tokenize
-    from .isolation import explain, isolate
+    from .isolation import autopack, explain, isolate
     from .planning import plan_rows
     from .training import EqualExampleWeight, example_losses
 
@@ -23,6 +23,7 @@ __all__ = [
     "EqualExampleWeight",
     "PackingError",
     "PackingWarning",
+    "autopack",
     "check",
     "check_trainer",
     "collate",
@@ -34,15 +35,16 @@ __all__ = [
     "read_examples",
     "survey",
     "tokenize",
+    "unpack",
 ]
 
 _HOMES = {
-    "batch": ["collate"],
+    "batch": ["collate", "unpack"],
     "dataset": ["pack_dataset"],
     "detector": ["check", "check_trainer", "survey"],
     "errors": ["PackingError", "PackingWarning"],
     "examples": ["read_examples", "tokenize"],
-    "isolation": ["explain", "isolate"],
+    "isolation": ["autopack", "explain", "isolate"],
     "training": ["EqualExampleWeight", "example_losses"],
     "planning": ["plan_rows"],
 }

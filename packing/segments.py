@@ -1,4 +1,4 @@
-"""The one definition of a boundary. Offsets, position ids, segment ids and masks all derive from it.
+"""The one definition of a row. Offsets, position ids, segment ids, shared prefixes and masks all derive from it.
 
 >>> row = Segments([2, 3])
 >>> row.offsets
@@ -13,8 +13,21 @@ array([0, 2, 5], dtype=int32)
  [0 0 1 1 1]]
 >>> row.leaking_pairs
 6
+
+Examples that begin alike can share those tokens. The row is then a tree, and only its distinct tokens are computed:
+
+>>> tree = Segments.sharing([[7, 8, 1], [7, 8, 2]])
+>>> tree.shared, tree.sources
+(array([0, 2]), array([0, 1, 2, 0, 1, 3]))
+>>> print(tree.tree_mask().astype(int))
+[[1 0 0 0]
+ [1 1 0 0]
+ [1 1 1 0]
+ [1 1 0 1]]
 """
 
+from bisect import bisect_left
+from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
@@ -33,9 +46,15 @@ def ramps(lengths: NDArray[np.integer], dtype: type = np.int64) -> NDArray[np.in
 
 
 class Segments:
-    """The places of the examples in one row."""
+    """The places of the examples in one row.
 
-    def __init__(self, lengths: ArrayLike) -> None:
+    Args:
+        lengths: of the whole examples.
+        shared: for each example, how many of its first tokens an earlier example has too. By default none.
+        parents: for each example, which earlier example that is.
+    """
+
+    def __init__(self, lengths: ArrayLike, shared: ArrayLike | None = None, parents: ArrayLike | None = None) -> None:
         given = np.asarray(lengths)
         if given.ndim != 1 or given.size == 0 or given.dtype.kind not in "iu" or given.min() < 1:
             raise PackingError(f"A row needs one or more whole, positive segment lengths; got {given}.")
@@ -44,6 +63,28 @@ class Segments:
         self.longest = int(self.lengths.max())
         if self.total > np.iinfo(np.int32).max:
             raise PackingError(f"A row of {self.total:,} tokens overflows int32 offsets. Use shorter rows.")
+        self.shared: NDArray[np.int64] = np.zeros_like(self.lengths) if shared is None else np.asarray(shared)
+        self.parents: NDArray[np.int64] = np.zeros_like(self.lengths) if parents is None else np.asarray(parents)
+        self.distinct = self.total - int(self.shared.sum())
+
+    @classmethod
+    def sharing(cls, examples: Sequence[ArrayLike]) -> "Segments":
+        """From the examples' tokens: each shares the longest prefix that it has in common with an earlier one.
+
+        A token may be a row of several integers, such as its id and its position. All of them must then match.
+        """
+        tokens = [np.asarray(example, np.int64) for example in examples]
+        shared, parents = np.zeros((2, len(tokens)), np.int64)
+        earlier: list[tuple[bytes, int]] = []  # kept sorted, so the longest common prefix is with a neighbour
+        for index, own in enumerate(tokens):
+            entry = (own.tobytes(), index)
+            place = bisect_left(earlier, entry)
+            for _, neighbour in earlier[max(place - 1, 0) : place + 1]:
+                common = _common_length(own, tokens[neighbour])
+                if common > shared[index]:
+                    shared[index], parents[index] = common, neighbour
+            earlier.insert(place, entry)
+        return cls([len(own) for own in tokens], shared, parents)
 
     @classmethod
     def from_starts(cls, starts: ArrayLike) -> "Segments":
@@ -66,6 +107,35 @@ class Segments:
     @cached_property
     def segment_ids(self) -> NDArray[np.int64]:
         return np.repeat(np.arange(len(self)), self.lengths)
+
+    @property
+    def shares(self) -> bool:
+        return self.distinct < self.total
+
+    @cached_property
+    def distinct_tokens(self) -> NDArray[np.int64]:
+        """The index in the row of each token that no earlier example has after the same prefix."""
+        return np.flatnonzero(self.position_ids >= self.shared[self.segment_ids])
+
+    @cached_property
+    def sources(self) -> NDArray[np.int64]:
+        """For each token of the row, which of the distinct tokens stands for it."""
+        sources = np.empty(self.total, np.int64)
+        sources[self.distinct_tokens] = np.arange(self.distinct)
+        for index in np.flatnonzero(self.shared):
+            own, parent = self.offsets[index], self.offsets[self.parents[index]]
+            sources[own : own + self.shared[index]] = sources[parent : parent + self.shared[index]]
+        return sources
+
+    def tree_mask(self, tokens: ArrayLike | None = None) -> NDArray[np.bool_]:
+        """`mask` among all the distinct tokens or the given ones: each sees itself and what its example has before."""
+        index = np.arange(self.distinct) if tokens is None else np.asarray(tokens)
+        in_row = self.distinct_tokens[index]
+        positions = self.position_ids[in_row]
+        starts = in_row - positions
+        earlier = positions <= positions[:, None]
+        at_that_position = self.sources[starts[:, None] + positions * earlier]
+        return earlier & (at_that_position == index)
 
     @property
     def slices(self) -> list[slice]:
@@ -97,6 +167,8 @@ class Segments:
         earliest_key = first - self.position_ids[first]
         return (first[:, None] >= first) & (first + size > earliest_key[:, None])
 
-    def chunked(self, size: int) -> "Segments":
-        """The same row with a further boundary every `size` tokens of each segment."""
-        return Segments.from_starts(self.position_ids % size == 0)
+
+def _common_length(first: NDArray, second: NDArray) -> int:
+    length = min(len(first), len(second))
+    unlike = (first[:length] != second[:length]).reshape(length, -1).any(1)
+    return int(unlike.argmax()) if unlike.any() else length

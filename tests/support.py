@@ -1,8 +1,12 @@
 """The reference for correctness: each example run alone on the untouched model."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import torch
+import transformers
 
 import packing
 from packing.batch import to_device
@@ -17,6 +21,13 @@ def make_features(lengths, vocabulary=100, seed=0):
         prompt = length // 3 if index % 2 else 0
         features.append({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]})
     return features
+
+
+def tiny_encoder(kind, architecture="bert", **options):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 32}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(architecture, vocab_size=128, **sizes, **options)
+    return kind.from_config(config).eval()
 
 
 def gradients(model, loss):
@@ -45,8 +56,50 @@ def run_packed(model, features):
     return output.logits[0].detach(), output.loss.detach(), gradients(model, output.loss)
 
 
+def padded(features, side="right", spare=0):
+    """A padded batch with no position ids. `side` is "right", "left" or "both"."""
+    width = max(len(feature["input_ids"]) for feature in features) + spare
+    rows = {"input_ids": [], "labels": [], "attention_mask": []}
+    for feature in features:
+        room = width - len(feature["input_ids"])
+        before = {"right": 0, "left": room, "both": room // 2}[side]
+        for name, filler in (("input_ids", 0), ("labels", -100), ("attention_mask", 0)):
+            values = feature.get(name, [1] * len(feature["input_ids"]))
+            rows[name].append([filler] * before + list(values) + [filler] * (room - before))
+    return {name: torch.tensor(values) for name, values in rows.items()}
+
+
+def run_padded(model, features, side="right"):
+    batch = to_device(padded(features, side), model.device)
+    output = model(**batch)
+    assert output.logits.shape[:2] == batch["input_ids"].shape and output.logits.isfinite().all()
+    real_logits = output.logits[batch["attention_mask"].bool()]
+    return real_logits.detach(), output.loss.detach(), gradients(model, output.loss)
+
+
+def make_family(scale=1):
+    """Nested prefixes, a repeat with other labels, a prefix of another, a stranger, and forks inside a window of 8."""
+    first, second, third, stranger = (f["input_ids"] for f in make_features([n * scale for n in (19, 6, 3, 9)]))
+    fork = first[: 11 * scale] + second
+    examples = [first, fork, stranger, first[: 5 * scale], fork[: 14 * scale] + third, first]
+    return [{"input_ids": ids, "labels": [-100] * index + ids[index:]} for index, ids in enumerate(examples)]
+
+
+def distinct_tokens(features):
+    return len({tuple(f["input_ids"][: end + 1]) for f in features for end in range(len(f["input_ids"]))})
+
+
+def on_two_ranks(module, *arguments):
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
+    command = [sys.executable, *launch, "-m", module, *arguments]
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=900, env=environment)
+    assert done.returncode == 0, done.stderr[-4000:]
+
+
 def error(found, wanted):
-    return float((found.float() - wanted.float()).abs().max() / wanted.float().abs().max())
+    found, wanted = found.detach().float(), wanted.detach().float()
+    return float((found - wanted).abs().max() / wanted.abs().max())
 
 
 def assert_exact(model, features, tolerance=1e-4, fresh=False, **options):

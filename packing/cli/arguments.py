@@ -62,16 +62,21 @@ def parser() -> ArgumentParser:
     )
     bench.add_argument("--random-weights", action="store_true", help="build the model from its config alone")
     source = bench.add_mutually_exclusive_group()
-    source.add_argument("--data", metavar="FILE", help="take the lengths from these examples")
+    source.add_argument("--data", metavar="FILE", help="time a draw of these examples")
     source.add_argument(
         "--lengths",
         default="gsm8k",
         help="gsm8k (default), skewed, short, uniform:LOW,HIGH, lognormal:MEDIAN,SIGMA, or a CSV of length,count",
     )
+    bench.add_argument("--prefix", type=_positive, default=0, help="tokens that a group of examples begins with")
+    bench.add_argument("--group", type=_positive, default=8, help="examples that share each --prefix (default: 8)")
+    bench.add_argument("--compile", action="store_true", help="put each arm through torch.compile")
     bench.add_argument("--capacity", type=_positive, help="tokens in a row (default: 2048, or the model's context)")
     bench.add_argument("--rows", type=_positive, default=2, help="rows' worth of examples (default: 2)")
     bench.add_argument("--rounds", type=_positive, default=3, help="timed passes of each arm (default: 3)")
-    bench.add_argument("--arms", nargs="+", help="default: the six of the app, the limit, and on a GPU each kernel")
+    bench.add_argument(
+        "--arms", nargs="+", help="default: the six of the app, autopack, the limit, and on a GPU each kernel"
+    )
     bench.add_argument("--json", action="store_true")
     _model_options(bench)
     _data_options(bench, None)

@@ -2,12 +2,14 @@
 
 import json
 from argparse import Namespace
+from typing import Any
 
 from ..errors import PackingError, count, warn
+from ..measure.arms import ARMS, MAIN_ARMS
 from ..measure.distributions import draw_lengths
-from ..measure.throughput import ARMS, MAIN_ARMS, Race, fill_rows, race, random_features
+from ..measure.throughput import Race, fill_rows, race, random_features
 from ..models.checkpoints import pick_device, pick_dtype
-from ..models.properties import context_length
+from ..models.properties import context_length, ordinary_tokens
 from ..models.tiny import small_llama
 from .arguments import DEFAULT_TOKENIZER, SMALL_LLAMA
 from .inputs import examples_of, features_of, model_of, progress
@@ -25,11 +27,10 @@ def run(args: Namespace) -> int:
     capacity = args.capacity or min(2048, context or 2048)
     if context and capacity > context:
         raise PackingError(f"The capacity is past the model's context of {context:,} tokens. Lower it.")
-    lengths = _data_lengths(args, capacity) if args.data else draw_lengths(args.lengths, 100_000, capacity).tolist()
-    features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, args.rows)])
-    arms = args.arms or (list(ARMS) if device.type == "cuda" else [*MAIN_ARMS, "limit"])
+    features = _from_data(model, args, capacity) if args.data else _made_up(model, args, capacity)
+    arms = args.arms or (list(ARMS) if device.type == "cuda" else [*MAIN_ARMS, "autopack", "limit"])
     with progress(desc="Timing", unit=" passes") as bar:
-        for result in race(model, features, capacity, arms=arms, rounds=args.rounds):
+        for result in race(model, features, capacity, arms=arms, rounds=args.rounds, compiled=args.compile):
             bar.total = result.total
             bar.update(result.done - bar.n)
     print(json.dumps({"model": args.checkpoint, **result.to_dict()}, indent=1) if args.json else _text(result, args))
@@ -38,16 +39,33 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _data_lengths(args: Namespace, capacity: int) -> list[int]:
+def _made_up(model: Any, args: Namespace, capacity: int) -> list[dict[str, Any]]:
+    """Random tokens. With `--prefix`, each `--group` of examples begins with the same ones."""
+    if args.prefix >= capacity - 1:
+        raise PackingError(f"A prefix of {args.prefix:,} tokens leaves no room in {capacity:,}. Raise the capacity.")
+    lengths = (draw_lengths(args.lengths, 100_000, capacity - args.prefix) + args.prefix).tolist()
+    features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, args.rows)])
+    for index, feature in enumerate(features):
+        first_of_group = features[index - index % args.group]
+        feature["input_ids"][: args.prefix] = first_of_group["input_ids"][: args.prefix]
+    return features
+
+
+def _from_data(model: Any, args: Namespace, capacity: int) -> list[dict[str, Any]]:
+    """A draw of the file's examples, with their tokens folded into the model's vocabulary, which keeps prefixes."""
     bare = args.checkpoint == SMALL_LLAMA or args.checkpoint.endswith(".json")
     tokenizer = args.tokenizer or (DEFAULT_TOKENIZER if bare else args.checkpoint)
-    found = [len(feature["input_ids"]) for feature in features_of(examples_of(args), args, tokenizer)]
-    lengths = [length for length in found if 1 < length <= capacity]
-    if not lengths:
+    found = [feature["input_ids"] for feature in features_of(examples_of(args), args, tokenizer)]
+    fitting = [ids for ids in found if 1 < len(ids) <= capacity]
+    if not fitting:
         raise PackingError(f"No example fits a capacity of {capacity:,} tokens. Raise it.")
-    if len(lengths) < len(found):
-        warn(f"Left out {count(len(found) - len(lengths), 'example')} over capacity or of one token.")
-    return lengths
+    if len(fitting) < len(found):
+        warn(f"Left out {count(len(found) - len(fitting), 'example')} over capacity or of one token.")
+    chosen = fill_rows([len(ids) for ids in fitting], capacity, args.rows)
+    if len(set(chosen)) < len(chosen):
+        warn("The file has too few examples to fill the rows, so some repeat, which flatters autopack. Lower --rows.")
+    tokens = ordinary_tokens(model)
+    return [{"input_ids": tokens.take(fitting[index], mode="wrap")} for index in chosen]
 
 
 def _text(result: Race, args: Namespace) -> str:
@@ -55,7 +73,7 @@ def _text(result: Race, args: Namespace) -> str:
     for timing in (timing for timing in result.timings if not timing.skipped):
         rates = [f"{timing.rate:,.0f}", f"{min(timing.rates):,.0f}-{max(timing.rates):,.0f}"]
         gains = [f"{result.predicted_gain(timing):.2f}x", f"{result.measured_gain(timing):.2f}x"]
-        correct = {True: "yes", False: "NO", None: "-"}[timing.correct]
+        correct = "-" if timing.error is None else {True: "yes", False: "NO", None: "cannot tell"}[timing.correct]
         rows.append([timing.arm, *rates, *gains, f"{(timing.peak_bytes or 0) / 2**20:,.0f} MB", correct, timing.kernel])
     lines = [
         f"{args.checkpoint} on {result.device}, {result.dtype}: {count(result.examples, 'example')} "

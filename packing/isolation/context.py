@@ -1,24 +1,33 @@
-"""The packed call that is under way, visible to every layer whatever arguments the model passes on."""
+"""The packed call that this thread is in, visible to every layer whatever arguments the model passes on.
+
+Nothing on the model changes during a call. Each thread has its own `Frame`, so calls do not wait for one another.
+"""
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from .layout import Layout
+from ..errors import PackingError
+from ..models import internals
+from ..segments import Segments
+from .attention.spans import Sight, Spans
+from .splitting import Splitter
+
+if TYPE_CHECKING:
+    from .head import Outer
 
 IMPLEMENTATION = "packing"  # our name in transformers' AttentionInterface
-
-# Where transformers and torch's CheckpointWrapper keep the function that checkpoints a layer.
-_CHECKPOINT_ATTRIBUTES = ("_gradient_checkpointing_func", "checkpoint_fn")
-_local = threading.local()
 UNFOLLOWED_CHECKPOINT = (
     "A layer is being recomputed outside its packed pass, by a checkpointing wrapper that isolate cannot "
     "follow. Use model.gradient_checkpointing_enable() or torch's checkpoint_wrapper."
 )
+
+_thread = threading.local()
+_backward_passes: dict[int, tuple[Any, ...]] = {}  # the latest that went through a packed call -> that call's configs
 
 
 class NeedsWholeSegments(AttributeError):
@@ -27,78 +36,108 @@ class NeedsWholeSegments(AttributeError):
 
 @dataclass
 class Call:
-    """One forward pass over a packed row.
+    """One pass of a model's body over a packed row."""
 
-    The model's attention implementation is switched only while this is active. At all other times, and
-    inside a module that runs on a single segment, the model is exactly as its owner configured it.
-    """
+    segments: Segments
+    row: Tensor  # `segments`, as the attention operator takes them
+    offsets: Tensor
+    # Two empty tensors, whose lengths are the numbers of distinct tokens and of the longest example's tokens.
+    # Compiled code takes an integer for a constant and compiles again when it changes, but lets a length vary.
+    sizes: tuple[Tensor, Tensor]
+    shares: bool
+    configs: tuple[Any, ...]  # those whose attention goes through us
+    kernel: str
+    known_sights: dict[tuple[int, bool], Sight | None]
+    input_names: tuple[str, ...] = ()  # the caller's own keywords, which reach attention unasked
+    marked: bool = False  # an input marks single tokens, as token types do, and may shape the mask
+    passes_boundaries: bool = False  # modules that have a kernel of their own for boundaries are not cut
+    lockstep: dict[nn.Module, int] = field(default_factory=dict)  # module -> how often every rank must call it
 
-    layout: Layout
-    native: list[tuple[Any, str]]  # each config, with the attention implementation that its owner chose
-    lock: Any
-    kernel: str = "auto"
-    input_names: frozenset[str] = frozenset()  # the caller's own keywords, which reach attention unasked
+    # What the call found out.
     kernels_used: dict[str, str] = field(default_factory=dict)  # kernel -> why
-    in_body: bool = False
-    in_segment: bool = False
+    sights_measured: list[tuple[tuple[int, bool], Sight | None]] = field(default_factory=list)
+    _spans: dict[Sight, Spans] = field(default_factory=dict)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
-        outer = current()
-        with self.lock, _implementations([(config, IMPLEMENTATION) for config, _ in self.native]):
-            _local.call = self
-            try:
-                yield
-            finally:
-                _local.call = outer
+    @property
+    def tokens(self) -> int:
+        """The width of the row that the layers see."""
+        return self.sizes[0].shape[0]
 
-    @contextmanager
-    def segment(self) -> Iterator[None]:
-        outer, self.in_segment = self.in_segment, True
-        try:
-            with _implementations(self.native):
-                yield
-        finally:
-            self.in_segment = outer
+    @property
+    def longest(self) -> int:
+        return self.sizes[1].shape[0]
 
-    @contextmanager
-    def following_checkpoints(self, root: nn.Module) -> Iterator[None]:
-        """Make checkpointed layers re-enter this call when the backward pass recomputes them."""
-        found = [(vars(m), name) for m in root.modules() for name in _CHECKPOINT_ATTRIBUTES if name in vars(m)]
-        originals = [attributes[name] for attributes, name in found]
-        for attributes, name in found:
-            attributes[name] = self._bound(attributes[name])
-        try:
-            yield
-        finally:
-            for (attributes, name), original in zip(found, originals, strict=True):
-                attributes[name] = original
+    @cached_property
+    def splitter(self) -> Splitter:
+        return Splitter(self.segments)
 
-    def _bound(self, checkpoint: Callable[..., Any]) -> Callable[..., Any]:
-        def bound_checkpoint(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            scope = self.segment if self.in_segment else nullcontext
-
-            def in_this_call(*args: Any, **kwargs: Any) -> Any:
-                with self.active(), scope():
-                    return function(*args, **kwargs)
-
-            return checkpoint(in_this_call, *args, **kwargs)
-
-        return bound_checkpoint
+    def spans(self, sight: Sight) -> Spans:
+        if sight not in self._spans:
+            self._spans[sight] = Spans(self.segments, sight)
+        return self._spans[sight]
 
 
-def current() -> Call | None:
-    return getattr(_local, "call", None)
+def varying_size(size: int) -> Tensor:
+    tensor = torch.empty(size, 0)
+    internals.let_size_vary(tensor, 0)
+    return tensor
 
 
-@contextmanager
-def _implementations(choices: list[tuple[Any, str]]) -> Iterator[None]:
-    # The public setter also overwrites sub-configs, and `set_attn_implementation` is too slow for each call.
-    before = [vars(config)["_attn_implementation_internal"] for config, _ in choices]
-    for config, name in choices:
-        vars(config)["_attn_implementation_internal"] = name
-    try:
-        yield
-    finally:
-        for (config, _), name in zip(choices, before, strict=True):
-            vars(config)["_attn_implementation_internal"] = name
+@dataclass(frozen=True)
+class Frame:
+    """Where in an isolated model a thread is. With neither field set, the model runs as if it were not isolated."""
+
+    owner: Any  # the model's `Isolation`
+    outer: "Outer | None" = None  # it is in the model's outer part, before or after the body
+    call: Call | None = None  # it is in the body, on a packed row
+
+
+def current_frame() -> Frame | None:
+    return getattr(_thread, "frame", None)
+
+
+def current_call() -> Call | None:
+    frame = current_frame()
+    return None if frame is None else frame.call
+
+
+@torch.compiler.disable
+def switch(frame: Frame | None) -> Frame | None:
+    """Put this thread in `frame`. Returns the frame that it was in, which the caller must switch back to."""
+    previous = current_frame()
+    _thread.frame = frame
+    return previous
+
+
+def implementation_now(config: Any) -> str | None:
+    """Our attention's name if this thread is running a packed row through a model with this config."""
+    frame = current_frame()
+    if frame is None:
+        refuse_unfollowed_checkpoint(config)
+    elif frame.call is not None:
+        for own in frame.call.configs:
+            if own is config:
+                return IMPLEMENTATION
+    return None
+
+
+def watch_backward(output: Tensor, call: Call) -> None:
+    """Note which backward pass goes through `output`, for `refuse_unfollowed_checkpoint`."""
+    configs = call.configs
+
+    def note(_: Tensor) -> None:
+        task = internals.backward_pass_id()
+        _backward_passes[task] = _backward_passes.get(task, ()) + configs
+        for old in sorted(_backward_passes)[:-8]:
+            _backward_passes.pop(old, None)
+
+    output.register_hook(note)
+
+
+def refuse_unfollowed_checkpoint(config: Any = None) -> None:
+    """For code that runs in no frame. If a packed call's backward pass is recomputing it, it would be wrong."""
+    if torch.compiler.is_compiling():
+        return
+    configs = _backward_passes.get(internals.backward_pass_id())
+    if configs is not None and (config is None or any(own is config for own in configs)):
+        raise PackingError(UNFOLLOWED_CHECKPOINT)

@@ -1,23 +1,26 @@
-"""`isolate` and `explain`."""
+"""`isolate` and `autopack`."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import PreTrainedModel
+from transformers.loss.loss_utils import ForCausalLMLoss
 
-from ..errors import PackingError, count, require_choice
+from ..errors import PackingError, require_choice
+from ..models import internals
 from ..models.properties import input_device
-from .attention import register
-from .kernels import KERNELS
-from .patches import Entry, Isolation, PerSegment
-from .probe import CannotRun, examine
+from . import guard, sharding, upkeep
+from .attention.choosing import KERNELS
+from .deciding import check_wrapper, decide
+from .entry import Entry, no_packed_rows
+from .head import DistinctHead, DistinctLoss
+from .policy import ISOLATION, Isolation, Options, bodies, text_models, transformers_model
+from .verifying import CannotRun
 
 Model = TypeVar("Model", bound=nn.Module)
-_ATTRIBUTE = "_packing_isolation"
 
 
 def isolate(model: Model, *, kernel: str = "auto") -> Model:
@@ -31,59 +34,28 @@ def isolate(model: Model, *, kernel: str = "auto") -> Model:
         model: a transformers language model, or a wrapper around one, such as PEFT's.
         kernel: "auto", or one of "flash_attention_3", "flash_attention_2", "torch_varlen" and "sdpa".
     """
-    require_choice("kernel", kernel, ["auto", *KERNELS])
-    inner = _transformers_model(model)
-    isolation = vars(inner).get(_ATTRIBUTE) or _install(inner)
-    # The probe runs where the model is now, which may not be where the chosen kernel will run.
-    isolation.kernel = "auto"
-    try:
-        if not all(parameter.is_meta for parameter in inner.parameters()):  # else on the first packed call
-            # A model with CUDA-only kernels waits likewise, as Trainer will move it to the GPU later.
-            movable = torch.cuda.is_available() and input_device(inner).type == "cpu"
-            with suppress(CannotRun) if movable else nullcontext():
-                examine(isolation)
-    except BaseException:
-        _uninstall(isolation)
-        raise
-    isolation.kernel = kernel
+    _set_up(model, kernel=kernel)
     return model
 
 
-@dataclass(frozen=True)
-class Explanation:
-    """How an isolated model handles a packed row. `str()` gives it in words."""
+def autopack(model: Model, *, share_prefixes: bool = True, kernel: str = "auto") -> Model:
+    """Isolate `model`, and pack every padded batch on its way in. In place; returns `model`.
 
-    one_pass: bool  # False if all the layers run once per example
-    kernels: dict[str, str]  # each attention kernel of the latest packed call, and why it was chosen
-    per_segment: dict[str, str]  # each module that runs once per segment, and why
+    A batch then runs as one row without its padding, and each real token gets what its example gets alone.
+    Outputs come back in the padded shape, so heads, losses and trainers need no change. `generate` and
+    calls with a cache are untouched. `explain(model)` tells what the last call saved.
 
-    def __str__(self) -> str:
-        lines = ["One pass over the packed row." if self.one_pass else "One pass for each example."]
-        lines += [f"Attention kernel: {name} ({why})." for name, why in self.kernels.items()]
-        groups: dict[str, list[str]] = {}
-        for name, why in self.per_segment.items():
-            groups.setdefault(why, []).append(name)
-        for why, names in groups.items():
-            more = f" and {count(len(names) - 1, 'other')}" if len(names) > 1 else ""
-            lines.append(f"Once per segment: {names[0]}{more}, because {why}.")
-        return "\n".join(lines)
-
-
-def explain(model: nn.Module) -> Explanation:
-    """Say which kernels an isolated model uses, which of its modules run per segment, and why."""
-    isolation = vars(_transformers_model(model)).get(_ATTRIBUTE)
-    if isolation is None:
-        raise PackingError("This model is not isolated. Call packing.isolate(model) first.")
-    names = {module: name for name, module in model.named_modules()}
-    if isolation.fallback:
-        body = next(patch.module for patch in isolation.patches if isinstance(patch, Entry) and patch.is_body)
-        return Explanation(False, {}, {names[body] or "the model": isolation.fallback})
-    cuts = {names[p.module]: p.cut.reason for p in isolation.patches if isinstance(p, PerSegment) and p.cut}
-    return Explanation(True, dict(isolation.kernels_used), cuts)
+    Args:
+        model: as for `isolate`, or a classifier, a reward model, an encoder or a vision-language model.
+        share_prefixes: compute a prefix that examples have in common only once, in packed rows too.
+        kernel: as for `isolate`.
+    """
+    _set_up(model, kernel=kernel, unpads=True, shares=share_prefixes)
+    return model
 
 
 def is_isolated(model: nn.Module) -> bool:
-    return any(_ATTRIBUTE in vars(module) for module in model.modules())
+    return any(ISOLATION in vars(module) for module in model.modules())
 
 
 @contextmanager
@@ -92,39 +64,85 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
     if is_isolated(model):
         yield
         return
-    isolation = vars(_transformers_model(isolate(model, kernel=kernel)))[_ATTRIBUTE]
+    isolation = _set_up(model, kernel=kernel)
     try:
         yield
     finally:
         _uninstall(isolation)
 
 
-def _transformers_model(model: Any) -> Any:
-    modules = model.modules() if isinstance(model, nn.Module) else []
-    inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if inner is None:
-        raise PackingError(f"Expected a transformers model or a wrapper around one; got {type(model).__name__}.")
-    if inner.config.is_encoder_decoder:
-        raise PackingError(f"{type(inner).__name__} is an encoder-decoder. Only decoders can be packed.")
-    return inner
-
-
-def _install(model: Any) -> Isolation:
-    register()
-    embeddings, head = model.get_input_embeddings(), model.get_output_embeddings()
-    isolation = vars(model)[_ATTRIBUTE] = Isolation(model, "auto", examine)
-    entries = [
-        Entry(module, isolation)
-        for module in model.modules()
-        if isinstance(module, PreTrainedModel) and embeddings in module.modules()
-    ]
-    inner = [entry for entry in entries[1:] if head not in entry.module.modules()]
-    for entry in inner or entries[-1:]:
-        entry.is_body = True
+def _set_up(model: nn.Module, **options: Any) -> Isolation:
+    require_choice("kernel", options["kernel"], ["auto", *KERNELS])
+    inner = transformers_model(model)
+    isolation = vars(inner).get(ISOLATION) or Isolation(inner)
+    isolation.options = replace(isolation.options, **options)
+    isolation.policy, isolation.ranks_agree = None, False
+    try:
+        _install(isolation)
+        _decide_if_it_can_run(isolation, model)
+    except BaseException:
+        _uninstall(isolation)
+        raise
     return isolation
 
 
+def _decide_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> None:
+    """Otherwise that waits for the first packed call."""
+    inner = isolation.model
+    if all(parameter.is_meta for parameter in inner.parameters()) or sharding.is_sharded(outermost.modules()):
+        return
+    try:
+        decide(isolation, inner, inner)
+    except CannotRun:
+        if torch.cuda.is_available() and input_device(inner).type == "cpu":
+            return  # it may have CUDA-only kernels, and Trainer will move it to the GPU
+        raise
+    if wrapper := _unknown_wrapper(outermost, inner):
+        check_wrapper(isolation, wrapper)
+    assert isolation.policy is not None
+    if isolation.policy.no_packed_rows and not isolation.options.unpads:
+        raise PackingError(no_packed_rows(wrapper or inner, isolation.policy.no_packed_rows))
+
+
+def _unknown_wrapper(outermost: nn.Module, inner: nn.Module) -> nn.Module | None:
+    """The outermost wrapper around `inner` that may compute something. Those of torch and PEFT only pass calls on."""
+    for module in outermost.modules():
+        if module is inner:
+            break
+        if not type(module).__module__.startswith(("torch.", "peft.")) and inner in module.modules():
+            return module
+    return None
+
+
+def _install(isolation: Isolation) -> None:
+    model = isolation.model
+    vars(model)[ISOLATION] = isolation
+    own_bodies = bodies(model)
+    for module in text_models(model):
+        entry = Entry.on(module) or Entry(module, isolation, module in own_bodies)
+        entry.isolation = isolation  # an earlier one may have been left behind another library's patch
+    # Trainer reads the model's signature to choose its columns, so that entry must also be above Accelerate's hooks.
+    if internals.FORWARD_BENEATH_HOOKS in vars(model) and not isinstance(vars(model).get("forward"), Entry):
+        Entry(model, isolation, model in own_bodies, outermost=True)
+    for module in {model, own_bodies[0]}:
+        guard.add(module)
+    head = model.get_output_embeddings()
+    if isolation.options.unpads and head is not None and model not in own_bodies:
+        if DistinctHead.on(head) is None:
+            DistinctHead(head)
+        if model.can_generate() and internals.loss_function(model) is ForCausalLMLoss:
+            model.loss_function = DistinctLoss(ForCausalLMLoss)
+
+
 def _uninstall(isolation: Isolation) -> None:
-    for patch in isolation.patches[::-1]:
-        patch.remove()
-    del vars(isolation.model)[_ATTRIBUTE]
+    model = isolation.model
+    isolation.removed, isolation.options = True, Options()
+    upkeep.restore(model)
+    for module in model.modules():
+        for kind in (Entry, Entry, DistinctHead):  # there may be an entry above Accelerate's hooks, and one beneath
+            if patch := kind.on(module):
+                patch.remove()
+        guard.remove(module)
+    if isinstance(internals.loss_function(model), DistinctLoss):
+        internals.forget_loss_function(model)
+    vars(model).pop(ISOLATION, None)

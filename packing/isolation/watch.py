@@ -1,7 +1,7 @@
 """Seeing a dependence on the row's length that would only change the numbers in a long row.
 
 Llama 4's temperature is 1 for the first 8,191 tokens, and dynamic RoPE is plain RoPE up to the trained
-length, so a short probe cannot measure either. It can see the operations: row indices that become
+length, so a short trial cannot measure either. It can see the operations: row indices that become
 floating-point values, and position ids that are reduced to a single number.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..segments import Segments
-from .context import current
+from .context import current_frame
 from .cutting import is_row_index
 from .trees import tensors
 
@@ -36,20 +36,25 @@ class RowWatch(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        call, name = current(), getattr(function, "__name__", "")
+        name = getattr(function, "__name__", "")
+        frame = current_frame()
+        on_one_segment = frame is not None and frame.call is None and frame.outer is None
         outputs = list(tensors(result).values())
-        if not outputs or (call is not None and call.in_segment):
+        if not outputs or on_one_segment:
             return result
         inputs = list(tensors((args, kwargs)).values())
         if name != "split" and outputs[0].numel() == 1 and any(map(self._is_positions, inputs)):
             self.uses_longest = True
         carriers = inputs[:1] if any(move in name for move in _MOVES) else inputs
-        derived = any(id(t) in self._from_row_index or is_row_index(t, len(self._positions)) for t in carriers)
+        derived = any(map(self._comes_from_row_index, carriers))
         for output in outputs:
             if derived or is_row_index(output, len(self._positions)):
                 self.uses_row_index |= output.is_floating_point()
                 self._from_row_index[id(output)] = output
         return result
+
+    def _comes_from_row_index(self, tensor: Tensor) -> bool:
+        return id(tensor) in self._from_row_index or is_row_index(tensor, len(self._positions))
 
     def _is_positions(self, tensor: Tensor) -> bool:
         return tensor.shape[-1:] == self._positions.shape and bool((tensor.cpu() == self._positions).all())

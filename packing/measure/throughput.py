@@ -5,9 +5,7 @@ The figure is real tokens a second: padding costs time and counts for nothing.
 """
 
 import statistics
-import time
-import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import cycle
@@ -18,40 +16,19 @@ import torch
 import transformers
 from transformers.utils import is_flash_attn_2_available
 
-from ..batch import Batch, Feature, collate, pad, to_device
+from ..batch import Batch, Feature, pad, to_device, unpack
 from ..errors import PackingError, brief, require_choice
-from ..isolation import explain, isolate
+from ..isolation import autopack, explain, isolate
+from ..models import internals
 from ..models.checkpoints import device_name
 from ..models.properties import input_device, ordinary_tokens
 from ..models.state import twin, without_dropout
 from ..planning import plan_rows
 from ..recipes import RECIPES
-from .divergence import is_noise, relative_error
-
-
-@dataclass(frozen=True)
-class Arm:
-    title: str
-    batching: str  # "capacity", "longest", "grouped", "limit", or the name of a recipe
-    kernel: str | None = None  # for isolate, or "flash" for transformers' own flash attention
-
-
-ARMS = {
-    "padded_to_capacity": Arm("Padded to capacity", "capacity"),
-    "padded_to_longest": Arm("Padded to the longest", "longest"),
-    "length_grouped": Arm("Length-grouped", "grouped"),
-    "naive": Arm("Packed, naive", "naive"),
-    "dense_mask": Arm("Packed, dense mask", "positions_no_cache"),  # transformers' own packed path
-    "isolate": Arm("Packed, isolate", "isolate", "auto"),
-    "limit": Arm("Limit: equal lengths", "limit"),
-    "isolate_flash_attention_3": Arm("isolate, FlashAttention 3", "isolate", "flash_attention_3"),
-    "isolate_flash_attention_2": Arm("isolate, FlashAttention 2", "isolate", "flash_attention_2"),
-    "isolate_torch_varlen": Arm("isolate, PyTorch varlen", "isolate", "torch_varlen"),
-    "isolate_sdpa": Arm("isolate, per-segment SDPA", "isolate", "sdpa"),
-    "transformers_flash": Arm("transformers, flash attention", "flattening_collator", "flash"),
-}
-MAIN_ARMS = tuple(ARMS)[:6]
-BASELINE = "padded_to_longest"
+from ..reference import Answer, Reference
+from ..segments import Segments
+from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, Step, batches_of, with_other_lengths
+from .steps import peak_memory, seconds_for
 
 
 @dataclass
@@ -62,10 +39,16 @@ class Timing:
     slots: int  # real and padding
     kernel: str = ""
     error: float | None = None  # of its logits from those of the examples alone, relative to their spread
-    correct: bool | None = None  # whether that is no more than noise
-    peak_bytes: int | None = None
+    correct: bool | None = None  # whether that is no more than noise; None if the precision is too coarse to tell
+    peak_bytes: int | None = None  # for a step with as many real tokens as a packed step has
+    computed: int | None = None  # tokens that go through the layers, where those are not all the slots
     seconds: list[float] = field(default_factory=list)
     skipped: str | None = None  # why it could not run
+
+    @property
+    def real_share(self) -> float:
+        """Real tokens for each one that is computed."""
+        return self.tokens / (self.computed or self.slots)
 
     @property
     def rates(self) -> list[float]:
@@ -95,8 +78,8 @@ class Race:
         return next((timing for timing in ran if timing.arm == BASELINE), ran[0])
 
     def predicted_gain(self, timing: Timing) -> float:
-        """From token counts alone: as if every slot cost the same."""
-        return (timing.tokens / timing.slots) / (self.baseline.tokens / self.baseline.slots)
+        """From token counts alone: as if every computed token cost the same."""
+        return timing.real_share / self.baseline.real_share
 
     def measured_gain(self, timing: Timing) -> float | None:
         """The median of the ratios within each round."""
@@ -138,7 +121,7 @@ def trial_rate(model: Any) -> float:
     """Tokens a second in a short training step, by which to size a race."""
     ids = random_features(model, [128] * (16 if input_device(model).type == "cuda" else 2))
     runner, batch = twin(model).train(), to_device(pad(ids), input_device(model))
-    return batch["labels"].numel() / min(_timed(runner, [batch]) for _ in range(2))
+    return batch["labels"].numel() / min(seconds_for(runner, [batch]) for _ in range(2))
 
 
 def race(
@@ -149,140 +132,111 @@ def race(
     arms: Sequence[str] = MAIN_ARMS,
     rounds: int = 5,
     rows_per_step: int = 1,
+    compiled: bool = False,
 ) -> Iterator[Race]:
     """Yield the results after every pass of one arm over `features`. Stop iterating to cancel.
 
     `model` must not be isolated. It is not changed: the arms share its weights through shallow copies.
+    With `compiled`, each arm's model goes through `torch.compile`, and compiling is not timed.
     """
     for name in arms:
         require_choice("arm", name, ARMS)
     device = input_device(model)
     plan = plan_rows([len(feature["input_ids"]) for feature in features], capacity)
-    starts = range(0, len(plan), rows_per_step)  # a step's rows are joined into one, as `collate` joins them
-    rows = [[features[index] for row in plan[at : at + rows_per_step] for index in row] for at in starts]
-    memory = "peak memory of a step" if device.type == "cuda" else "activations kept for the backward pass"
+    rows = [[features[index] for index in row] for row in plan]
+    steps = [rows[start : start + rows_per_step] for start in range(0, len(rows), rows_per_step)]
+    memory = "peak memory" if device.type == "cuda" else "activations kept for the backward pass"
+    memory += ", scaled to a step of the same number of real tokens in each arm"
     dtype = str(model.dtype).removeprefix("torch.")
-    result = Race(device_name(device), dtype, memory, len(features), capacity, [], total=len(arms) * (rounds + 1))
-    work = []
-    for name in arms:
-        arm = ARMS[name]
-        batches = [
-            to_device(batch, device) for batch in _batches(arm.batching, features, rows, (rows_per_step, capacity))
-        ]
-        real = sum(int(b["attention_mask"].sum()) if "attention_mask" in b else b["labels"].numel() for b in batches)
-        if arm.batching == "capacity":  # every such step costs the same, so a few stand for all
-            real = round(
-                sum(len(b["labels"]) for b in batches) * plan.efficiency * len(plan) * capacity / len(features)
-            )
-        result.timings.append(Timing(name, arm.title, real, sum(batch["labels"].numel() for batch in batches)))
-        work.append(batches)
+    runners = [_Runner(name, model, features, steps, capacity) for name in arms]
+    timings = [runner.timing for runner in runners]
+    result = Race(device_name(device), dtype, memory, len(features), capacity, timings, total=len(arms) * (rounds + 1))
     yield result
 
-    runners: list[Any] = []
-    for timing, batches in zip(result.timings, work, strict=True):
-        runners.append(None)
-        with _skipped_on_failure(timing):
-            runners[-1] = _warmed_up(model, ARMS[timing.arm], timing, batches)
+    reference = Reference(model)
+    for runner in runners:
+        with _skipped_on_failure(runner.timing):
+            runner.warm_up(reference, compiled)
         result.done += 1
         yield result
     for turn in range(rounds):
         for index in np.roll(range(len(arms)), -turn).tolist():
-            if not (timing := result.timings[index]).skipped:
-                with _skipped_on_failure(timing):
-                    timing.seconds.append(_timed(runners[index], work[index]))
+            if not timings[index].skipped:
+                with _skipped_on_failure(timings[index]):
+                    runners[index].time_one_round(turn)
             result.done += 1
             yield result
 
 
-def _batches(
-    batching: str, features: Sequence[Feature], rows: list[list[Feature]], shape: tuple[int, int]
-) -> list[Batch]:
-    """A padded step has a packed one's mean number of examples, or its `shape` if padded to capacity."""
-    if batching in RECIPES:
-        return [RECIPES[batching].collate(row) for row in rows]
-    size = -(-len(features) // len(rows))
-    if batching == "capacity":
-        starts = range(0, len(features), shape[0])[: max(len(rows), 2)]
-        return [pad(features[start : start + shape[0]], shape[1]) for start in starts]
-    if batching == "limit":  # each row's tokens, dealt into as many equal examples
-        flat = [(collate(row)["input_ids"][0], len(row)) for row in rows]
-        even = [ids[: len(ids) // count * count].view(count, -1) for ids, count in flat]
-        return [{"input_ids": ids, "labels": ids, "use_cache": False} for ids in even]
-    if batching == "grouped":
-        features = sorted(features, key=lambda feature: len(feature["input_ids"]))
-        size = min(size, -(-len(features) // 2))  # one batch alone would have nothing to group
-    return [pad(features[start : start + size]) for start in range(0, len(features), size)]
+class _Runner:
+    """One arm of a race: its copy of the model, its batches and its results."""
+
+    def __init__(self, name: str, model: Any, features: Sequence[Feature], steps: list[Step], capacity: int) -> None:
+        self.arm, self.model, self.steps = ARMS[name], model, steps
+        self.batches = self._on_device(batches_of(self.arm, features, steps, capacity))
+        self.all_tokens = sum(len(feature["input_ids"]) for feature in features)
+        slots = sum(batch["labels"].numel() for batch in self.batches)
+        self.timing = Timing(name, self.arm.title, self.all_tokens, slots)
+        if self.arm.batching == "limit":
+            self.timing.tokens = slots
+        elif self.arm.batching == "capacity":  # its few batches stand for examples of the mean length
+            self.timing.tokens = round(slots / capacity * self.all_tokens / len(features))
+        if self.arm.autopacks:
+            examples = ([ids.cpu() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches)
+            self.timing.computed = sum(Segments.sharing(group).distinct for group in examples)
+
+    def _on_device(self, batches: list[Batch]) -> list[Batch]:
+        return [to_device(batch, input_device(self.model)) for batch in batches]
+
+    def warm_up(self, reference: Reference, compiled: bool) -> None:
+        self.model = _set_up(twin(self.model), self.arm)
+        if self.arm.batching != "limit":
+            self._judge(reference)
+        self.model.train()
+        largest = max(self.batches, key=lambda batch: batch["labels"].numel())
+        with peak_memory(self.model) as peak:
+            seconds_for(self.model, [largest])
+        real_tokens = self.timing.tokens / self.timing.slots * largest["labels"].numel()
+        self.timing.peak_bytes = round(peak() * self.all_tokens / len(self.steps) / real_tokens)
+        self.timing.kernel = internals.attention_implementation(self.model.config) or ""
+        if self.arm.batching == "isolate" or self.arm.autopacks:
+            kernels = " + ".join(explain(self.model).kernels) or "own layers"
+            self.timing.kernel = kernels.replace("sdpa", "per-segment sdpa")
+        if compiled:
+            self.model.compile()
+        if compiled or input_device(self.model).type == "cuda":  # each shape costs something the first time
+            seconds_for(self.model, self.batches)
+
+    @torch.no_grad()
+    def _judge(self, reference: Reference) -> None:
+        """Compare two short examples, batched in this arm's way, with the same two alone."""
+        features = random_features(self.model, [12, 24])
+        logits: list[torch.Tensor] = []
+        with without_dropout(self.model), without_dropout(reference.model):
+            for batch in self._on_device(batches_of(self.arm, features, [[list(features)]], 36)):
+                found = self.model(**batch).logits
+                logits += [found[0]] if self.arm.batching in RECIPES else unpack(found, batch)
+            comparison = reference.compare(torch.cat(logits), [feature["input_ids"] for feature in features])
+        self.timing.error = float(comparison.errors.mean())
+        self.timing.correct = {Answer.SAME: True, Answer.DIFFERENT: False}.get(comparison.answer)
+
+    def time_one_round(self, turn: int) -> None:
+        batches = self.batches
+        if self.arm.batching == "isolate" and input_device(self.model).type == "cuda":
+            # In training no two rows are alike, so a kernel that prepares for each new length must pay for it here.
+            steps = [with_other_lengths(step, turn + 1) for step in self.steps]
+            batches = self._on_device(batches_of(self.arm, [], steps, 0))
+        self.timing.seconds.append(seconds_for(self.model, batches))
 
 
-def _warmed_up(model: Any, arm: Arm, timing: Timing, batches: list[Batch]) -> Any:
-    runner = twin(model)
+def _set_up(model: Any, arm: Arm) -> Any:
     if arm.kernel == "flash":
         if not is_flash_attn_2_available():
             raise PackingError("flash-attn is not installed")
-        runner.set_attn_implementation("flash_attention_2")
+        model.set_attn_implementation("flash_attention_2")
     elif arm.kernel:
-        isolate(runner, kernel=arm.kernel)
-    if arm.batching != "limit":
-        timing.error = _error(model, runner, arm)
-        timing.correct = is_noise(timing.error, model.dtype)
-    runner.train()
-    with _peak_memory(runner) as peak:
-        _timed(runner, [max(batches, key=lambda batch: batch["labels"].numel())])
-    timing.peak_bytes = peak()
-    isolated = explain(runner) if arm.batching == "isolate" else None
-    timing.kernel = (
-        (" + ".join(isolated.kernels) or "own layers").replace("sdpa", "per-segment sdpa")
-        if isolated
-        else runner.config._attn_implementation
-    )
-    return runner
-
-
-@torch.no_grad()
-def _error(model: Any, runner: Any, arm: Arm) -> float:
-    """How far a short example's logits, batched this way behind another, are from those of it alone."""
-    first, second = random_features(model, [24, 12])
-    device = input_device(model)
-    batch = _batches(arm.batching, [first, second], [[first, second]], (1, 36))
-    with without_dropout(runner), without_dropout(model):
-        alone = model(input_ids=torch.as_tensor(second["input_ids"], device=device)[None]).logits[0].float()
-        holder = batch[0] if arm.batching in (*RECIPES, "grouped") else batch[-1]
-        logits = runner(**to_device(holder, device)).logits[-1].float()
-    return relative_error(logits[24:] if arm.batching in RECIPES else logits[:12], alone)
-
-
-def _timed(model: Any, batches: list[Batch]) -> float:
-    device = input_device(model)
-    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    wait(device)
-    start = time.perf_counter()
-    for batch in batches:
-        torch.autograd.grad(model(**batch).loss, weights, allow_unused=True)  # leaves `.grad` alone
-    wait(device)
-    return time.perf_counter() - start
-
-
-@contextmanager
-def _peak_memory(model: Any) -> Iterator[Callable[[], int]]:
-    """On a GPU the allocator's peak above the weights. On a CPU, which keeps none, what autograd saves."""
-    device = input_device(model)
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        yield lambda: torch.cuda.max_memory_allocated(device) - before
-        return
-    counted = weakref.WeakSet(parameter.untyped_storage() for parameter in model.parameters())
-    sizes = []
-
-    def count(tensor: torch.Tensor) -> torch.Tensor:
-        if (storage := tensor.untyped_storage()) not in counted:
-            counted.add(storage)
-            sizes.append(storage.nbytes())
-        return tensor.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        yield lambda: sum(sizes)
+        (autopack if arm.autopacks else isolate)(model, kernel=arm.kernel)
+    return model
 
 
 @contextmanager

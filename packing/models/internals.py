@@ -1,15 +1,20 @@
 """Every private name of torch and transformers that this library uses. Look here first after an upgrade."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
+from transformers.loss.loss_utils import LOSS_MAPPING
 
 _IMPLEMENTATION = "_attn_implementation_internal"
 
 # Where transformers and torch's CheckpointWrapper keep the function that checkpoints a layer.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")
+FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -19,6 +24,53 @@ def attention_implementation(config: Any) -> str | None:
 def set_attention_implementation(config: Any, name: str | None) -> None:
     """For the config and its sub-configs, without the checks and downloads of `set_attn_implementation`."""
     config._attn_implementation = name
+
+
+def override_attention_implementation(override: Callable[[Any], str | None]) -> None:
+    """From now on, a config names `override(config)` as its attention wherever that is not None.
+
+    The config's own choice stays in its `__dict__`, so saving and copying do not see the override.
+    """
+    if isinstance(vars(PreTrainedConfig).get(_IMPLEMENTATION), property):
+        return
+
+    def read(config: Any) -> str | None:
+        return override(config) or config.__dict__.get(_IMPLEMENTATION)
+
+    def write(config: Any, name: str | None) -> None:
+        config.__dict__[_IMPLEMENTATION] = name
+
+    def delete(config: Any) -> None:
+        config.__dict__.pop(_IMPLEMENTATION, None)
+
+    setattr(PreTrainedConfig, _IMPLEMENTATION, property(read, write, delete))
+
+
+def forward_hooks(module: nn.Module) -> dict[int, Any]:
+    """The module's live table of forward hooks."""
+    return module._forward_hooks
+
+
+def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
+    return module._forward_pre_hooks
+
+
+def remove_hooks(module: nn.Module, hooks: list[Any]) -> None:
+    """Forward hooks and pre-hooks whose handles were not kept, as a handle does not survive copying the model."""
+    for table in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, own in table.items() if own in hooks]:
+            del table[key]
+            module._forward_hooks_with_kwargs.pop(key, None)
+
+
+def loss_function(model: Any) -> Any:
+    """`model.loss_function`, without the warning that it logs for a model that names none."""
+    return vars(model).get("_loss_function") or LOSS_MAPPING.get(getattr(model, "loss_type", None) or "ForCausalLM")
+
+
+def forget_loss_function(model: Any) -> None:
+    """Undo `model.loss_function = ...`."""
+    vars(model).pop("_loss_function", None)
 
 
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
@@ -31,8 +83,36 @@ def write_count(tensor: Tensor) -> int:
     return tensor._version
 
 
-def in_backward_pass() -> bool:
-    return torch._C._current_graph_task_id() != -1
+def backward_pass_id() -> int:
+    """A number for the backward pass that this thread is in, or -1."""
+    return torch._C._current_graph_task_id()
+
+
+def let_size_vary(tensor: Tensor, axis: int) -> None:
+    """Tell `torch.compile` not to take this size for a constant at first."""
+    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+
+
+@contextmanager
+def autograd_inside_operator() -> Iterator[None]:
+    """A registered operator's code runs with autograd switched off at a deeper level than `no_grad`."""
+    keys = torch._C.DispatchKey
+    with (
+        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
+        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
+        torch.enable_grad(),
+    ):
+        yield
+
+
+def cpu_flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
+    """The kernel behind SDPA on a CPU. Unlike SDPA, it also gives the logarithm of each softmax's denominator."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, causal, scale=scale)
+
+
+def cpu_flash_attention_backward(tensors: tuple[Tensor, ...], causal: bool, scale: float) -> tuple[Tensor, ...]:
+    """From the output's gradient, the query, the key, the value and the two results of `cpu_flash_attention`."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
 
 
 def is_registered_operator(function: Any) -> bool:

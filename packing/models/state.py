@@ -25,7 +25,8 @@ def twin(model: Any) -> Any:
 def set_training(model: nn.Module, training: bool) -> None:
     """Flip the flags alone: some modules override `train()` to merge weights or drop state."""
     for module in model.modules():
-        module.training = training
+        # In eval mode, bitsandbytes rewrites a 4-bit weight on the CPU for good, into a form with no backward pass.
+        module.training = training or type(module).__module__.startswith("bitsandbytes.")
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Losses by example, and what Trainer needs."""
 
-from .losses import EqualExampleWeight, example_losses
+from .losses import example_losses
+from .trainer import EqualExampleWeight
 
 __all__ = ["EqualExampleWeight", "example_losses"]

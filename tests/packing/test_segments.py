@@ -23,3 +23,12 @@ def test_everything_agrees_with_the_mask(lengths, tile):
 def test_bad_lengths_are_refused(lengths):
     with pytest.raises(PackingError):
         Segments(lengths)
+
+
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=8))
+def test_sharing_keeps_one_token_for_each_distinct_prefix(examples):
+    prefixes = [tuple(example[: end + 1]) for example in examples for end in range(len(example))]
+    distinct = list(dict.fromkeys(prefixes))
+    tree = Segments.sharing(examples)
+    assert [distinct[source] for source in tree.sources] == prefixes and tree.distinct == len(distinct)
+    assert tree.tree_mask().tolist() == [[query[: len(key)] == key for key in distinct] for query in distinct]

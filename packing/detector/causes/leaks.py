@@ -10,9 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...batch import Batch
+from ...batch import BOUNDARY_NAMES, Batch
 from ...errors import count
-from ...isolation.boundaries import BOUNDARY_NAMES
 from ..experiments.logits import Effect, Trial
 from ..probes import Threshold
 from ..report import Finding

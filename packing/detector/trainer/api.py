@@ -15,7 +15,7 @@ from ...batch import Batch, collate
 from ...errors import PackingError, brief
 from ...models.state import set_training, undisturbed, without_dropout
 from ...segments import IGNORE
-from ...training.losses import EqualExampleWeight
+from ...training import EqualExampleWeight
 from ..api import Progress, require_language_model
 from ..causes.catalogue import finding
 from ..fixes import MODEL_FAULTS, Fix, add_fix

@@ -1,36 +1,158 @@
 """The real kernels. Random weights only, so that these run without a network."""
 
+import warnings
+
+import accelerate
+import peft
 import pytest
 import torch
+import transformers
+from torch._dynamo.utils import counters
 
 import packing
-from packing.isolation import kernels
+from packing.batch import to_device
+from packing.isolation.attention import choosing
 from packing.models.tiny import small_llama, tiny_model
-from tests.support import assert_exact, error, make_features, run_alone, run_packed
+from tests.support import (
+    assert_exact,
+    distinct_tokens,
+    error,
+    make_family,
+    make_features,
+    padded,
+    run_alone,
+    run_packed,
+    run_padded,
+)
 
 pytestmark = pytest.mark.gpu
 FEATURES = make_features([130, 19, 1, 257, 64])
+FAMILY = make_family(scale=13)
+
+
+def require(kernel):
+    layer = choosing.Layer(torch.device("cuda", 0), torch.bfloat16, 16, 16)
+    if kernel != "sdpa" and (obstacle := choosing.obstacle(kernel, layer)):
+        pytest.skip(obstacle)
+
+
+def assert_as_close_as_alone(found, alone, truth):
+    errors = [(error(f, t), error(a, t)) for f, a, t in zip(found, alone, truth, strict=True)]
+    assert all(own < 3 * of_alone + 5e-3 for own, of_alone in errors), errors
+
+
+def assert_one_fused_pass(model):
+    how = packing.explain(model)
+    assert how.one_pass and not how.per_segment and how.kernels and "sdpa" not in how.kernels, how
 
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss", "jamba", "qwen3_next", "falcon", "mpt"])
 def test_fp32_is_exact(architecture):
     with torch.backends.cudnn.flags(allow_tf32=False):
         assert_exact(tiny_model(architecture).cuda(), FEATURES, tolerance=1e-3)
+        model = tiny_model(architecture).cuda()
+        wanted = run_alone(model, FAMILY)
+        assert max(map(error, run_padded(packing.autopack(model), FAMILY, "both"), wanted)) < 1e-3
 
 
-@pytest.mark.parametrize("kernel", kernels.KERNELS)
+@pytest.mark.parametrize("kernel", choosing.KERNELS)
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
 def test_half_precision_is_as_close_to_fp32_as_the_examples_alone_are(kernel, architecture):
-    query = torch.zeros(1, 1, 1, 16, dtype=torch.bfloat16, device="cuda")
-    if kernel != "sdpa" and (obstacle := kernels._obstacle(kernel, query, query, kernels.Needs(1.0))):
-        pytest.skip(obstacle)
+    require(kernel)
     model = tiny_model(architecture).cuda()
     truth, alone = run_alone(model, FEATURES), run_alone(model.bfloat16(), FEATURES)
     packed = run_packed(packing.isolate(model, kernel=kernel), FEATURES)
     assert [*packing.explain(model).kernels] == [kernel]
-    assert all(error(p, t) < 3 * error(a, t) + 5e-3 for p, a, t in zip(packed, alone, truth, strict=True))
+    assert_as_close_as_alone(packed, alone, truth)
     swapped = run_packed(model, [*make_features([130], seed=1), *FEATURES[1:]])[0]
     assert torch.equal(swapped[130:], packed[0][130:])
+
+
+@pytest.mark.parametrize("kernel", choosing.KERNELS)
+@pytest.mark.parametrize("architecture", ["llama", "mistral", "llama4_text"])  # plain, a window, chunks
+def test_shared_prefixes_with_unequal_query_and_key_offsets(kernel, architecture):
+    require(kernel)
+    dense = {"moe_layers": []} if architecture == "llama4_text" else {}
+    model = tiny_model(architecture, **dense).cuda()
+    truth, alone = run_alone(model, FAMILY), run_alone(model.bfloat16(), FAMILY)
+    found = run_padded(packing.autopack(model, kernel=kernel), FAMILY, "left")
+    assert_as_close_as_alone(found, alone, truth)
+    assert packing.explain(model).computed_tokens == distinct_tokens(FAMILY)
+
+
+@pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe", "gemma3_text", "qwen3"])
+def test_bf16_noise_causes_no_needless_cut(architecture):
+    model = packing.autopack(tiny_model(architecture).cuda().bfloat16())
+    run_padded(model, FAMILY)
+    assert_one_fused_pass(model)
+    assert packing.explain(model).computed_tokens == distinct_tokens(FAMILY)
+
+
+def test_tf32_causes_no_needless_cut(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    how = packing.explain(packing.autopack(small_llama("cuda")))
+    assert how.one_pass and not how.per_segment and how.shares_prefixes
+
+
+def test_isolate_after_accelerates_mixed_precision():
+    model = accelerate.Accelerator(mixed_precision="bf16").prepare(small_llama())
+    accelerate.state.AcceleratorState._reset_state(True)
+    run_packed(packing.isolate(model), FEATURES)
+    assert_one_fused_pass(model)
+
+
+def test_qlora_runs_in_one_pass(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    small_llama().save_pretrained(tmp_path)
+    four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=four_bits, device_map=0)
+    lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    model = peft.get_peft_model(peft.prepare_model_for_kbit_training(model), lora).train()
+    with torch.autocast("cuda", torch.bfloat16):
+        alone = run_alone(model, FEATURES)
+    packing.isolate(model)
+    with torch.autocast("cuda", torch.bfloat16):
+        assert max(map(error, run_packed(model, FEATURES), alone)) < 0.05
+    assert_one_fused_pass(model)
+
+
+def test_a_model_that_is_moved_after_isolate_is_examined_on_the_gpu():
+    model = packing.isolate(tiny_model("lfm2")).cuda()
+    wanted = run_alone(model, FEATURES)
+    with torch.backends.cudnn.flags(allow_tf32=False), pytest.warns(packing.PackingWarning, match="fp16 or bf16"):
+        assert max(map(error, run_packed(model, FEATURES), wanted)) < 2e-3
+    assert model._packing_isolation.policy.device == "cuda"
+
+
+@pytest.mark.parametrize("architecture", ["llama", "mistral"])
+def test_autopack_waits_for_the_device_once(architecture):
+    model = packing.autopack(tiny_model(architecture).cuda().bfloat16())
+    batch = to_device(padded(FAMILY, "both"), "cuda")
+    model(**batch).loss.backward()
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model(**batch).loss.backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    waits = [(warning.filename, warning.lineno) for warning in said if "synchronizing" in str(warning.message)]
+    assert len(waits) == 1, waits
+
+
+@pytest.mark.parametrize("shares", [False, True])
+def test_inductor(shares):
+    model = tiny_model("llama", num_hidden_layers=2).cuda().bfloat16()
+    prepare, run = (packing.autopack, run_padded) if shares else (packing.isolate, run_packed)
+    rows = [make_family(scale) for scale in (2, 3, 5, 7)]
+    wanted = [run_alone(model, features) for features in rows]
+    torch.compiler.reset()
+    counters.clear()
+    prepare(model).compile()
+    for features, alone in zip(rows, wanted, strict=True):
+        assert max(map(error, run(model, features), alone)) < 0.06
+    assert 0 < counters["stats"]["unique_graphs"] <= 8
+    assert_one_fused_pass(model)
 
 
 def test_the_detector_tells_recipes_apart_in_bf16():

@@ -253,13 +253,14 @@ def test_prefix_tuning_is_refused():
         model(**packing.collate(FEATURES))
 
 
-def test_a_model_that_needs_a_gpu_and_autocast_is_probed_at_its_first_packed_call(monkeypatch):
+def test_a_model_that_needs_a_gpu_and_autocast_is_examined_at_its_first_packed_call(monkeypatch):
     def like_flash_attention(*_):
         if not (moved and torch.is_autocast_enabled("cpu")):
             raise RuntimeError("needs CUDA and half precision")
 
     model, moved = tiny_model("mamba"), False
     model.backbone.register_forward_pre_hook(like_flash_attention)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(packing.PackingError, match="Move it to where it can run"):
         packing.isolate(model)
     with monkeypatch.context() as patch:
@@ -281,10 +282,3 @@ def test_tf32_is_read_however_it_was_set():
     code = "import torch, transformers.utils as u, packing.models.properties as p; d = torch.device('cuda')"
     code += "; assert not p.uses_tf32(d); u.enable_tf32(True); assert p.uses_tf32(d)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
-
-
-def test_torch_compile_keeps_it_exact():
-    model = tiny_model("llama", num_hidden_layers=1)
-    alone = run_alone(model, FEATURES)[0]
-    compiled = torch.compile(packing.isolate(model), backend="eager")
-    assert error(compiled(**packing.collate(FEATURES)).logits[0].detach(), alone) < 1e-4

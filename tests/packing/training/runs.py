@@ -47,6 +47,16 @@ def with_trainer(model, folder, accumulation, batch_size, equal=False, data=None
     return kind(model, arguments, data_collator=packing.collate, train_dataset=rows() if data is None else data)
 
 
+def targets_evaluated(folder, rows, batch_size, equal=False):
+    """How many targets reach `compute_metrics`, and the loss."""
+    trainer = with_trainer(
+        packing.isolate(tiny_model("llama")), folder, 1, 1, equal, per_device_eval_batch_size=batch_size
+    )
+    trainer.compute_metrics = lambda found: {"targets": int((found.label_ids != -100).sum())}
+    metrics = trainer.evaluate(rows)
+    return metrics["eval_targets"], metrics["eval_loss"]
+
+
 if __name__ == "__main__":
     folder, results = sys.argv[1], {}
     options = {"ddp_backend": "gloo", "accelerator_config": {"dispatch_batches": False}}
@@ -61,4 +71,7 @@ if __name__ == "__main__":
     batches = [packing.collate([row]) for row in rows()][: 2 + trainer.args.process_index]
     trainer.get_train_dataloader = lambda: batches
     results["uneven"] = [found.code for found in packing.check_trainer(trainer).findings]
+    OPTIONS["ddp_backend"] = "gloo"
+    results["evaluated"] = [targets_evaluated(folder, rows(), size) for size in (8, 3, 2, 1)]
+    results["evaluated"].append(targets_evaluated(folder, rows(), 8, equal=True))
     torch.save(results, f"{folder}/{trainer.args.process_index}.pt")

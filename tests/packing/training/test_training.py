@@ -1,9 +1,6 @@
 """Packed training reaches the weights of padded training."""
 
-import os
-import subprocess
-import sys
-
+import datasets
 import pytest
 import torch
 import trl
@@ -12,7 +9,7 @@ import packing
 from packing.batch import pad
 from packing.models.tiny import tiny_model
 from tests.packing.training.runs import FEATURES, OPTIONS, by_hand, rows, weights, with_trainer
-from tests.support import error, make_features
+from tests.support import error, gradients, make_features, on_two_ranks
 
 
 def update_error(found, architecture, equal=False):
@@ -58,18 +55,32 @@ def test_plain_loop():
 
 
 def test_two_processes_over_gloo(tmp_path):
-    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", "2"]
-    command = [sys.executable, *launch, "-m", "tests.packing.training.runs", tmp_path]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=400, env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
-    )
-    assert done.returncode == 0, done.stderr[-4000:]
+    on_two_ranks("tests.packing.training.runs", tmp_path)
+    batch = packing.collate(FEATURES)
+    loss = float(packing.isolate(tiny_model("llama"))(**batch).loss)
     for rank in range(2):
         results = torch.load(tmp_path / f"{rank}.pt")
         assert all(
             update_error(results[name], "jamba", name == "examples") < 1e-3 for name in ("tokens", "examples", "stream")
         )
         assert (results["odd"], results["verdict"]) == (3, "exact") and "uneven_ranks" in results["uneven"]
+        assert [targets for targets, _ in results["evaluated"]] == [(batch["labels"] != -100).sum()] * 5
+        assert results["evaluated"][0][1] == pytest.approx(loss, rel=1e-5)  # one batch holds every row
+
+
+def test_a_stream_on_one_process_with_default_arguments(tmp_path):
+    stream = packing.pack_dataset(datasets.Dataset.from_list(FEATURES).to_iterable_dataset(), 48)
+    trainer = with_trainer(packing.isolate(tiny_model("jamba")), tmp_path, 1, 4, data=stream)
+    trainer.train()
+    assert update_error(weights(trainer.model), "jamba") < 1e-3
+
+
+def test_equal_weights_keep_label_smoothing(tmp_path):
+    model = packing.isolate(tiny_model("llama"))
+    trainer = with_trainer(model, tmp_path, 1, 4, equal=True, label_smoothing_factor=0.3)
+    alone = [trainer.label_smoother(model(**pad([f])), pad([f])["labels"], shift_labels=True) for f in FEATURES]
+    found = trainer.compute_loss(model, packing.collate(FEATURES))
+    assert error(gradients(model, found), gradients(model, sum(alone) / len(alone))) < 1e-4
 
 
 @pytest.mark.parametrize("batching", [packing.collate, pad])

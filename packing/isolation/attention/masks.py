@@ -1,0 +1,124 @@
+"""What stands in for the row-by-row attention mask, which is never built."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.masking_utils import (
+    ALL_MASK_ATTENTION_FUNCTIONS,
+    bidirectional_mask_function,
+    causal_mask_function,
+    sdpa_mask,
+)
+
+from ...models import internals
+from ..context import UNFOLLOWED_CHECKPOINT, Call, NeedsWholeSegments, current_call
+from .spans import Sight
+
+Request = dict[str, Any]  # the keywords with which transformers asks for a mask
+
+
+class DeferredMask:
+    """The model's request for a mask, kept so that it can be answered for one example at a time.
+
+    Any attempt to compute with it raises, so a layer with its own mask arithmetic cannot go unnoticed.
+    """
+
+    def __init__(self, request: Request, sight: Sight, conversions: tuple = ()) -> None:
+        self._request, self.sight, self._conversions = request, sight, conversions
+
+    def native(self, count: int, length: int) -> Any:
+        """The mask that the model's own attention would get for `count` unpadded examples of this length."""
+        build = ALL_MASK_ATTENTION_FUNCTIONS.get(internals.attention_implementation(self._request["config"]) or "eager")
+        if build is None:
+            return None
+        mask = build(**{**self._request, "batch_size": count, "q_length": length, "kv_length": length})
+        if mask is not None:
+            for args, kwargs in self._conversions:
+                mask = mask.to(*args, **kwargs)
+        return mask
+
+    def allowed(self, length: int) -> Tensor:
+        """The boolean mask of one example, (1, 1, length, length)."""
+        return _rows(self._request, 0, length, length)
+
+    def __getattr__(self, name: str) -> Any:
+        raise _misuse()
+
+    def to(self, *args: Any, **kwargs: Any) -> "DeferredMask":
+        return DeferredMask(self._request, self.sight, (*self._conversions, (args, kwargs)))
+
+    def __getitem__(self, index: Any) -> "DeferredMask":
+        whole = (slice(None), slice(0, None))
+        if isinstance(index, tuple) and all(isinstance(part, slice) and part in whole for part in index):
+            return self
+        raise _misuse()
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
+        raise _misuse()
+
+
+def _misuse() -> NeedsWholeSegments:
+    return NeedsWholeSegments("it works on the attention mask itself" if current_call() else UNFOLLOWED_CHECKPOINT)
+
+
+def defer(request: Request, call: Call) -> DeferredMask:
+    request = {**request, "attention_mask": None, "q_offset": 0, "kv_offset": 0}
+    function = request.get("mask_function", causal_mask_function)
+    if function is causal_mask_function:
+        return DeferredMask(request, Sight())
+    if function is bidirectional_mask_function:
+        return DeferredMask(request, Sight(causal=False))
+    # Looking a sight up needs no arithmetic, so it neither breaks a compiled graph nor waits for the device.
+    known = None if call.marked else call.known_sights.get(_kind(request))
+    return DeferredMask(request, known or _measured_sight(request, call))
+
+
+def _kind(request: Request) -> tuple[int, bool]:
+    return request.get("local_size") or 0, bool(request.get("use_vmap"))
+
+
+@torch.compiler.disable
+def _measured_sight(request: Request, call: Call) -> Sight:
+    """Name the sight from a few rows of the mask."""
+    size = request.get("local_size")
+    row_sized = [tensor for tensor in _captured_tensors(request["mask_function"]) if call.tokens in tensor.shape]
+    if row_sized and call.marked:
+        raise NeedsWholeSegments("its mask depends on an input that marks single tokens, such as token_type_ids")
+    # A mask that holds no data of this row is the same in every row, if it is read far enough to show its window.
+    length = call.segments.longest if row_sized else max(call.segments.longest, 2 * (size or 0) + 2)
+    edges = [size - 1, size, size + 1, 2 * size - 1, 2 * size] if size else []
+    queries = sorted({query for query in [0, 1, length // 2, length - 1, *edges] if query < length})
+    seen = torch.cat([_rows(request, query, 1, length)[0, 0] for query in queries]).cpu()
+
+    query, key = torch.tensor(queries)[:, None], torch.arange(length)
+    candidates = {Sight(): key <= query, Sight(causal=False): (key - query).abs() < length}
+    if size:
+        candidates[Sight(window=size)] = (key <= query) & (query - key < size)
+        candidates[Sight(chunk=size)] = (key <= query) & (key // size == query // size)
+        candidates[Sight(causal=False, window=size + 1)] = (key - query).abs() <= size
+    fits = [sight for sight, mask in candidates.items() if torch.equal(mask, seen)]
+    sight = fits[0] if fits and not request.get("use_vmap") else Sight(custom=True)
+    call.sights_measured.append((_kind(request), None if row_sized else sight))
+    return sight
+
+
+def _rows(request: Request, first: int, count: int, length: int) -> Tensor:
+    """Some rows of one example's boolean mask."""
+    shape = {"batch_size": 1, "q_offset": first, "q_length": count, "kv_length": length}
+    never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
+    return sdpa_mask(**{**request, **shape, **never_skip})
+
+
+def _captured_tensors(value: Any) -> Iterator[Tensor]:
+    """The tensors in a mask function's closure, and in those of the functions that it combines."""
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _captured_tensors(item)
+    else:
+        for cell in getattr(value, "__closure__", None) or ():
+            yield from _captured_tensors(cell.cell_contents)

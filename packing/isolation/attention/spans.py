@@ -1,0 +1,71 @@
+"""Which keys each run of queries attends to."""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...segments import Segments, ramps
+from ..splitting import Index, Splitter
+
+
+class Sight(NamedTuple):
+    """What a token may see inside its own example. By default, itself and all that came before it."""
+
+    causal: bool = True
+    window: int | None = None  # it sees only tokens fewer than this many places away
+    chunk: int | None = None  # it sees only its own chunk of this many tokens
+    custom: bool = False  # none of these; only the mask itself can tell
+
+
+class Offsets(NamedTuple):
+    """Spans as the fused kernels take them."""
+
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+
+
+class Spans:
+    """The row as runs of queries, each with the run of keys that it attends to.
+
+    A span is an example, or one chunk of it. Its queries are its distinct tokens, which lie together in the row.
+    Its keys are those same tokens, after any that it shares with an earlier example, so the last query lines up
+    with the last key. FlashAttention aligns its causal mask in the same way.
+    """
+
+    def __init__(self, segments: Segments, sight: Sight) -> None:
+        self.segments = segments
+        starts = segments.offsets[:-1].astype(np.int64)
+        if sight.chunk:
+            starts = np.flatnonzero(segments.position_ids % sight.chunk == 0)
+        ends = np.append(starts[1:], segments.total)
+        example = segments.segment_ids[starts]
+        first_queries = np.maximum(starts, segments.offsets[example] + segments.shared[example])
+        first_keys = np.maximum(starts, first_queries - sight.window + 1) if sight.window else starts
+        has_queries = first_queries < ends  # a repeated example has none
+        self.queries = (ends - first_queries)[has_queries]
+        self.keys = (ends - first_keys)[has_queries]
+        self._first_keys = first_keys[has_queries]
+
+    @cached_property
+    def key_index(self) -> Index:
+        """The distinct token behind each key of each span."""
+        return Index(self.segments.sources[np.repeat(self._first_keys, self.keys) + ramps(self.keys)])
+
+    @cached_property
+    def splitter(self) -> Splitter:
+        """For a row that shares nothing, where a span's queries and keys are the same tokens."""
+        return Splitter(Segments(self.queries))
+
+    def offsets(self, device: torch.device) -> Offsets:
+        queries, keys = self._offsets
+        return Offsets(queries.on(device), keys.on(device), int(self.queries.max()), int(self.keys.max()))
+
+    @cached_property
+    def _offsets(self) -> tuple[Index, Index]:
+        queries = Index(Segments(self.queries).offsets)
+        return queries, Index(Segments(self.keys).offsets) if self.segments.shares else queries

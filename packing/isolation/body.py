@@ -1,0 +1,295 @@
+"""One call of the model's body: from the batch's shape to one row, through the layers, and back."""
+
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import BOUNDARY_NAMES, PER_EXAMPLE, boundary_inputs
+from ..batch.columns import is_media
+from ..batch.contents import Contents, read_contents, tokens_of
+from ..errors import PackingError
+from ..segments import Segments
+from . import guard, sharding
+from .attention.operator import encode
+from .context import Call, Frame, NeedsWholeSegments, varying_size, watch_backward
+from .cutting import EachSegment
+from .deciding import POOLED, slow_but_exact
+from .head import NoCache, Outer, Spread
+from .policy import LastCall, bodies
+from .steps import Step
+from .trees import Path, map_leaves, tensors
+
+if TYPE_CHECKING:
+    from .entry import Entry
+
+_REPLACED = ("attention_mask", "position_ids", "cache_position", PER_EXAMPLE, *BOUNDARY_NAMES)
+_NOT_MARKS = ("input_ids", "inputs_embeds", "labels", "shift_labels")
+_MARKS_FOR_ONE_PASS = ("token_type_ids", "visual_pos_masks")  # models use these for single tokens, or in the mask
+_LEAST_SHARE = 0.03  # of the real tokens; below it, sharing costs more than it saves
+
+
+class BodyPass:
+    def __init__(self, entry: "Entry", inputs: dict[str, Any], outer: Outer, as_it_came: Step) -> None:
+        self.entry, self.inputs, self.outer, self.as_it_came = entry, inputs, outer, as_it_came
+        self.isolation, self.policy = entry.isolation, outer.fit.policy
+        self.contents: Contents = outer.contents
+        self.positions = (outer.inputs if outer.packed else inputs).get("position_ids")
+
+    def plan(self) -> Step:
+        self.outer.body_ran = True
+        if self.outer.packed:
+            tokens = tokens_of(self.inputs)
+            if tokens is None or tokens.shape[:2] != self.contents.shape:
+                raise PackingError("The model changes the number of tokens before its layers, so it cannot be packed.")
+        elif any(is_media(*item) for item in self.inputs.items()) and self._has_inner_body():
+            return replace(self.as_it_came, frame=Frame(self.isolation, self.outer))  # it merges images and text first
+        elif why := self._why_not_unpad():
+            return self._unchanged(why)
+
+        marks = self._marks()
+        per_example = self.policy.per_example or self._why_per_example(marks)
+        if per_example:
+            return self._per_example(per_example)
+        segments, did_less = self._shared(marks)
+        if segments.distinct == self.contents.size and not self.outer.packed and not self.outer.fit.sharded:
+            return self._unchanged(did_less, announce=False)  # nothing to gain
+        return self._one_pass(segments, bool(marks), did_less)
+
+    # Whether, and how far, to pack.
+
+    def _has_inner_body(self) -> bool:
+        return bodies(self.isolation.model)[-1] is not self.entry.module
+
+    def _why_not_unpad(self) -> str | None:
+        """For a padded batch. It is read again here, as the outer part may have added tokens or positions."""
+        inputs, mask = self.inputs, self.inputs.get("attention_mask")
+        if mask is None:  # RWKV's head keeps it from the body
+            mask = self.outer.inputs.get("attention_mask")
+        contents = read_contents({**inputs, "attention_mask": mask}, self.outer.host)
+        if contents is None:
+            return "the model builds its own attention mask for it"
+        self.contents = contents
+        if self.outer.fit.adapts_by_row:
+            return "its adapter is chosen row by row"
+        if inputs.get("labels") is not None and "labels" in self.entry.parameters:
+            return "the model computes its loss inside its body"
+        if inputs.get("output_attentions") or getattr(self.isolation.model.config, "output_attentions", False):
+            return "attention weights were asked for"
+        if len(contents.segments) < contents.shape[0]:
+            return "a row holds only padding"
+        if (~contents.follows[contents.slots]).sum() > len(contents.segments):
+            return "a row has padding between its tokens"
+        for name, value in inputs.items():
+            by_row = torch.is_tensor(value) and value.ndim > 1 and not self._is_per_token(value)
+            attended = name.startswith(("encoder_", "cross_attention")) and value is not None
+            if name in self.entry.parameters and name not in _REPLACED and (by_row or attended):
+                return f"it has {name}, which belongs to whole rows"
+        return None
+
+    def _is_per_token(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and value.shape[:2] == self.contents.shape
+
+    def _is_used(self, name: str) -> bool:
+        """transformers' own bodies read only the inputs that they name. Anyone else's may read any."""
+        stock = type(self.entry.module).__module__.startswith(("transformers.", "torch."))
+        return name in self.entry.parameters or not stock
+
+    def _marks(self) -> list[str]:
+        """The inputs that single out some tokens, as token types do. They may shape the mask."""
+        marks = []
+        for name, value in self.inputs.items():
+            candidate = self._is_per_token(value) and value.ndim == 2 and name not in (*_NOT_MARKS, *_REPLACED)
+            if candidate and self._is_used(name) and self._on_any_rank(bool(self.outer.host[value].any())):
+                marks.append(name)
+        return marks
+
+    def _on_any_rank(self, fact: bool) -> bool:
+        return bool(sharding.largest_on_any_rank(int(fact), self.entry.module)) if self.outer.fit.sharded else fact
+
+    def _why_per_example(self, marks: list[str]) -> str | None:
+        mask = self.outer.inputs.get("attention_mask")
+        if torch.is_tensor(mask) and mask.ndim == 4 and self._on_any_rank(self.contents.own_masks is not None):
+            return "it has a 4D attention_mask that is not plainly causal within each example"
+        unknown = [name for name in marks if name not in _MARKS_FOR_ONE_PASS]
+        return f"it has {unknown[0]}, whose effect on other tokens is unknown" if unknown else None
+
+    def _shared(self, marks: list[str]) -> tuple[Segments, str | None]:
+        """The segments with their shared prefixes, or without them and with the reason."""
+        whole = self.contents.segments
+        if not self.isolation.options.shares or len(whole) == 1:
+            return whole, None
+        if self.policy.no_sharing:
+            return whole, f"the model cannot share prefixes: {self.policy.no_sharing}"
+        if self.outer.fit.noisy_embeddings:
+            return whole, "NEFTune gives each example noise of its own, so nothing is shared"
+        given = {name: value for name, value in self._used_inputs().items() if self._is_per_token(value)}
+        if marks or any(value.is_floating_point() for value in given.values()) or "input_ids" not in given:
+            return whole, "prefixes are shared only where the token ids are all that the model is given"
+
+        columns = [self.outer.host[given["input_ids"]].ravel()]
+        if self.contents.own_positions:
+            positions = np.broadcast_to(self.outer.host[self.positions], self._position_shape())
+            columns += list(positions.reshape(-1, self.contents.size))
+        tokens = np.stack(columns, 1)[self.contents.slots]
+        shared = Segments.sharing([tokens[place] for place in whole.slices])
+        if shared.shares and shared.distinct > (1 - _LEAST_SHARE) * shared.total:
+            return whole, f"under {_LEAST_SHARE:.0%} of the tokens are in shared prefixes, too few to gain from"
+        return shared, None
+
+    # The three ways to run.
+
+    def _unchanged(self, why: str | None, announce: bool = True) -> Step:
+        contents = self.contents
+        self.isolation.last_call = LastCall(contents.size, contents.segments.total, contents.size, why)
+        if announce:
+            self.isolation.say_once(f"A batch ran as it came, with its padding, because {why}.")
+        return self.as_it_came
+
+    def _per_example(self, why: str) -> Step:
+        contents = self.contents
+        right_padded = (contents.slots[contents.segments.offsets[:-1]] % contents.shape[1] == 0).all()
+        if right_padded and not self.outer.packed and not self.outer.fit.sharded:  # as exact, and faster
+            return self._unchanged(why, announce=not self.policy.per_example)
+        if not self.policy.per_example:
+            self.isolation.say_once(f"A batch ran once per example, which is exact but slower, because {why}.")
+        spread = Spread(contents, contents.segments)
+        row = self._row(spread)
+        if contents.own_masks is not None:
+            row["attention_mask"] = EachSegment(contents.own_masks)
+        call = self._call(contents.segments, row, [self.entry.module])
+        run = partial(self.policy.whole.run, rounds=call.lockstep.get(self.entry.module))
+        arguments = (self.entry.__wrapped__, (), self.entry.accepted(row), call)
+        return Step(Frame(self.isolation, call=call), run, arguments, {}, partial(self._finish, call, spread, why))
+
+    def _one_pass(self, segments: Segments, marked: bool, did_less: str | None) -> Step:
+        spread = Spread(self.contents, segments)
+        row = self._row(spread)
+        call = self._call(segments, row, self.outer.fit.cut_modules)
+        call.marked = marked
+        call.passes_boundaries = self.policy.passes_boundaries and not segments.shares
+        added = boundary_inputs(segments) if call.passes_boundaries else {}
+        if "position_ids" not in row and self.policy.passes_positions:
+            added["position_ids"] = torch.from_numpy(segments.position_ids[segments.distinct_tokens])[None]
+        device = call.offsets.device
+        for name, value in added.items():
+            row[name] = value.to(device, non_blocking=True) if torch.is_tensor(value) else value
+        # All ones: transformers then asks for the mask of a single example, with no boundaries mixed in.
+        row["attention_mask"] = torch.ones(1, segments.distinct, dtype=torch.long, device=device)
+        finish, instead = partial(self._finish, call, spread, did_less), partial(self._instead, call)
+        frame = Frame(self.isolation, call=call)
+        return Step(frame, self.entry.__wrapped__, (), self.entry.accepted(row), finish, instead)
+
+    def _instead(self, call: Call, need: NeedsWholeSegments) -> Step:
+        """A layer took a branch that the trial rows did not reach."""
+        isolation = self.isolation
+        if isolation.in_trial:
+            raise need
+        if call.marked:
+            return self._per_example(str(need))
+        if self.outer.fit.sharded:
+            raise PackingError(
+                f"This row cannot run in one pass, because {need}, and one rank of a sharded model cannot change its "
+                "way alone. Train this model with DDP, or on padded batches."
+            )
+        if call.shares:
+            self.policy = isolation.policy = replace(self.policy, no_sharing=str(need))
+            isolation.say_once(f"{type(isolation.model).__name__} will share no prefixes, because {need}.")
+            return self.plan()
+        self.policy = isolation.policy = replace(self.policy, per_example=str(need), no_sharing=str(need))
+        isolation.say_once(slow_but_exact(isolation.model, str(need)))
+        return self._per_example(str(need))
+
+    # To the row, and back.
+
+    def _used_inputs(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self.inputs.items()
+            if name not in _REPLACED and (self._is_used(name) or not self._is_per_token(value))
+        }
+
+    def _position_shape(self) -> tuple[int, ...]:
+        assert self.positions is not None
+        return (*self.positions.shape[:-2], *self.contents.shape)
+
+    def _row(self, spread: Spread) -> dict[str, Any]:
+        row = {
+            name: spread.collect(value) if self._is_per_token(value) else value
+            for name, value in self._used_inputs().items()
+        }
+        row.pop("logits_to_keep", None)  # only a body that holds its own head takes it, and then gives all logits
+        # Positions from 0 in a packed row only mark its boundaries. In a padded batch, the caller chose them.
+        chosen = self.contents.own_positions or not (self.outer.packed or self.policy.passes_positions)
+        if chosen and self.positions is not None:
+            positions = self.positions.expand(self._position_shape())
+            row["position_ids"] = spread.collect(positions, positions.ndim - 2)
+        return row | {"use_cache": False}
+
+    def _call(self, segments: Segments, row: dict[str, Any], cut_modules: list[Any]) -> Call:
+        fit, tokens = self.outer.fit, tokens_of(row)
+        assert tokens is not None
+        kernel = self.isolation.options.kernel
+        call = Call(
+            segments,
+            encode(segments),
+            torch.from_numpy(segments.offsets).to(tokens.device, non_blocking=True),
+            (varying_size(segments.distinct), varying_size(segments.longest)),
+            segments.shares,
+            fit.configs,
+            "sdpa" if kernel == "auto" and self.policy.no_fused_kernel else kernel,
+            {} if self.isolation.in_trial else self.policy.sights,
+            tuple(name for name in row if name not in self.entry.parameters),
+        )
+        in_step = [module for module in cut_modules if fit.sharded and sharding.holds_shards(module)]
+        if in_step:
+            call.lockstep = dict.fromkeys(in_step, sharding.largest_on_any_rank(len(segments), self.entry.module))
+        return call
+
+    def _finish(self, call: Call, spread: Spread, did_less: str | None, output: Any) -> Any:
+        def to_batch(path: Path, leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor) or path[:1] == (POOLED,):
+                return leaf
+            for axis in (0, 1):  # Gemma 3n stacks several hidden states in front
+                if leaf.shape[axis : axis + 2] == (1, call.tokens):
+                    return spread.spread(leaf.squeeze(axis), axis).unflatten(axis, spread.shape)
+            if leaf.ndim == 2 and len(leaf) == call.tokens:  # router logits
+                return spread.spread(leaf)
+            if call.shares and leaf.is_floating_point() and leaf.ndim == 0:
+                raise NeedsWholeSegments("its body sums over tokens, which would count a shared one only once")
+            return leaf
+
+        for tensor in tensors(output).values():
+            if tensor.requires_grad:
+                watch_backward(tensor, call)
+        if not (spread.is_identity and spread.shape[0] == 1):
+            output = map_leaves(to_batch, output)
+        self.outer.expect_head(spread, next(iter(tensors(output).values()), None))
+        if self._caller_may_expect_a_cache() and hasattr(output, "past_key_values"):
+            output.past_key_values = NoCache()
+        self._record(call, did_less)
+        guard.note_packed_pass()
+        return output
+
+    def _caller_may_expect_a_cache(self) -> bool:
+        by_default = getattr(self.isolation.model.config.get_text_config(), "use_cache", False)
+        left_open = not self.outer.packed and self.outer.inputs.get("use_cache") is None
+        return by_default and left_open and not self.entry.module.training
+
+    def _record(self, call: Call, did_less: str | None) -> None:
+        isolation, segments = self.isolation, call.segments
+        if isolation.in_trial:
+            for kind, sight in call.sights_measured:
+                if self.policy.sights.setdefault(kind, sight) != sight:
+                    self.policy.sights[kind] = None
+        kernels = dict(call.kernels_used)
+        if self.policy.no_fused_kernel and isolation.options.kernel == "auto" and kernels:
+            kernels = {"sdpa": self.policy.no_fused_kernel}
+        if "sdpa" in kernels and call.offsets.is_cuda and isolation.options.kernel == "auto":
+            isolation.say_once(f"Attention runs once per segment, which is slower on a GPU: {kernels['sdpa']}.")
+        if not kernels and isolation.last_call:  # compiled code chooses only while it is traced
+            kernels = isolation.last_call.kernels
+        isolation.last_call = LastCall(self.contents.size, segments.total, segments.distinct, did_less, kernels)

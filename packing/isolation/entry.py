@@ -1,0 +1,190 @@
+"""Where a call enters an isolated model: the outermost `Entry` to be called reads the batch, and picks a path."""
+
+import inspect
+from collections.abc import Mapping
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batch import BOUNDARY_NAMES, PER_EXAMPLE
+from ..batch.columns import is_media
+from ..batch.contents import Contents, HostCopies, read_contents, stated_offsets, tokens_of
+from ..batch.dense_masks import MaskCrossesBoundaries
+from ..errors import PackingError
+from ..training.evaluation import without_repeated_rows
+from . import sharding
+from .body import BodyPass
+from .context import Frame, NeedsWholeSegments, current_frame, switch
+from .deciding import ADAPTS_BY_ROW
+from .head import NoCache, Outer, finish_outer, labels_as_alone
+from .patches import Patch
+from .policy import Isolation, LastCall
+from .steps import Step
+from .upkeep import follow_checkpoints, refit
+
+_CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
+
+
+class Entry(Patch):
+    """On the model, and on each transformers model in it that holds the token embeddings."""
+
+    is_body = False  # models pickled in format version 1 set it only where it is true
+
+    def __init__(self, module: nn.Module, isolation: Isolation, is_body: bool, outermost: bool = False) -> None:
+        super().__init__(module, outermost=outermost)
+        self.isolation, self.is_body = isolation, is_body
+
+    @cached_property
+    def parameters(self) -> dict[str, Any]:
+        return {name: parameter.kind for name, parameter in inspect.signature(self.__wrapped__).parameters.items()}
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """With `seq_lengths` added, so that Trainer's `remove_unused_columns` keeps that column."""
+        signature = inspect.signature(self.__wrapped__)
+        extra = inspect.Parameter("seq_lengths", inspect.Parameter.KEYWORD_ONLY, default=None)
+        parameters = {**signature.parameters, extra.name: extra}.values()
+        return signature.replace(parameters=sorted(parameters, key=lambda parameter: parameter.kind))
+
+    @torch.compiler.disable(recursive=False)  # this frame stays Python, and the model that it calls is compiled
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        step = self._plan(args, kwargs)
+        while True:
+            previous = switch(step.frame)
+            try:
+                output = step.forward(*step.args, **step.kwargs)
+                return _uncompiled(step.finish, output)
+            except NeedsWholeSegments as need:
+                step = _uncompiled(step.instead, need)
+            finally:
+                switch(previous)
+
+    def accepted(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """Without those of our own inputs that the module has no parameter for."""
+        ours = ["position_ids", PER_EXAMPLE]
+        if inspect.Parameter.VAR_KEYWORD not in self.parameters.values():
+            ours += ["use_cache", *BOUNDARY_NAMES]
+        return {name: value for name, value in inputs.items() if name in self.parameters or name not in ours}
+
+    @torch.compiler.disable
+    def _plan(self, args: tuple, kwargs: dict[str, Any]) -> Step:
+        isolation, frame = self.isolation, current_frame()
+        inputs = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        if isolation.removed:
+            return Step(frame, self.__wrapped__, args, kwargs)
+        as_it_came = Step(Frame(isolation), self.__wrapped__, args, kwargs)
+        if frame is None or frame.owner is not isolation:
+            return self._plan_outermost(inputs, as_it_came)
+        if frame.outer is None or not self.is_body:
+            return Step(frame, self.__wrapped__, args, kwargs)
+        return BodyPass(self, inputs, frame.outer, as_it_came).plan()
+
+    def _plan_outermost(self, inputs: dict[str, Any], as_it_came: Step) -> Step:
+        isolation, host = self.isolation, HostCopies()
+        if torch.is_grad_enabled() and not isolation.in_trial:
+            follow_checkpoints(self.module.modules())
+        caches = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
+        if not all(map(_is_empty, caches)):
+            _refuse_to_continue(inputs, caches, host)
+            return as_it_came
+        try:
+            contents = read_contents(inputs, host)
+        except MaskCrossesBoundaries:
+            # With no stated offsets it may be a mask for a tree of drafts. Attention obeys that, but nothing else does.
+            fit = refit(isolation, self.module, self)
+            if stated_offsets(inputs, host) is not None or fit.cut_modules or fit.policy.per_example:
+                raise
+            contents = None
+        packed = contents is not None and (contents.packed or self._other_ranks_may_pack(inputs, caches))
+        unpads = isolation.options.unpads and not caches and inputs.get("use_cache") is not True
+        if not packed and not (unpads and contents is not None):
+            self._record_unchanged(contents, unpads)
+            return as_it_came
+        assert contents is not None
+
+        outer = Outer(refit(isolation, self.module, self), host, contents, packed, inputs)
+        if packed:
+            self._refuse_what_cannot_be_packed(outer, caches)
+        if self.is_body:
+            return BodyPass(self, inputs, outer, as_it_came).plan()
+        if packed:
+            self._name_unused_columns(inputs)
+            kept = {name: value for name, value in inputs.items() if name not in BOUNDARY_NAMES}
+            inputs = self.accepted(without_repeated_rows(kept, self.module) | {"use_cache": False})
+        elif self.isolation.model.can_generate():
+            inputs = labels_as_alone(inputs, contents)
+        return Step(Frame(isolation, outer), self.__wrapped__, (), inputs, partial(finish_outer, outer, inputs))
+
+    def _other_ranks_may_pack(self, inputs: Mapping[str, Any], caches: list[Any]) -> bool:
+        """Where only positions mark boundaries, one rank's row may hold a single example. It must still keep step."""
+        by_positions = inputs.get("position_ids") is not None and inputs.get("attention_mask") is None
+        if not by_positions or caches or inputs.get("use_cache") or self.isolation.in_trial:
+            return False
+        return sharding.is_sharded(self.module.modules())
+
+    def _record_unchanged(self, contents: Contents | None, unpads: bool) -> None:
+        if contents is not None and self.isolation.options.unpads:
+            why = "a call that fills a cache is left as it is"
+            self.isolation.last_call = LastCall(contents.size, contents.segments.total, contents.size, why)
+        elif unpads:
+            self.isolation.last_call = None
+            self.isolation.say_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
+
+    def _refuse_what_cannot_be_packed(self, outer: Outer, caches: list[Any]) -> None:
+        if caches:
+            raise PackingError("A packed row cannot fill a cache. Drop the cache, or generate from a padded batch.")
+        if outer.fit.adapts_by_row:
+            raise PackingError(ADAPTS_BY_ROW)
+        if outer.fit.policy.no_packed_rows:
+            raise PackingError(no_packed_rows(self.isolation.model, outer.fit.policy.no_packed_rows))
+        for name, value in outer.inputs.items():
+            if is_media(name, value):
+                raise PackingError(
+                    f"This packed batch has {name}, and only text can be packed into rows. Send examples with "
+                    "images, video or audio as padded batches; packing.autopack(model) removes their padding."
+                )
+
+    def _name_unused_columns(self, inputs: Mapping[str, Any]) -> None:
+        """Weights and advantages are floats, and ids are not. A stock model's own loss uses none of them."""
+        if inputs.get("labels") is None or not type(self.module).__module__.startswith("transformers."):
+            return
+        floats = [name for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()]
+        floats += [name for name, values in inputs.get(PER_EXAMPLE, {}).items() if isinstance(values[0], float)]
+        for name in floats:
+            if name not in self.parameters and name != "num_items_in_batch":
+                self.isolation.say_once(
+                    f"The batch has the column {name!r}, which the model's own loss does not use. To use it, compute "
+                    "the loss with packing.example_losses or packing.unpack. Otherwise remove the column."
+                )
+
+
+def no_packed_rows(model: Any, reason: str) -> str:
+    return (
+        f"{type(model).__name__} cannot be packed exactly into rows of several examples, because {reason}. "
+        "Give it padded batches, and call packing.autopack(model) to skip their padding."
+    )
+
+
+@torch.compiler.disable
+def _uncompiled(function: Any, argument: Any) -> Any:
+    return function(argument)
+
+
+def _is_empty(cache: Any) -> bool:
+    try:
+        return bool(cache.get_seq_length() == 0)
+    except (AttributeError, TypeError, ValueError):  # recurrent and paged caches have no single length
+        return False
+
+
+def _refuse_to_continue(inputs: Mapping[str, Any], caches: list[Any], host: HostCopies) -> None:
+    if any(isinstance(cache, NoCache) for cache in caches):
+        raise PackingError("This cache is from a call that autopack packed, and is empty. Pass use_cache=True there.")
+    # Continuous batching states boundaries too, but has its own kind of cache and handles them itself.
+    if tokens_of(inputs) is None or any("Paged" in type(cache).__name__ for cache in caches):
+        return
+    offsets = stated_offsets(inputs, host)
+    if offsets is not None and len(offsets) > 2:
+        raise PackingError("A packed row cannot follow a cache or a tuned prefix. Use padded batches, or LoRA.")

@@ -1,0 +1,80 @@
+"""`explain`."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from ..errors import PackingError, count
+from . import sharding
+from .deciding import decide
+from .policy import ISOLATION, LastCall, bodies, cut_of, transformers_model
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """How an isolated model handles a packed row, and what its last call cost. `str()` gives it in words."""
+
+    one_pass: bool  # False if all the layers run once per example
+    kernels: dict[str, str]  # each attention kernel of the latest packed call, and why it was chosen
+    per_segment: dict[str, str]  # each module that runs once per segment, and why
+    shares_prefixes: bool = False
+    # Of the last call that was packed, or that `autopack` looked at. All are 0 before the first.
+    slots: int = 0  # real tokens and padding
+    real_tokens: int = 0
+    computed_tokens: int = 0
+    notes: tuple[str, ...] = ()  # why it does less than it might
+
+    def __str__(self) -> str:
+        lines = ["One pass over the packed row." if self.one_pass else "One pass for each example."]
+        if self.shares_prefixes:
+            lines.append("A prefix that examples share is computed once.")
+        lines += [f"Attention kernel: {name} ({why})." for name, why in self.kernels.items()]
+        groups: dict[str, list[str]] = {}
+        for name, why in self.per_segment.items():
+            groups.setdefault(why, []).append(name)
+        for why, names in groups.items():
+            more = f" and {count(len(names) - 1, 'other')}" if len(names) > 1 else ""
+            lines.append(f"Once per segment: {names[0]}{more}, because {why}.")
+        if self.slots:
+            lines.append(
+                f"Last call: {count(self.slots, 'slot')}, {count(self.real_tokens, 'real token')}, "
+                f"{self.computed_tokens:,} computed."
+            )
+        return "\n".join([*lines, *self.notes])
+
+
+def explain(model: nn.Module) -> Explanation:
+    """Say how an isolated model runs: its kernels, the modules that run per segment, and its last call's tokens."""
+    inner = transformers_model(model)
+    isolation = vars(inner).get(ISOLATION)
+    if isolation is None:
+        raise PackingError("This model is not isolated. Call packing.isolate(model) first.")
+    if isolation.policy is None:
+        if sharding.is_sharded(model.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
+            return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
+        decide(isolation, inner, inner)
+    policy, last = isolation.policy, isolation.last_call or LastCall(0, 0, 0)
+
+    names = {module: name for name, module in model.named_modules()}
+    per_segment = {}
+    for module, name in names.items():
+        cut = cut_of(module)
+        if cut is not None and not (cut.takes_boundaries and policy.passes_boundaries):
+            per_segment[name] = cut.reason
+    if policy.per_example:
+        per_segment = {names[bodies(inner)[0]] or "the model": policy.per_example}
+
+    notes = []
+    if isolation.options.shares and policy.no_sharing:
+        notes.append(f"No prefix is shared, because {policy.no_sharing}.")
+    elif last.did_less and last.did_less != policy.per_example:
+        notes.append(f"The last call did less than it might: {last.did_less}.")
+    if policy.too_noisy:
+        notes.append(
+            "No path between examples was found, but this precision is too coarse to confirm that the outputs are "
+            "those of the examples alone. To confirm it, isolate the model in fp32."
+        )
+    shares = isolation.options.shares and not policy.no_sharing
+    kernels = {} if policy.per_example else dict(last.kernels)
+    tokens = (last.slots, last.real_tokens, last.computed_tokens)
+    return Explanation(not policy.per_example, kernels, per_segment, shares, *tokens, tuple(notes))

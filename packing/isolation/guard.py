@@ -1,0 +1,52 @@
+"""Hooks that notice a packed batch which went round `isolate`, because another library replaced `forward`.
+
+Hooks outlive such a replacement. They cannot mend the call, but they keep it from leaking in silence.
+"""
+
+import threading
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..batch.contents import read_contents
+from ..errors import PackingError
+from ..models import internals
+from .context import current_frame
+from .patches import Patch
+
+_thread = threading.local()
+BYPASSED = (
+    "Something has replaced a forward method of this model since it was isolated, so the examples of this row could "
+    "read each other. Call packing.isolate(model) again, after every other library has patched the model."
+)
+
+
+def note_packed_pass() -> None:
+    _thread.packed_pass = True
+
+
+def add(module: nn.Module) -> None:
+    remove(module)
+    module.register_forward_pre_hook(_before)
+    module.register_forward_hook(_after, with_kwargs=True)
+
+
+def remove(module: nn.Module) -> None:
+    internals.remove_hooks(module, [_before, _after])
+
+
+def _may_be_bypassed(module: nn.Module) -> bool:
+    return not torch.compiler.is_compiling() and current_frame() is None and Patch.on(module) is None
+
+
+def _before(module: nn.Module, args: tuple) -> None:
+    if _may_be_bypassed(module):
+        _thread.packed_pass = False
+
+
+def _after(module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+    if _may_be_bypassed(module) and not getattr(_thread, "packed_pass", False):
+        contents = read_contents({"input_ids": args[0] if args else None, **kwargs})
+        if contents is not None and contents.packed:
+            raise PackingError(BYPASSED)

@@ -1,0 +1,169 @@
+"""Comparing a whole model, set up in one way, with its examples alone."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from itertools import count
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..batch import collate, to_device
+from ..errors import PackingError, brief
+from ..models.properties import context_length, has_experts, input_device, ordinary_tokens
+from ..models.state import preserved, set_training, without_dropout
+from ..reference import Answer, Reference, judge
+from ..segments import Segments
+from .context import NeedsWholeSegments
+from .trees import tensors
+from .watch import RowWatch
+
+_POISONED = (0, 1, 4)  # segments that carry NaN; the clean ones have such neighbours on both sides
+_LONG = 70  # tokens: enough for a model to take the branches that it keeps for more than a few
+_CROWD = 128  # copies of one example, whose tokens all want the same experts
+
+
+class CannotRun(PackingError):
+    """The model does not work even unpacked, at least on this device."""
+
+
+class OneOutputPerRow(PackingError):
+    """The model has no output for each token to compare."""
+
+
+class Verifier:
+    """Runs trial rows through `forward`, which is the model or a part of it. Its checks say what is wrong, or None."""
+
+    def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
+        self.model, self._forward = model, forward
+        self.experts = has_experts(model)
+        self.too_noisy = False
+        self.uses_longest = False
+        self._reference = Reference(model, lambda input_ids: self._scores(input_ids=input_ids, use_cache=False))
+
+        # A prime length that is no dimension of any weight tells the token axis from all the others.
+        taken = {size for parameter in model.parameters() for size in parameter.shape}
+        total = next(n for n in count(23) if n not in taken and all(n % divisor for divisor in range(2, n)))
+        self.segments = Segments([2, 1, total - 8, 2, 1, 2])
+        self.poisoned = torch.from_numpy(np.isin(self.segments.segment_ids, _POISONED))
+        pool = np.random.default_rng(0).permutation(ordinary_tokens(model))
+        self._poison_ids, self._clean_ids = np.array_split(pool, 2)
+        ids = np.where(self.poisoned, np.resize(self._poison_ids, total), np.resize(self._clean_ids, total))
+        self.examples = [ids[place] for place in self.segments.slices]
+        try:
+            for example in self.examples:
+                self._reference.alone(example)
+        except OneOutputPerRow:
+            raise
+        except Exception as error:
+            raise CannotRun(
+                f"The model fails on a plain {input_device(model)} input ({brief(error)}). Move it to where it can run."
+            ) from error
+
+    def run_row(self, examples: Sequence[np.ndarray] | None = None, rows: int = 1) -> Tensor:
+        batch = to_device(collate({"input_ids": ids} for ids in examples or self.examples), input_device(self.model))
+        with preserved(self.model):
+            return self._scores(**{name: batch[name].view(rows, -1) for name in ("input_ids", "position_ids")})
+
+    def _scores(self, **inputs: Any) -> Tensor:
+        """Logits, or the last hidden states of a model without a head, with one row for each token."""
+        output = self._forward(**inputs)
+        if isinstance(output, Mapping) and "logits" in output:
+            scores = output["logits"]
+        else:
+            scores = next(tensor for tensor in tensors(output).values() if tensor.ndim > 0)  # an aux_loss may lead
+        if scores.ndim < 3:
+            raise OneOutputPerRow("it gives one output for each row, as a classifier or a reward model does")
+        return scores.flatten(0, 1)
+
+    def counts_from_zero(self) -> bool:
+        """Whether positions 0, 1, 2, ... are what the model gives an example by itself. RoBERTa's start at 2.
+
+        The runs have the same shapes, so they must agree to the last bit, however coarse the precision.
+        """
+        input_ids = torch.from_numpy(self.examples[2])[None].to(input_device(self.model))
+        positions = torch.arange(input_ids.shape[1], device=input_ids.device)[None]
+        own_scores, own_lookups = self._run_recording_lookups(input_ids=input_ids)
+        try:
+            scores, lookups = self._run_recording_lookups(input_ids=input_ids, position_ids=positions)
+        except (TypeError, ValueError):  # it takes none, and will be given none
+            return True
+        repeatable = torch.equal(own_scores, self._reference.alone(self.examples[2]))
+        return lookups == own_lookups and (torch.equal(scores, own_scores) or not repeatable)
+
+    def _run_recording_lookups(self, **inputs: Any) -> tuple[Tensor, list[list[int]]]:
+        """Also gives the indices that went into each embedding table, whose weights may be too small to show."""
+        lookups: list[list[int]] = []
+
+        def record(_: nn.Module, args: tuple) -> None:
+            lookups.extend(indices.flatten().tolist() for indices in args[:1] if torch.is_tensor(indices))
+
+        with ExitStack() as stack:
+            stack.enter_context(preserved(self.model))
+            for module in self.model.modules():
+                if type(module) is nn.Embedding:
+                    stack.enter_context(module.register_forward_pre_hook(record))
+            return self._scores(**inputs, use_cache=False), lookups
+
+    def check_isolation(self) -> str | None:
+        return self.check_rows() or self._check_paths_between_examples()
+
+    def check_rows(self) -> str | None:
+        short = [self.examples[index] for index in (0, 1, 4, 3)]
+        long = np.resize(self._clean_ids, min(_LONG, (context_length(self.model.config) or _LONG + 4) - 4))
+        problem = self.check_row() or self.check_row(short, rows=2) or self.check_row([self.examples[0], long])
+        if problem is None and self.experts and self.check_row([self.examples[0]] * _CROWD):
+            problem = "its experts have a capacity, for which the examples of a row compete"
+        return problem
+
+    def check_sharing(self) -> str | None:
+        """A fork late and one early, a fork from a fork, a prefix, a repeat, and an example that shares nothing."""
+        long, other = self.examples[2], self._poison_ids
+        late = np.append(long[:11], other[:5])
+        return self.check_row([long, late, long[:5], np.append(late[:13], other[5]), self.examples[3], long])
+
+    def check_row(self, examples: Sequence[np.ndarray] | None = None, rows: int = 1) -> str | None:
+        try:
+            found = self.run_row(examples, rows)
+        except Exception as error:  # the model's own code, on inputs that it was not written for
+            return _failure(error)
+        comparison = self._reference.compare(found, examples or self.examples)
+        # Judged as one: an example of a token or two shows too little of the noise.
+        answer = judge(comparison.errors, comparison.noise, experts=self.experts).answer
+        self.too_noisy |= answer is Answer.CANNOT_TELL
+        return "its outputs differ from those of the examples alone" if answer is Answer.DIFFERENT else None
+
+    def _check_paths_between_examples(self) -> str | None:
+        watch = RowWatch(self.segments)
+        try:
+            with self._poisoned_embeddings(), watch:
+                outputs = [self.run_row()]
+        except Exception as error:
+            return _failure(error)
+        with preserved(self.model), without_dropout(self.model), self._poisoned_embeddings():
+            set_training(self.model, True)
+            try:
+                outputs.append(self.run_row())
+            except Exception:  # in training it needs inputs that we cannot make up, such as token types
+                outputs.append(outputs[0])
+        self.uses_longest |= watch.uses_longest
+        in_evaluation, in_training = (bool(output[~self.poisoned].isnan().any()) for output in outputs)
+        if in_evaluation or in_training:
+            return "it carries information between tokens outside its layers" + (
+                "" if in_evaluation else ", in training"
+            )
+        return watch.reason
+
+    @contextmanager
+    def _poisoned_embeddings(self) -> Iterator[None]:
+        def poison(_: nn.Module, args: tuple, output: Tensor) -> Tensor:
+            hit = torch.isin(args[0], torch.from_numpy(self._poison_ids).to(args[0].device))
+            return output.masked_fill(hit.to(output.device)[..., None], torch.nan)
+
+        with self.model.get_input_embeddings().register_forward_hook(poison):
+            yield
+
+
+def _failure(error: Exception) -> str:
+    return str(error) if isinstance(error, NeedsWholeSegments) else f"it fails on a packed row ({brief(error)})"

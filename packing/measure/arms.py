@@ -1,0 +1,98 @@
+"""The ways of batching that a race compares, and the batches that each makes of the same examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from ..batch import Batch, Feature, collate, pad
+from ..recipes import RECIPES
+from ..segments import IGNORE
+
+Row = list[Feature]
+Step = list[Row]
+
+
+@dataclass(frozen=True)
+class Arm:
+    title: str
+    batching: str  # "capacity", "longest", "grouped", "limit", or the name of a recipe
+    kernel: str | None = None  # for isolate and autopack, or "flash" for transformers' own flash attention
+    autopacks: bool = False
+
+
+ARMS = {
+    "padded_to_capacity": Arm("Padded to capacity", "capacity"),
+    "padded_to_longest": Arm("Padded to the longest", "longest"),
+    "length_grouped": Arm("Length-grouped", "grouped"),
+    "naive": Arm("Packed, naive", "naive"),
+    "dense_mask": Arm("Packed, dense mask", "positions_no_cache"),  # transformers' own packed path
+    "isolate": Arm("Packed, isolate", "isolate", "auto"),
+    "autopack": Arm("Padded, autopack", "longest", "auto", autopacks=True),
+    "limit": Arm("Limit: equal lengths", "limit"),
+    "isolate_flash_attention_3": Arm("isolate, FlashAttention 3", "isolate", "flash_attention_3"),
+    "isolate_flash_attention_2": Arm("isolate, FlashAttention 2", "isolate", "flash_attention_2"),
+    "isolate_torch_varlen": Arm("isolate, PyTorch varlen", "isolate", "torch_varlen"),
+    "isolate_sdpa": Arm("isolate, per-segment SDPA", "isolate", "sdpa"),
+    "transformers_flash": Arm("transformers, flash attention", "flattening_collator", "flash"),
+}
+MAIN_ARMS = tuple(ARMS)[:6]
+BASELINE = "padded_to_longest"
+
+
+def batches_of(arm: Arm, features: Sequence[Feature], steps: list[Step], capacity: int) -> list[Batch]:
+    """A padded batch has as many examples as a packed step has on average, or as it has rows if padded to capacity."""
+    if arm.batching in RECIPES:
+        return [_packed(arm.batching, step) for step in steps]
+    if arm.batching == "limit":
+        return [_of_equal_lengths(_examples(step)) for step in steps]
+    if arm.batching == "capacity":  # every such batch costs the same, so a few stand for all
+        groups = _groups(features, len(steps[0]))[: max(len(steps), 2)]
+        return [pad(group, capacity) for group in groups]
+    size = -(-len(features) // len(steps))
+    if arm.batching == "grouped":
+        features = sorted(features, key=lambda feature: len(feature["input_ids"]))
+        size = min(size, -(-len(features) // 2))  # one batch alone would have nothing to group
+    return [pad(group) for group in _groups(features, size)]
+
+
+def _groups(features: Sequence[Feature], size: int) -> list[Sequence[Feature]]:
+    return [features[start : start + size] for start in range(0, len(features), size)]
+
+
+def _examples(step: Step) -> list[Feature]:
+    return [feature for row in step for feature in row]
+
+
+def _packed(recipe: str, step: Step) -> Batch:
+    """A recipe with offsets takes a step's rows joined into one. The others take them as rows, padded at the end."""
+    if "boundaries" in RECIPES[recipe].inputs:
+        return collate(_examples(step))
+    rows = [RECIPES[recipe].collate(row) for row in step]
+    batch = dict(rows[0])
+    for name in filter(lambda name: torch.is_tensor(batch[name]), batch):
+        filler = IGNORE if name == "labels" else 0
+        batch[name] = pad_sequence([row[name][0] for row in rows], batch_first=True, padding_value=filler)
+    return batch
+
+
+def _of_equal_lengths(features: list[Feature]) -> Batch:
+    """The same tokens, dealt into as many examples of one length."""
+    tokens = collate(features)["input_ids"][0]
+    even = tokens[: len(tokens) // len(features) * len(features)].view(len(features), -1)
+    return {"input_ids": even, "labels": even, "use_cache": False}
+
+
+def with_other_lengths(step: Step, shift: int) -> Step:
+    """The same rows, in which every other example hands its last `shift` tokens to the next one."""
+    rows: Step = []
+    for row in step:
+        examples = [np.asarray(feature["input_ids"]) for feature in row]
+        for index in range(0, len(examples) - 1, 2):
+            if len(examples[index]) > shift + 1:
+                examples[index + 1] = np.append(examples[index + 1], examples[index][-shift:])
+                examples[index] = examples[index][:-shift]
+        rows.append([{"input_ids": ids} for ids in examples])
+    return rows

@@ -1,0 +1,55 @@
+"""The GPU's attention kernels on a CPU. Each enforces and follows its documented contract, flaws included."""
+
+from itertools import pairwise
+
+import torch
+
+from packing.isolation.attention import choosing
+
+
+def varlen(q, k, v, q_offsets, k_offsets, most_q, most_k, scale, causal, window, softcap=0.0, tile=1):
+    """Masks are aligned at the bottom right. Values are loaded in whole tiles, and those past the end get weight 0."""
+    assert q.ndim == 3 and q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
+    for offsets, most, tensor in ((q_offsets, most_q, q), (k_offsets, most_k, k)):
+        assert offsets.dtype == torch.int32 and offsets.is_contiguous() and tensor.stride(-1) == 1
+        assert offsets[0] == 0 and offsets[-1] == len(tensor) and type(most) is int and most == offsets.diff().max()
+    k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], 1) for tensor in (k, v))
+    left, right = (len(k) if side < 0 else side for side in window)
+    parts = []
+    with torch.autocast("cpu", enabled=False):
+        for (a, b), (c, d) in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
+            scores = torch.einsum("qhd,khd->hqk", q[a:b].float(), k[c:d].float()) * scale
+            scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+            diagonal = (d - c) - (b - a)
+            seen = torch.ones(b - a, d - c).tril(diagonal + (0 if causal else right)).triu(diagonal - left).bool()
+            weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+            past_the_end = v[d : d + -(d - c) % tile].detach().float().sum(0)
+            parts.append(torch.einsum("hqk,khd->qhd", weights, v[c:d].float()) + 0 * past_the_end)
+    return torch.cat(parts).to(q.dtype)
+
+
+def flash_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, tile=1, **options):
+    assert not (dropout_p and options["softcap"])
+    chosen = [options.pop(name) for name in ("softmax_scale", "causal", "window_size", "softcap")]
+    assert not options
+    return varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *chosen, tile)
+
+
+def flash_3(q, k, v, **options):
+    assert "dropout_p" not in options
+    return flash_2(q, k, v, tile=16, **options), "the log-sum-exp"
+
+
+def torch_2_11(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
+    assert key.shape[1:] == query.shape[1:]
+    return varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, False, window_size)
+
+
+STAND_INS = {"flash_attention_3": flash_3, "flash_attention_2": flash_2, "torch_varlen": torch_2_11}
+
+
+def pretend_gpu(monkeypatch, capability, *installed):
+    monkeypatch.setattr(choosing, "gpu_capability", lambda _: capability)
+    monkeypatch.setattr(choosing, "load", {name: STAND_INS[name] for name in installed}.get)
+    monkeypatch.setattr(choosing, "LOADED", {})
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
