@@ -33,7 +33,7 @@ def main() -> None:
         per_device_train_batch_size=1,  # rows, not examples
         num_train_epochs=args.epochs,
         learning_rate=2e-5,
-        bf16=gpu and torch.cuda.is_bf16_supported(),
+        bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False),
         use_cpu=not gpu,
         logging_steps=1,
         save_strategy="no",

@@ -19,7 +19,7 @@ from . import sharding
 from .context import switch
 from .cutting import EACH_EXAMPLE, Cut
 from .patches import set_cut
-from .policy import Isolation, Options, Policy, bodies
+from .policy import Isolation, Options, Policy, bodies, cut_of
 from .trials import Trials
 from .verifying import CannotRun, OneOutputPerRow, Verifier
 
@@ -172,6 +172,9 @@ class _Search:
         if self.wants_sharing and not rewinds:
             with self._options(Options("sdpa", shares=True)):
                 no_sharing = self.verifier.check_sharing()
+            # Attention is known to be causal from its mask. Only the comparison shows that a cut module is.
+            if self.verifier.too_noisy and any(map(cut_of, self.model.modules())):
+                no_sharing = no_sharing or "its outputs are too noisy to show that sharing is exact"
         with self._options(Options("auto")):
             problem = self.verifier.check_row() if policy.device == "cuda" else None
         no_fused_kernel = problem and f"with a fused kernel {problem}"

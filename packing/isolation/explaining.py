@@ -71,8 +71,8 @@ def explain(model: nn.Module) -> Explanation:
         notes.append(f"The last call did less than it might: {last.did_less}.")
     if policy.too_noisy:
         notes.append(
-            "No path between examples was found, but this precision is too coarse to confirm that the outputs are "
-            "those of the examples alone. To confirm it, isolate the model in fp32."
+            "No path between examples was found, but rounding moves this model's outputs too far to confirm that "
+            "they are those of the examples alone. A finer precision may confirm it."
         )
     shares = isolation.options.shares and not policy.no_sharing
     kernels = {} if policy.per_example else dict(last.kernels)
