@@ -1,5 +1,6 @@
 """The command line's flags. Choices that live beside torch code are checked there, with the same clear errors."""
 
+import json
 from argparse import ArgumentParser, ArgumentTypeError
 from typing import Any
 
@@ -25,6 +26,7 @@ def parser() -> ArgumentParser:
     stats.add_argument("--capacity", type=_positive, nargs="+", help="default: four powers of two that fit")
     stats.add_argument("--batch-size", type=_positive, default=8, help="examples or rows a step (default: 8)")
     stats.add_argument("--json", action="store_true")
+    stats.add_argument("--workers", type=_positive, help="processes that tokenise (default: one for each core)")
     _data_options(stats, DEFAULT_TOKENIZER)
 
     pack = command("pack", "Tokenise and pack a dataset into a folder for datasets.load_from_disk.")
@@ -33,7 +35,11 @@ def parser() -> ArgumentParser:
     pack.add_argument("--capacity", type=_positive, default=2048, help="tokens in a row (default: 2048)")
     pack.add_argument("--strategy", default="optimal", help="optimal (default), bfd or sequential")
     pack.add_argument("--overflow", default="error", help="over capacity: error (default), truncate, split or drop")
-    pack.add_argument("--seed", type=int, default=0, help="of the rows' order")
+    pack.add_argument("--seed", type=int, default=0, help="chooses which examples share a row, and the rows' order")
+    pack.add_argument("--share-prefixes", action="store_true", help="count the capacity in distinct tokens")
+    pack.add_argument("--max-row-tokens", type=_positive, help="repeated tokens included (default: 8 x capacity)")
+    pack.add_argument("--keep", action="append", metavar="COLUMN", help="carry a column, such as an id, to the rows")
+    pack.add_argument("--workers", type=_positive, help="processes that tokenise (default: one for each core)")
     _data_options(pack, DEFAULT_TOKENIZER)
 
     check = command(
@@ -93,11 +99,29 @@ def _model_options(command: ArgumentParser) -> None:
 def _data_options(command: ArgumentParser, tokenizer: str | None) -> None:
     group = command.add_argument_group("reading and tokenising")
     group.add_argument("--tokenizer", default=tokenizer, help=f"default: {tokenizer or 'that of the checkpoint'}")
-    group.add_argument("--columns", action="append", default=[], metavar="FIELD=COLUMN", help="prompt=q,completion=a")
+    group.add_argument("--columns", action="append", default=[], metavar="FIELD=COLUMN", help="question=q,answer=a")
+    # `check` has a --format already, for its report.
+    names = ["--data-format"] if tokenizer is None else ["--data-format", "--format"]
+    group.add_argument(*names, help="jsonl, json, csv, tsv, parquet or text; default: guess from the content")
     group.add_argument("--split", help="of a saved or Hub dataset")
     group.add_argument("--encoding", help="if not UTF-8, UTF-16 or Windows-1252")
     group.add_argument("--paragraphs", action="store_true", help="in plain text, blank lines separate examples")
     group.add_argument("--chat", action="store_true", help="put prompts and completions through the chat template")
+    group.add_argument("--chat-template", metavar="FILE", help="a Jinja template to use in place of the tokenizer's")
+    group.add_argument("--chat-template-kwargs", type=_json_object, metavar="JSON", help="the template's variables")
+    group.add_argument("--per-turn", action="store_true", help="an example for each turn whose history is rewritten")
+    group.add_argument("--answers", help="of preference pairs and labelled answers: chosen, rejected or both")
+    command.set_defaults(keep=[])
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError(f"""must be a JSON object, such as '{{"enable_thinking": false}}', not {text!r}""")
+    return value
 
 
 def _positive(text: str) -> int:

@@ -3,14 +3,16 @@
 import sys
 from argparse import Namespace
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import transformers
 from tqdm import tqdm
 
 from ..errors import warn
+from ..examples.formats import Options
 from ..examples.labels import Feature
-from ..examples.reading import Examples, parse_columns, read_examples
+from ..examples.reading import Examples, parse_columns, read_path
 from ..examples.tokenizing import Tokenizing
 from ..models.checkpoints import load_model, load_tokenizer
 
@@ -24,18 +26,33 @@ def progress(*args: Any, **options: Any) -> tqdm:
     return tqdm(*args, mininterval=0.1 if sys.stderr.isatty() else 30, **options)
 
 
+def options_of(args: Namespace) -> Options:
+    return Options(parse_columns(args.columns), args.paragraphs, args.encoding, format=args.data_format, keep=args.keep)
+
+
+def tokenizing_of(args: Namespace, tokenizer: str | None) -> Tokenizing:
+    """Without a tokenizer, it takes only examples that are tokenised already."""
+    return Tokenizing(
+        load_tokenizer(tokenizer, trust_remote_code=args.trust_remote_code) if tokenizer else None,
+        chat=args.chat,
+        chat_template=Path(args.chat_template).expanduser().read_text("utf-8") if args.chat_template else None,
+        chat_template_kwargs=args.chat_template_kwargs,
+        per_turn=args.per_turn,
+        answers=args.answers,
+        keep=args.keep,
+    )
+
+
 def examples_of(args: Namespace) -> Examples:
-    options = {"split": args.split, "paragraphs": args.paragraphs, "encoding": args.encoding}
-    examples = read_examples(args.data, columns=parse_columns(args.columns), **options)
+    """All in memory. `stats` and `pack` stream instead."""
+    examples = read_path(args.data, args.split, options_of(args))
     say(examples.description)
     return examples
 
 
 def features_of(examples: list[Any], args: Namespace, tokenizer: str) -> Iterator[Feature]:
-    if all("input_ids" in example for example in examples):
-        yield from examples
-        return
-    tokenizing = Tokenizing(load_tokenizer(tokenizer, trust_remote_code=args.trust_remote_code), chat=args.chat)
+    needed = not all("input_ids" in example for example in examples)
+    tokenizing = tokenizing_of(args, tokenizer if needed else None)
     yield from tokenizing.run(progress(examples, desc="Tokenising", unit=" examples"), warn)
 
 

@@ -1,69 +1,102 @@
-"""`packing pack`. All is written to a hidden folder beside the output, which is renamed once it is complete."""
+"""`packing pack`. Everything is written to a hidden folder beside the output, which is renamed once it is complete."""
 
+import glob
 import json
+import shutil
 import tempfile
+import uuid
 from argparse import Namespace
 from collections.abc import Iterator
-from itertools import islice
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 import datasets
 import pyarrow as pa
+from filelock import FileLock
 
 from .. import __version__
-from ..dataset.rows import Packer
+from ..dataset.overflow import Tally
+from ..dataset.packer import report, write_batches
+from ..dataset.rows import Rows, Settings
+from ..dataset.spill import Spill
 from ..errors import PackingError, count
-from .inputs import examples_of, features_of, progress
+from .inputs import progress, say
+from .streaming import tokenize_into
 
 MANIFEST, FORMAT, VERSION = "packing.json", "packing-lab/dataset", 1
-_SCHEMA = pa.schema({"input_ids": pa.list_(pa.int32()), "labels": pa.list_(pa.int32())})
+_TOKENISING_FLAGS = ("chat", "chat_template", "chat_template_kwargs", "per_turn", "answers", "keep")
 
 
 def run(args: Namespace) -> int:
     output = Path(args.output).expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise PackingError(f"{args.output} exists already, and nothing is overwritten. Name a new folder.")
+    settings = Settings(
+        args.capacity, args.strategy, args.seed, args.overflow, args.share_prefixes, args.max_row_tokens
+    )
+    tally = Tally()
     counts: dict[str, int] = {}
-    packer = Packer(args.capacity, args.strategy, args.seed, args.overflow, counts.update)
-    examples = examples_of(args)
-    datasets.disable_progress_bars()
-    nearest = next(folder for folder in output.parents if folder.exists())
-    with tempfile.TemporaryDirectory(prefix=f".{output.name}-partial-", dir=nearest) as folder:
-        scratch = Path(folder)
-        tokenised = _spilled(features_of(examples, args, args.tokenizer), scratch / "examples.arrow")
-        with progress(desc="Packing", unit=" rows") as bar:
-
-            def advance(done: int, total: int) -> None:
-                bar.total = total
-                bar.update(done - bar.n)
-
-            rows = packer.whole(tokenised, scratch, advance)
-        if not len(rows):
-            raise PackingError("No example is left to pack: all were empty or dropped. Raise the capacity.")
-        rows.save_to_disk(scratch / "rows")
-        tokenizer = None if all("input_ids" in example for example in examples) else args.tokenizer
-        settings = {name: getattr(args, name) for name in ("capacity", "strategy", "seed", "overflow", "chat")}
+    with _scratch_for(output) as scratch, Spill(scratch) as spill:
+        read = tokenize_into(spill, args)
+        rows = Rows(spill.source(), settings, tally)
+        _save(rows, scratch / "rows")
+        report(tally, rows, counts.update)
+        if not tally.rows:
+            raise PackingError("No row is left: every example was empty, dropped, left out or without a target.")
         manifest = {"format": FORMAT, "version": VERSION, "packing": __version__, "source": Path(args.data).name}
-        manifest |= {"read": examples.description, "tokenizer": tokenizer, **settings, "counts": counts}
-        (scratch / "rows" / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        manifest |= {"read": read.description, "tokenizer": read.tokenizer, **asdict(settings)}
+        manifest |= {name: getattr(args, name) for name in _TOKENISING_FLAGS}
+        (scratch / "rows" / MANIFEST).write_text(json.dumps({**manifest, "counts": counts}, indent=1) + "\n")
         output.parent.mkdir(parents=True, exist_ok=True)
         (scratch / "rows").rename(output)  # fails if files have appeared there meanwhile
-    full = counts["packed_tokens"] / (counts["rows"] * args.capacity)
+
+    full = tally.distinct_tokens / (tally.rows * args.capacity)
+    tokens = "distinct tokens" if args.share_prefixes else "tokens"
     print(
-        f"Packed {count(counts['examples'], 'example')} into {count(counts['rows'], 'row')} "
-        f"of {args.capacity:,} tokens, {full:.2%} full; no plan has fewer than {counts['lower_bound']:,}.\n"
-        f"Load them with datasets.load_from_disk({args.output!r})."
+        f"Packed {count(tally.examples, 'example')} into {count(tally.rows, 'row')} "
+        f"of {args.capacity:,} {tokens}, {full:.2%} full; no plan has fewer than {counts['lower_bound']:,}."
     )
+    if args.share_prefixes:
+        print(
+            f"They hold {tally.packed_tokens / tally.distinct_tokens:.2f} tokens for each distinct one. "
+            "Train with packing.autopack(model), which computes a shared prefix once."
+        )
+    print(f"Load them with datasets.load_from_disk({args.output!r}).")
     return 0
 
 
-def _spilled(features: Iterator[Any], path: Path) -> Any:
-    """On disk, as Python's lists would take ten times the memory."""
-    with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, _SCHEMA) as writer:
-        while chunk := list(islice(features, 4096)):
-            try:
-                writer.write_batch(pa.RecordBatch.from_pylist(chunk, _SCHEMA))
-            except pa.ArrowInvalid as error:
-                raise PackingError(f"A token id or label is too large ({error}). Check the data.") from None
-    return datasets.Dataset.from_file(str(path))
+@contextmanager
+def _scratch_for(output: Path) -> Iterator[Path]:
+    """A hidden folder, locked while it is in use. One that is not locked was left by a killed run, and is removed."""
+    nearest = next(folder for folder in output.parents if folder.exists())
+    prefix = f".{output.name}-partial-"
+    for left in nearest.glob(glob.escape(prefix) + "?" * 8):
+        with suppress(OSError):  # also the lock's Timeout: that run is still going
+            if left.is_dir() and not left.is_symlink():
+                with FileLock(left / "lock", timeout=0):
+                    pass
+                shutil.rmtree(left)
+                say(f"Removed {left}, which a killed run left behind.")
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=nearest) as folder, FileLock(Path(folder, "lock")):
+        yield Path(folder)
+
+
+def _save(rows: Rows, folder: Path) -> None:
+    """`save_to_disk` would copy all rows once more. So it saves a dataset of one blank row, whose data we replace."""
+    datasets.disable_progress_bars()
+    features = datasets.Features.from_arrow_schema(rows.schema)
+    schema = features.arrow_schema
+    blank = pa.Table.from_pylist([{name: [] for name in schema.names}], schema)
+    datasets.Dataset(blank, datasets.DatasetInfo(features=features), fingerprint=uuid.uuid4().hex[:16]).save_to_disk(
+        folder
+    )
+    [data_file] = folder.glob("*.arrow")
+
+    def batches() -> Iterator[pa.RecordBatch]:
+        with progress(desc="Packing", total=len(rows.plan), unit=" rows") as bar:
+            for batch in rows.batches():
+                yield pa.RecordBatch.from_arrays(batch.columns, schema=schema)
+                bar.update(len(batch))
+
+    write_batches(batches(), schema, data_file)

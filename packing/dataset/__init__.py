@@ -1,5 +1,5 @@
 """Applying a plan to Arrow data."""
 
-from .rows import pack_dataset
+from .packer import pack_dataset
 
 __all__ = ["pack_dataset"]

@@ -22,42 +22,68 @@ class Tally:
     split: int = 0
     dropped: int = 0
     without_targets: int = 0  # segments, kept
+    rows_without_targets: int = 0  # left out
+    tokens_without_targets: int = 0  # in those rows
+    distinct_tokens: int = 0  # what counts against the capacity: `packed_tokens`, unless prefixes are shared
+
+    def leave_out_rows(self, segment_lengths: list[list[int]], distinct_tokens: int) -> None:
+        """Take rows with no target out of the counts of what was packed."""
+        tokens = sum(map(sum, segment_lengths))
+        self.rows_without_targets += len(segment_lengths)
+        self.tokens_without_targets += tokens
+        self.without_targets -= sum(map(len, segment_lengths))
+        self.packed_tokens -= tokens
+        self.distinct_tokens -= distinct_tokens
 
     def losses(self) -> str | None:
-        """All that a user would not expect, in a sentence or two."""
-        gone = count(self.tokens - self.packed_tokens, "token")
-        parts = {
-            f"left out {count(self.empty, 'empty example')}": self.empty,
-            f"truncated {count(self.truncated, 'example')}, cutting {gone}": self.truncated,
-            f"dropped {count(self.dropped, 'example')} of {gone}": self.dropped,
-            f"split {count(self.split, 'example')}, whose later parts do not see the earlier ones": self.split,
-            f"kept {count(self.without_targets, 'segment')} with no target to train on": self.without_targets,
-        }
-        said = [text for text, number in parts.items() if number]
+        """A sentence on everything that was cut, left out or has no target. None if there is nothing to say."""
+        cut = count(self.tokens - self.packed_tokens - self.tokens_without_targets, "token")
+        said = []
+        if self.empty:
+            said.append(f"left out {count(self.empty, 'empty example')}")
+        if self.truncated:
+            said.append(f"truncated {count(self.truncated, 'example')}, cutting {cut}")
+        if self.dropped:
+            said.append(f"dropped {count(self.dropped, 'example')} of {cut}")
+        if self.split:
+            said.append(f"split {count(self.split, 'example')}, whose later parts do not see the earlier ones")
+        if self.without_targets:
+            said.append(f"kept {count(self.without_targets, 'segment')} with no target to train on")
+        if self.rows_without_targets:
+            rows, tokens = count(self.rows_without_targets, "row"), count(self.tokens_without_targets, "token")
+            said.append(f"left out {rows} of {tokens} with no target at all, as the loss of such a row is 0 / 0")
         return f"Of {count(self.examples, 'example')}, packing {'; '.join(said)}." if said else None
 
 
-def fit(lengths: NDArray[np.int64], capacity: int, overflow: str, tally: Tally) -> tuple[NDArray, NDArray, NDArray]:
+def fit(lengths: NDArray[np.integer], capacity: int, overflow: str, tally: Tally) -> tuple[NDArray, NDArray, NDArray]:
     """The segments to pack: which example each is from, where in it each starts, and its length."""
-    over = lengths > capacity
-    if overflow == "error" and over.any():
-        first = int(over.argmax())
+    over = np.flatnonzero(lengths > capacity)
+    if overflow == "error" and len(over):
         raise PackingError(
-            f"The capacity of {capacity:,} tokens is too small for {count(int(over.sum()), 'example')}, the first at "
-            f"index {tally.examples + first} with {lengths[first]:,}. Raise the capacity to {lengths.max():,}, "
+            f"The capacity of {capacity:,} tokens is too small for {count(len(over), 'example')}, the first at "
+            f"index {tally.examples + over[0]} with {lengths[over[0]]:,}. Raise the capacity to {lengths.max():,}, "
             "or set overflow to truncate, split or drop."
         )
+    empty = len(lengths) - int(np.count_nonzero(lengths))
     tally.examples += len(lengths)
     tally.tokens += int(lengths.sum())
-    tally.empty += int((lengths == 0).sum())
-    parts = (lengths > 0).astype(np.int64)
-    if overflow == "split":
-        parts, tally.split = -(-lengths // capacity), tally.split + int(over.sum())
-    elif overflow == "drop":
-        parts[over], tally.dropped = 0, tally.dropped + int(over.sum())
-    else:
-        tally.truncated += int(over.sum())
-    example, start = np.repeat(np.arange(len(lengths)), parts), ramps(parts) * capacity
-    kept = np.minimum(lengths[example] - start, capacity)
-    tally.packed_tokens += int(kept.sum())
-    return example, start, kept
+    tally.empty += empty
+
+    example: NDArray = np.arange(len(lengths), dtype=np.int32 if len(lengths) < 2**31 else np.int64)
+    start: NDArray = np.broadcast_to(np.int64(0), len(lengths))  # takes no memory
+    if overflow == "split" and len(over):
+        tally.split += len(over)
+        parts = -(-lengths // capacity)
+        example, start = np.repeat(example, parts), ramps(parts) * capacity
+        lengths = np.minimum(lengths[example] - start, capacity)
+    elif empty or len(over):
+        kept = lengths > 0
+        if overflow == "drop":
+            tally.dropped += len(over)
+            kept[over] = False
+        else:
+            tally.truncated += len(over)
+        example, lengths = example[kept], np.minimum(lengths[kept], capacity)
+        start = start[: len(example)]
+    tally.packed_tokens += int(lengths.sum())
+    return example, start, lengths

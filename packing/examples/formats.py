@@ -36,6 +36,10 @@ class Records:
     format: str
     items: Iterator[tuple[str, Any]]  # ("Line 3", record)
     notes: list[str] = field(default_factory=list)  # may grow while `items` is read
+    # For a progress bar: how far reading has come, of how much.
+    position: Callable[[], int] = int
+    size: int | None = None
+    unit: str = "B"
 
 
 @dataclass(frozen=True)

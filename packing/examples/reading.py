@@ -53,7 +53,10 @@ def read_examples(
         encoding: needed only for text that is not UTF-8, UTF-16, UTF-32 or Windows-1252.
         format: "jsonl", "json", "csv", "tsv", "parquet" or "text". By default the content decides.
     """
-    options = Options(columns, paragraphs, encoding, format=format)
+    return read_path(path, split, Options(columns, paragraphs, encoding, format=format))
+
+
+def read_path(path: str | os.PathLike[str], split: str | None, options: Options) -> Examples:
     with open_records(path, split, options) as records:
         examples = _collect(records, options)
     for note in examples.notes:
@@ -92,6 +95,10 @@ class Inventory:
     unused: dict[str, None] = field(default_factory=dict)
     bad_answers: int = 0
     notes: Notes = field(default_factory=Notes)
+
+    @property
+    def pairs(self) -> int:
+        return self.schemas[PAIR]
 
     def examples(self, place: str, record: Any) -> Iterator[Example]:
         """Recognise a record's examples, and count them."""
@@ -152,7 +159,7 @@ def _collect(records: Records, options: Options) -> Examples:
     examples.description = inventory.describe(records)
     examples.notes = records.notes + inventory.notes.sentences()
     examples.columns = list(inventory.columns)
-    examples.pairs = inventory.schemas[PAIR]
+    examples.pairs = inventory.pairs
     return examples
 
 
@@ -167,7 +174,9 @@ def open_records(path: str | os.PathLike[str], split: str | None, options: Optio
                 if not file.seekable():  # a pipe
                     pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                     shutil.copyfileobj(pipe, file)
+                size = file.seek(0, io.SEEK_END)
                 records = from_file(file, source.name, options)
+                records.position, records.size = file.tell, size
                 if split not in (None, "train"):
                     records.notes.append(f"A file has no splits, so all of it was read, and not only {split!r}.")
             else:
@@ -194,9 +203,17 @@ def _dataset(path: Path, split: str | None) -> Records:
         split = split or (next(iter(loaded)) if len(loaded) == 1 else "train")
         require_choice("split", split, list(loaded))
         loaded = loaded[split]
-    items = ((f"Row {number}", record) for number, record in enumerate(loaded.with_format(None), 1))
+    rows_read = 0
+
+    def items() -> Iterator[tuple[str, Any]]:
+        nonlocal rows_read
+        for record in loaded.with_format(None):
+            rows_read += 1
+            yield f"Row {rows_read}", record
+
+    kind = f"a dataset (split {split})" if split else "a dataset"
     notes = [] if saved or not path.is_dir() else _unread(path, split)
-    return Records("a dataset" + (f" (split {split})" if split else ""), items, notes)
+    return Records(kind, items(), notes, lambda: rows_read, len(loaded), " rows")
 
 
 def _unread(folder: Path, split: str | None) -> list[str]:

@@ -20,7 +20,7 @@ from .schemas import Example, as_context
 from .spans import Span
 
 ANSWERS = ("chosen", "rejected", "both")
-_BATCH = 512  # examples handed to the tokenizer at once
+BATCH = 512  # examples handed to the tokenizer at once
 _LEFT_OUT = Note(
     "A rejected or badly labelled answer was left out",
     'To train on such answers too, set answers="both" (--answers both); "chosen" silences this.',
@@ -127,7 +127,7 @@ class Tokenizing:
             raise PackingError("tokenize takes a list of examples. Put a single one in a list.")
         inventory, notes = Inventory(Options(keep=self.keep)), Notes()
         records = enumerate(examples, 1)
-        while chunk := list(islice(records, _BATCH)):
+        while chunk := list(islice(records, BATCH)):
             numbers, placed = [], []
             for number, record in chunk:
                 for example in inventory.examples(f"Example {number}", record):

@@ -34,18 +34,26 @@ class Placements:
     def copy(self) -> "Placements":
         return Placements(self.rows, self.entries.copy())
 
-    def hand_out(self, sizes: NDArray[np.integer], counts: Counts) -> tuple[NDArray, NDArray]:
-        """Every row's example indices end to end, and where each row starts."""
+    def hand_out(self, sizes: NDArray[np.integer], counts: Counts, seed: int | None) -> tuple[NDArray, NDArray]:
+        """Every row's example indices end to end, and where each row starts.
+
+        Examples of one length are dealt out in an order that `seed` chooses. For 0 or None it is their own order.
+        """
         index_type = np.int32 if len(sizes) < 2**31 else np.int64
         entries = np.array(self.entries, np.int64).reshape(-1, 5)
         _, first_row, rows, each, slot = entries[np.argsort(entries[:, 0], kind="stable")].T
 
-        offsets = np.zeros(self.rows + 2, index_type)  # first the steps in row width, then widths, then offsets
-        np.add.at(offsets, first_row + 1, each.astype(index_type))
-        np.subtract.at(offsets, first_row + rows + 1, each.astype(index_type))
-        offsets = offsets[:-1].cumsum(dtype=index_type).cumsum(dtype=index_type)
+        width_changes = np.zeros(self.rows + 2, index_type)  # from each row to the next
+        np.add.at(width_changes, first_row + 1, each.astype(index_type))
+        np.subtract.at(width_changes, first_row + rows + 1, each.astype(index_type))
+        offsets = np.cumsum(width_changes[:-1].cumsum(dtype=index_type), dtype=index_type)
+        del width_changes
 
         by_length = _sorted_by_length(sizes, counts, index_type)
+        if seed:
+            random = np.random.default_rng([seed, 1])  # not the stream that shuffles the rows
+            for same_length in np.split(by_length, np.cumsum(counts[counts > 0])[:-1]):
+                random.shuffle(same_length)
         indices = np.empty(len(sizes), index_type)
         ends = np.cumsum(rows * each)
         cuts = np.unique(np.searchsorted(ends, np.arange(0, len(sizes), _BLOCK), side="right"))

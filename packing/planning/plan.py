@@ -11,6 +11,7 @@ from ..errors import PackingError, count, require_choice
 from ..segments import ramps
 from .best_fit import best_fit
 from .bounds import martello_toth
+from .mixing import mixed
 from .optimal import optimal
 
 STRATEGIES = ("optimal", "bfd", "sequential")
@@ -71,7 +72,8 @@ def plan_rows(lengths: ArrayLike, capacity: int, strategy: str = "optimal", seed
     Args:
         strategy: "optimal" searches for the fewest rows and is never worse than "bfd", best-fit decreasing.
             "sequential" keeps the order, and opens a row when the next example does not fit.
-        seed: shuffles the rows of "optimal" and "bfd". None leaves them grouped by length.
+        seed: for "optimal" and "bfd", chooses which examples share a row, and shuffles the rows. Their number does
+            not depend on it. None leaves the rows grouped by length.
 
     >>> plan = plan_rows([5, 4, 3, 3, 3, 2], capacity=10)
     >>> plan
@@ -91,13 +93,16 @@ def plan_rows(lengths: ArrayLike, capacity: int, strategy: str = "optimal", seed
     counts = np.bincount(sizes)
     tokens = int((counts * np.arange(len(counts))).sum())
     if strategy == "sequential":
-        rows = np.arange(len(sizes)), _in_order(sizes, capacity)
-        return Plan(rows, None, capacity, tokens, martello_toth(counts, capacity))
+        in_order = np.arange(len(sizes)), _in_order(sizes, capacity)
+        return Plan(in_order, None, capacity, tokens, martello_toth(counts, capacity))
     if strategy == "bfd":
         placements, bound = best_fit(counts, capacity), martello_toth(counts, capacity)
     else:
         placements, bound = optimal(counts, capacity)
-    return Plan(placements.hand_out(sizes, counts), seed, capacity, tokens, bound)
+    rows = placements.hand_out(sizes, counts, seed)
+    if seed:  # 0 gives the rows that it has always given, so that a run can be resumed after an upgrade
+        rows = mixed(rows, sizes, int(np.count_nonzero(counts)), capacity, int(seed))
+    return Plan(rows, seed, capacity, tokens, bound)
 
 
 def _checked_capacity(capacity: Any) -> int:

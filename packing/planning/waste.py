@@ -1,14 +1,18 @@
 """How many token slots each way of batching spends on a set of lengths."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from . import plan_rows
+from .plan import plan_rows
+from .prefixes import PrefixTree
+from .sharing import plan_sharing
 
 BATCH_SIZE = 8
+WORTH_SHARING = 1.05  # a smaller gain from shared prefixes counts as none
 
 
 def padded_slots(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) -> int:
@@ -29,7 +33,7 @@ class Outlook:
     waste_padded_to_capacity: float
     waste_padded_to_longest: float  # shuffled batches of `batch_size`
     waste_packed: float
-    gain_over_capacity: float  # slots before / real tokens, as `collate` does not pad a row's unused room
+    gain_over_capacity: float  # padded slots / real tokens; `collate` does not pad the unused room of a row
     gain_over_longest: float
     steps_padded: int  # per epoch, at `batch_size` examples or rows a step
     steps_packed: int
@@ -61,13 +65,58 @@ def outlook(lengths: ArrayLike, capacity: int, batch_size: int = BATCH_SIZE) -> 
     )
 
 
-def summary(lengths: NDArray, outlooks: list[Outlook], batch_size: int, read: str, tokenizer: str) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Sharing:
+    """What `share_prefixes=True` would do at one capacity. Examples over capacity are left out."""
+
+    capacity: int
+    rows: int
+    distinct_tokens: int  # in all rows together: what `autopack` computes
+    gain: float  # tokens / distinct tokens
+
+    @property
+    def is_worth_it(self) -> bool:
+        return self.gain >= WORTH_SHARING
+
+
+def sharing(tree: PrefixTree, capacity: int) -> Sharing | None:
+    """None if no example fits. One tree serves any number of capacities.
+
+    >>> sharing(PrefixTree.of([[1, 2, 3, 4], [1, 2, 3, 5]]), capacity=8)
+    Sharing(capacity=8, rows=1, distinct_tokens=5, gain=1.6)
+    """
+    fitting = tree.only((tree.lengths > 0) & (tree.lengths <= capacity))
+    if not len(fitting.order):
+        return None
+    plan, distinct = plan_sharing(fitting, capacity)
+    return Sharing(capacity, len(plan), distinct, fitting.tokens / distinct)
+
+
+def summary(
+    lengths: NDArray,
+    outlooks: list[Outlook],
+    batch_size: int,
+    read: str,
+    tokenizer: str,
+    sharings: Sequence[Sharing] = (),
+) -> dict[str, Any]:
     """A stored format: add fields freely, and never change or remove one."""
-    marks = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
-    spread = {name: int(np.percentile(lengths, mark, method="nearest")) for name, mark in marks.items()}
-    about = {"format": "packing-lab/stats", "version": 1, "read": read, "tokenizer": tokenizer}
-    sizes = {"examples": len(lengths), "tokens": int(lengths.sum()), "lengths": spread, "batch_size": batch_size}
-    return {**about, **sizes, "capacities": list(map(asdict, outlooks))}
+    return {
+        "format": "packing-lab/stats",
+        "version": 1,
+        "read": read,
+        "tokenizer": tokenizer,
+        **sizes(lengths),
+        "batch_size": batch_size,
+        "capacities": [asdict(each) for each in outlooks],
+        "sharing": [asdict(each) for each in sharings],
+    }
+
+
+def sizes(lengths: NDArray) -> dict[str, Any]:
+    percentiles = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    spread = {name: int(np.percentile(lengths, share, method="nearest")) for name, share in percentiles.items()}
+    return {"examples": len(lengths), "tokens": int(lengths.sum()), "lengths": spread}
 
 
 def usual_capacities(longest: int) -> list[int]:

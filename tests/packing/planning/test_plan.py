@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from functools import cache
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -47,9 +48,9 @@ def textbook_best_fit(lengths, capacity):
     return len(rooms)
 
 
-@given(problems(120), st.sampled_from(STRATEGIES))
-def test_every_example_once_and_no_row_over_capacity(problem, strategy):
-    assert_valid(plan_rows(*problem, strategy), *problem)
+@given(problems(120), st.sampled_from(STRATEGIES), st.integers(0, 3))
+def test_every_example_once_and_no_row_over_capacity(problem, strategy, seed):
+    assert_valid(plan_rows(*problem, strategy, seed), *problem)
 
 
 @given(problems(10))
@@ -87,8 +88,19 @@ def test_public_histograms_are_planned_to_their_bound(public_data, name, capacit
 def test_a_seed_fixes_a_shuffled_order():
     lengths = np.random.default_rng(0).integers(1, 100, 2000)
     first, again, other = ([row.tolist() for row in plan_rows(lengths, 128, seed=seed)] for seed in (1, 1, 2))
-    assert first == again != other and sorted(first) == sorted(other)
+    assert first == again != other and len(first) == len(other)
     assert abs(np.corrcoef([lengths[row].max() for row in first], range(len(first)))[0, 1]) < 0.15
+
+
+@pytest.mark.parametrize(("examples", "longest", "capacity"), [(5000, 60, 256), (60, 3000, 8192), (300, 700, 2048)])
+def test_another_seed_gives_other_rows_and_no_more_of_them(examples, longest, capacity):
+    lengths = np.random.default_rng(0).integers(1, longest, examples)
+    plans = [plan_rows(lengths, capacity, seed=seed) for seed in (0, 1, 2)]
+    for plan in plans:
+        assert_valid(plan, lengths, capacity)
+    assert len({len(plan) for plan in plans}) == 1
+    for one, other in combinations([{frozenset(row.tolist()) for row in plan} for plan in plans], 2):
+        assert len(one & other) < 0.3 * len(one)
 
 
 @pytest.mark.parametrize(
