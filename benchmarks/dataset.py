@@ -14,6 +14,7 @@ import pyarrow as pa
 import packing
 from packing.cli.tables import table
 from packing.measure.distributions import draw_lengths
+from packing.segments import ramps
 
 from .measuring import apart
 
@@ -25,8 +26,13 @@ def write_examples(path: Path, size: int) -> None:
     with pa.OSFile(str(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for lengths in np.array_split(draw_lengths("gsm8k", size, CAPACITY), -(-size // 1000)):  # as `map` writes them
             offsets = np.append(0, lengths.cumsum()).astype(np.int32)
-            tokens = pa.ListArray.from_arrays(offsets, random.integers(50_000, size=offsets[-1], dtype=np.int32))
-            writer.write_batch(pa.record_batch([tokens], schema=schema))
+            ids = random.integers(50_000, size=offsets[-1], dtype=np.int32)
+            # The first half of each example is one of many prompts, with about eight examples to each.
+            positions = ramps(lengths)
+            in_prompt = positions < np.repeat(lengths // 2, lengths)
+            prompts = np.repeat(random.integers(size // 8 + 1, size=len(lengths)), lengths)
+            ids[in_prompt] = ((prompts // (positions + 1) + prompts * positions) % 50_000)[in_prompt]
+            writer.write_batch(pa.record_batch([pa.ListArray.from_arrays(offsets, ids)], schema=schema))
 
 
 def prepare(packer: str, path: str, output: str) -> Callable[[], Any]:
@@ -37,7 +43,7 @@ def prepare(packer: str, path: str, output: str) -> Callable[[], Any]:
     if packer == "TRL":
         theirs = trl.pack_dataset
         return lambda: len(theirs(examples, CAPACITY, map_kwargs={"cache_file_name": f"{output}/rows.arrow"}))
-    return lambda: len(ours(examples, CAPACITY, cache_dir=output))
+    return lambda: len(ours(examples, CAPACITY, share_prefixes=packer == "packing, sharing", cache_dir=output))
 
 
 def main() -> None:
@@ -48,7 +54,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path, output = Path(folder, "examples.arrow"), Path(folder, "packed")
             write_examples(path, size)
-            for packer in ("packing", "TRL"):
+            for packer in ("packing", "packing, sharing", "TRL") if size <= 1_000_000 else ("packing", "TRL"):
                 output.mkdir()
                 found, seconds, memory = apart(prepare, packer, str(path), str(output))
                 rows.append([f"{size:,}", packer, f"{found:,}", f"{seconds:.1f}", f"{memory:.0f}"])

@@ -140,7 +140,7 @@ def _note_unused_keys(
         except PackingError:
             is_used = True
         if not is_used:
-            on_note(Note(f"The chat template does not use a message's {key!r:.60}, so it is not trained on"))
+            on_note(Note(f"The chat template does not use a message's {key!r:.60}"))
 
 
 def _by_turn(

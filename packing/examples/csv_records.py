@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from ..errors import PackingError
 from .columns import field_name, tidy
-from .schemas import FIELDS, find_schema
+from .recognising import find_schema
+from .schemas import FIELDS
 
 SEPARATORS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV with bars"}
 _HEADER_WITHIN = 30  # lines; above the header there may be a title, notes and blank rows

@@ -16,7 +16,7 @@ from .columns import UnknownColumns
 from .csv_records import SEPARATORS, Header, csv_records, find_header, likeliest_header, lines_above
 from .decoding import decoded, first_bytes, too_large, unzipped
 from .json_records import json_records
-from .schemas import checked_columns, unknown_columns
+from .recognising import checked_columns, unknown_columns
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 _HEAD = 1 << 20  # characters that the format is guessed from

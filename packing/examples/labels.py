@@ -24,7 +24,10 @@ def masked_labels(columns: Mapping[str, NDArray]) -> NDArray[np.int64]:
 
 
 def token_labels(columns: Mapping[str, NDArray], who: str) -> tuple[NDArray, NDArray, NDArray]:
-    """Token ids and labels from tokenised columns, masks applied and padding removed, and which were kept."""
+    """The ids and the labels without padding, and a flag for each original token that is true if it was kept.
+
+    Masks are applied to the labels. `who` is what errors call the example.
+    """
     ids = columns["input_ids"]
     for name, values in columns.items():
         if values.ndim != 1 or (values.size and values.dtype.kind not in "iub"):

@@ -23,7 +23,7 @@ _ROLES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 # For each mark on a turn, the value that means "train on it".
-_LOSS_MARKS = {"weight": True, "train": True, "training": True, "loss": True, "loss_weight": True, "masked": False}
+LOSS_MARKS = {"weight": True, "train": True, "training": True, "loss": True, "loss_weight": True, "masked": False}
 _PART_KINDS = {
     "text": ("text", "inputtext", "outputtext", "refusal"),
     "reasoning": ("reasoning", "thinking", "think", "reasoningtext"),
@@ -35,11 +35,19 @@ _KIND_OF = {alias: kind for kind, aliases in _PART_KINDS.items() for alias in al
 
 
 def is_turn(value: Any) -> bool:
-    return isinstance(value, Mapping) and any(tidy(str(key)) in ("role", "from") for key in value)
+    """A record can have a "from" too, as an e-mail does, but then it names no role."""
+    if not isinstance(value, Mapping):
+        return False
+    return any(tidy(str(key)) in ("role", "from") and tidy(str(inner)) in _ROLE_OF for key, inner in value.items())
 
 
 def is_trained(message: Message) -> bool:
     return message["role"] == "assistant" and bool(message.get("weight", 1))
+
+
+def as_context(messages: list[Message]) -> list[Message]:
+    """The turns of a prompt, where even the assistant's carry no loss."""
+    return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
 def reasoning_of(message: Message) -> str:
@@ -233,12 +241,12 @@ def _turn_weight(fields: dict[str, Any], parts: _Parts) -> int | None:
 def _weight(fields: dict[str, Any]) -> int | None:
     """Take the loss marks out of `fields`: 1 to train, 0 not to, None if there is no mark."""
     weights = set()
-    for mark in fields.keys() & _LOSS_MARKS.keys():
+    for mark in fields.keys() & LOSS_MARKS.keys():
         value = fields.pop(mark)
         flag = as_flag(value)
         if flag is None:
             raise PackingError(f"has the {mark} {value!r:.40}; the loss is on or off, so use 1 or 0, or true or false")
-        weights.add(int(flag == _LOSS_MARKS[mark]))
+        weights.add(int(flag == LOSS_MARKS[mark]))
     return min(weights, default=None)
 
 

@@ -16,7 +16,8 @@ from ..errors import PackingError, brief, count, require_choice, warn
 from .columns import UnknownColumns, is_blank, is_metadata, split_pairs, tidy
 from .formats import Options, Records, from_file, from_text
 from .notes import Note, Notes
-from .schemas import PAIR, Example, checked_columns, recognise, unknown_columns
+from .recognising import Example, checked_columns, recognise, unknown_columns
+from .schemas import PAIR
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz)$", re.IGNORECASE)
 _MOST_NAMES = 200  # of columns remembered, as a file may give each record keys of its own
@@ -124,7 +125,7 @@ class Inventory:
                 self.unused[name] = None
             if is_metadata(name, value) or is_blank(value):
                 continue
-            note = Note(f"{name!r:.80} is not used, so it is not trained on")
+            note = Note(f"{name!r:.80} is not used, and does not reach the model")
             if note not in self.notes.counts and len(self.notes.counts) >= _MOST_UNUSED_NOTES:
                 note = Note("Further columns are not used")
             self.notes.add([note], place)

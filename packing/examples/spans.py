@@ -10,13 +10,13 @@ rewrite earlier turns, or put a tool's result inside the assistant's turn, as Ge
 
 import re
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, lru_cache
 from itertools import groupby
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from .messages import Message, is_trained, reasoning_of
-from .templates import ANSWER, ARGUMENT, CALL, CALL_ID, FUNCTION, QUESTION, RESULT, Template, without_reasoning
+from .templates import ANSWER, ARGUMENT, CALL, CALL_ID, FUNCTION, QUESTION, RESULT, SYSTEM, Template, without_reasoning
 
 Span = tuple[int, int]
 
@@ -24,9 +24,8 @@ _TAG = r"<[^<>\n]{1,40}>|\[/?[A-Z_]{2,40}\]"
 # Templates trim a text, and look for tags such as <think> at its ends. So marks go inside of both.
 _LEADING = re.compile(r"(?:\s|<[^<>\n]{1,40}>)*+")
 _TRAILING_REVERSED = re.compile(r"(?:\s|>[^<>\n]{1,40}<)*+")
-_SYSTEM: Message = {"role": "system", "content": "Zsystem"}
 _ENDING_WITH = {
-    "system": [_SYSTEM],
+    "system": [SYSTEM],
     "user": [QUESTION],
     "tool": [QUESTION, CALL, RESULT],
     "assistant": [QUESTION, ANSWER],
@@ -59,9 +58,9 @@ class SpanFinder:
         self._stop = cache(self._learn_stop)
 
     def find(self, messages: list[Message], tools: list[Any] | None) -> Found:
-        found = Found(self._template.text(messages, tools))
         marks = [mark for index, message in enumerate(messages) for mark in _marks_for(index, message)]
-        places = self._places(found.text, messages, tools, marks)
+        text, places = self._text_and_places(messages, tools, marks)
+        found = Found(text)
         found.dropped = [mark for mark in marks if mark not in places]
         found.shown = {mark.message for mark in places}
 
@@ -84,45 +83,51 @@ class SpanFinder:
             after, role_before = end, message["role"]
         return found
 
-    def _places(
-        self, text: str, messages: list[Message], tools: list[Any] | None, marks: list[Mark]
-    ) -> dict[Mark, int]:
-        """Where each mark would stand in `text`. One that the template drops has no place."""
-        stem = "Zmark"
-        while stem in text:
-            stem += "x"
-        marked = self._template.text(_marked(messages, marks, stem), tools)
-        parts = re.split(rf"{stem}(\d+)Z", marked)
+    def _text_and_places(
+        self, messages: list[Message], tools: list[Any] | None, marks: list[Mark], stem: str = "Zmark"
+    ) -> tuple[str, dict[Mark, int]]:
+        """The plain text, and where each mark would stand in it. One that the template drops has no place."""
+        text, marked = self._template.texts([messages, _marked(messages, marks, stem)], tools)
+        if stem in text:
+            longest = max(re.findall(f"{stem}x*", text), key=len)
+            return self._text_and_places(messages, tools, marks, longest + "x")
+        parts = re.split(rf"{stem}(\d+)Z", marked, flags=re.IGNORECASE)
         places: dict[Mark, int] = {}
         if "".join(parts[::2]) == text:
             at = 0
             for before, number in zip(parts[::2], parts[1::2], strict=False):
                 at += len(before)
                 places.setdefault(marks[int(number)], at)  # a tool's result may repeat the name of its call
-            return places
+            return text, places
         # Some mark changed what the template does, as by filling an empty text. Take one at a time, which is slower.
         for mark in marks:
             marked = self._template.text(_marked(messages, [mark], stem), tools)
             if stem in marked:
                 places[mark] = len(commonprefix([text, marked]))
-        return places
+        return text, places
 
     def _start(self, text: str, after: int, first_place: int, first: Mark, role_before: str | None) -> int:
-        for opening in self._openings(role_before) if role_before else ():
-            if match := opening.search(text, after, first_place):
+        openings = self._openings(role_before) if role_before else []
+        for opening in openings:
+            if match := _pattern(opening).search(text, after, first_place):
                 return match.end()
+        if openings and first.kind == "call":  # a call has no mark at its start, so take what is there of the prompt
+            return after + len(self._common_start(openings[0], text[after:first_place]))
         own = first.outside if text.endswith(first.outside, 0, first_place) else ""
         return first_place - len(own)
 
     def _end(self, text: str, last_place: int, limit: int, is_call: bool, next_role: str | None) -> int:
         for stop in (self._stop(is_call, next_role), self._stop(is_call, None)):
-            # Without a tag, the stop is some bracket, which the call's arguments may hold as well.
-            search = text.find if self._tag.fullmatch(stop) else text.rfind
+            # A call that ends in no tag ends in some bracket, which its arguments may hold as well.
+            search = text.rfind if is_call and not self._tag.fullmatch(stop) else text.find
             if stop and (at := search(stop, last_place, limit)) >= 0:
                 return at + len(stop)
-        return limit if is_call and next_role is None else last_place
+        if is_call and next_role is None:
+            return limit
+        tag = self._tag.match(text, last_place, limit)
+        return tag.end() if tag else last_place
 
-    def _learn_openings(self, role_before: str) -> list[re.Pattern[str]]:
+    def _learn_openings(self, role_before: str) -> list[str]:
         """What may stand between a message of this role and the first character that the assistant generates.
 
         The first choice is the whole generation prompt. That may go on into the turn, as with "<think>", and a
@@ -139,31 +144,34 @@ class SpanFinder:
         if role_before == "assistant":  # its own stop has been passed already
             stop = self._stop(False, "assistant")
             openings = [opening.partition(stop)[2] if stop else opening for opening in openings]
-        return [re.compile(re.sub(f"{CALL_ID}|{FUNCTION}", ".*?", re.escape(opening))) for opening in openings]
+        return openings
 
     def _learn_stop(self, is_call: bool, next_role: str | None) -> str:
         """The tag that ends a turn when a message of `next_role` follows, or the conversation ends. May be ""."""
         turn, word = (CALL, ARGUMENT) if is_call else (ANSWER, "Zanswer")
         as_last = self._template.sample([QUESTION, turn]).partition(word)[2]
-        header = self._template.sample([QUESTION], prompt=True).partition("Zquestion")[2]
-        if self._template.sample([QUESTION, ANSWER]).endswith(header) and len(tags := self._tag.findall(header)) > 1:
-            as_last = as_last.removesuffix(header.partition(tags[0])[2])  # this template always adds the prompt
+        prompt = self._template.sample([QUESTION], prompt=True).partition("Zquestion")[2]
+        tags = self._tag.findall(prompt)
+        if len(tags) > 1 and self._template.sample([QUESTION, ANSWER]).endswith(prompt):
+            as_last = as_last.removesuffix(prompt.partition(tags[0])[2])  # this template always adds the prompt
         if next_role is None:
-            return self._last_tag(as_last) or (as_last.strip()[-1:] if is_call else "")
-        following = {"system": _SYSTEM, "user": QUESTION, "tool": RESULT, "assistant": ANSWER}[next_role]
+            return self._stop_in(as_last, is_call)
+        following = _ENDING_WITH[next_role][-1]
         between = self._template.sample([QUESTION, turn, following]).partition(word)[2]
         between = between.partition(following["content"])[0]
-        if not between:
-            return ""
-        closing = self._common_start(as_last, between)
-        has_own_stop = bool(self._stop(False, None))
+        closing = self._common_start(as_last, between)  # the turn ends so whether or not another follows
+        stop = self._stop_in(closing, is_call)
+        if stop and self._stop(False, None):
+            return stop
+        # Either earlier turns have a stop of their own, or, as with GLM, the next role's tag is what ends a turn.
         next_tag = self._tag.match(between[len(closing) :].lstrip())
-        if next_tag and not (has_own_stop and self._last_tag(closing)):
-            return next_tag[0]  # a stop that only earlier turns have, or for GLM the tag of the next role
-        return self._last_tag(closing) or (closing.strip()[-1:] if is_call else "")
+        return next_tag[0] if next_tag else stop
 
-    def _last_tag(self, text: str) -> str:
-        return ["", *self._tag.findall(text)][-1]
+    def _stop_in(self, closing: str, is_call: bool) -> str:
+        """Its last tag. With no tag, all of it, or for a call its last character."""
+        if tags := self._tag.findall(closing):
+            return tags[-1]
+        return closing.strip()[-1:] if is_call else closing.strip()
 
     def _common_start(self, one: str, other: str) -> str:
         """What both texts begin with, not ending inside a tag."""
@@ -171,6 +179,12 @@ class SpanFinder:
         for text in (one, other):
             length = next((tag.start() for tag in self._tag.finditer(text) if tag.start() < length < tag.end()), length)
         return one[:length]
+
+
+@lru_cache(256)
+def _pattern(opening: str) -> re.Pattern[str]:
+    """An opening may repeat the name or the id of the call before it, which may then be any."""
+    return re.compile(re.sub(f"{CALL_ID}|{FUNCTION}", ".*?", re.escape(opening)))
 
 
 def _marks_for(index: int, message: Message) -> list[Mark]:

@@ -12,6 +12,7 @@ from .messages import REASONING_KEYS, Message, reasoning_of
 from .notes import Note, OnNote
 
 # The tiny conversations. Their words cannot be mistaken for a template's own.
+SYSTEM: Message = {"role": "system", "content": "Zsystem"}
 QUESTION: Message = {"role": "user", "content": "Zquestion"}
 ANSWER: Message = {"role": "assistant", "content": "Zanswer"}
 FUNCTION, CALL_ID, ARGUMENT = "Zfunction", "Zcall1234", "Zargument"
@@ -38,7 +39,7 @@ class Template:
     def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any], with_tools: bool) -> None:
         self.tokenizer, self.source, self._variables = tokenizer, source, variables
         self._sample_tools = _TOOLS if with_tools else None
-        self._content_in_parts = self._arguments_as_text = self._needs_call_ids = False
+        self._content_in_parts = self._arguments_as_text = self._add_call_ids = False
         if not self._shows([QUESTION, ANSWER], "Zquestion", "Zanswer"):  # as the templates of some vision models
             self._content_in_parts = True
             self._content_in_parts = self._shows([QUESTION, ANSWER], "Zquestion", "Zanswer")
@@ -46,11 +47,14 @@ class Template:
 
     def text(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
-        if self._needs_call_ids:
-            messages = _with_call_ids(messages)
+        return self.texts([messages], tools, prompt=prompt)[0]
+
+    def texts(self, conversations: list[list[Message]], tools: list[Any] | None, *, prompt: bool = False) -> list[str]:
+        if self._add_call_ids:
+            conversations = [_with_call_ids(messages) for messages in conversations]
         try:
             return self.tokenizer.apply_chat_template(
-                [self._spelled(message) for message in messages],
+                [[self._spelled(message) for message in messages] for messages in conversations],
                 tools=tools,
                 chat_template=self.source,
                 tokenize=False,
@@ -62,9 +66,9 @@ class Template:
 
     def sample(self, messages: list[Message], *, prompt: bool = False) -> str:
         """The text of a tiny conversation, or "" if the template refuses it."""
-        for tools in (self._sample_tools, None):
+        for tools, before in product((self._sample_tools, None), ([], [SYSTEM])):  # some insist on a system prompt
             try:
-                return self.text(messages, tools, prompt=prompt)
+                return self.text([*before, *messages], tools, prompt=prompt)
             except PackingError:
                 continue
         return ""
@@ -127,13 +131,18 @@ class Template:
 
     def _learn_calls(self) -> bool:
         """Find the way of writing a tool call that this template renders, if there is one."""
-        call = {key: value for key, value in CALL["tool_calls"][0].items() if key != "id"}
-        for self._needs_call_ids, self._arguments_as_text in product((False, True), repeat=2):
-            text = self.sample([QUESTION, CALL | {"tool_calls": [call]}])
-            as_python = str(call["function"]["arguments"]) in text  # the template took the object for JSON text
-            if FUNCTION in text and ARGUMENT in text and not as_python:
+        as_python = str({"a": ARGUMENT})  # what a template writes if it takes the object for JSON text
+        for self._arguments_as_text in (False, True):
+            text = self.sample([QUESTION, CALL])
+            if FUNCTION in text and ARGUMENT in text and as_python not in text:
+                # Ids let a template match results to calls. Made-up ones are written out only if it insists.
+                call = {key: value for key, value in CALL["tool_calls"][0].items() if key != "id"}
+                without_ids = [QUESTION, CALL | {"tool_calls": [call]}, {"role": "tool", "content": "Zresult"}]
+                self._add_call_ids = CALL_ID not in self.sample([QUESTION, CALL, RESULT]) or not self.sample(
+                    without_ids
+                )
                 return True
-        self._needs_call_ids = self._arguments_as_text = False
+        self._arguments_as_text = False
         return False
 
     def _shows(self, messages: list[Message], *words: str) -> bool:

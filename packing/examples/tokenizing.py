@@ -13,10 +13,10 @@ from .chat import ChatRenderer, Conversation
 from .columns import is_missing, tidy
 from .formats import Options
 from .labels import PER_TOKEN, Feature
-from .messages import is_trained
+from .messages import as_context, is_trained
 from .notes import Note, Notes, OnNote
 from .reading import Inventory
-from .schemas import Example, as_context
+from .recognising import Example
 from .spans import Span
 
 ANSWERS = ("chosen", "rejected", "both")

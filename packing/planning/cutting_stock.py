@@ -62,7 +62,7 @@ class CuttingStock:
         return usage, bound
 
     def _add(self, patterns: list[Pattern]) -> int:
-        """Returns how many were new."""
+        """Add the patterns that are new as columns, and return how many that was."""
         before = len(self._patterns)
         for pattern in patterns:
             if (key := frozenset(pattern.items())) not in self._seen:
@@ -73,14 +73,14 @@ class CuttingStock:
         return len(self._patterns) - before
 
     def _rows_worth_over(self, least: float, tries: int) -> tuple[int, list[Pattern]]:
-        """The worth of the best row at the current prices, and for each length some rows that pay."""
+        """The worth of the best row at the current prices, and for each length some rows worth more than `least`."""
         capacity, lengths, prices = self.capacity, self.lengths, self.prices
         best, last, work = knapsack(lengths, prices, capacity)
         self.work -= work
-        best = np.append(best, -4 * _SCALE)  # where a pair that does not fit looks up its room
+        best = np.append(best, -4 * _SCALE)  # a pair that does not fit has a room of -1, and finds this
 
-        # The very best rows all lean on the same few overpriced lengths, and would teach the programme little.
-        # So each length gets a partner drawn from those that pay, and the best filling for the room left.
+        # The very best rows all use the same few overpriced lengths, so adding them would change the solution little.
+        # Instead each length gets a random partner with which it can beat `least`, and the best filling for the rest.
         gain = (prices[:, None] + prices + best[self._room_after_pair] - least).clip(0).astype(np.float32)
         paired = gain.any(1)
         openings = lengths[(prices + best[capacity - lengths] > least) & ~paired, None].tolist()

@@ -1,4 +1,4 @@
-"""The default strategy: ever costlier methods, until one meets the lower bound or the work is spent.
+"""The default strategy. It tries methods from cheap to costly, until one meets the lower bound or the work is spent.
 
 Effort is counted in operations and never in seconds, so the plan does not depend on the machine's speed.
 """
@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 
 from .best_fit import best_fit
-from .bounds import by_rough_prices, martello_toth
+from .bounds import by_rough_prices, divide_up, martello_toth
 from .exact_fill import exact_fill
 from .placements import Counts, Pattern, Placements, take
 
@@ -36,10 +36,11 @@ def optimal(counts: Counts, capacity: int) -> tuple[Placements, int]:
 def _units(counts: Counts, capacity: int) -> list[int]:
     """How many tokens the programme counts as one. A coarse one goes first, as a fine one may run out of work."""
     present = np.flatnonzero(counts)
-    span, fine = int(present[-1] - present[0]), -(-capacity // _MOST_UNITS)
+    span = int(present[-1] - present[0])
+    fine = divide_up(capacity, _MOST_UNITS)
     if len(present) > _MOST_LENGTHS:
-        fine = max(fine, -(-span // _MOST_LENGTHS))
-    coarse = -(-span // _COARSE_LENGTHS)
+        fine = max(fine, divide_up(span, _MOST_LENGTHS))
+    coarse = divide_up(span, _COARSE_LENGTHS)
     return [coarse, fine] if coarse > 2 * fine and counts.sum() < 50 * span else [fine]
 
 
@@ -64,7 +65,7 @@ def _by_programme(
 
     present = np.flatnonzero(counts)
     room = capacity // unit
-    units = np.minimum(-(-present // unit), room)  # what rounds up past the capacity has a row to itself
+    units = np.minimum(divide_up(present, unit), room)  # what rounds up past the capacity has a row to itself
     classes = np.unique(units)
 
     def in_units(counts: Counts) -> Counts:
@@ -79,20 +80,25 @@ def _by_programme(
         usage, proven = programme.solve(demand[classes], martello_toth(demand, room))
         if not fixed.rows and unit == 1:
             bound = max(bound, proven)
-        elif not fixed.rows:  # its prices still prove something
+        elif not fixed.rows:  # a bound on rounded-up lengths does not hold for the real ones, but its prices give one
             bound = max(bound, by_rough_prices(counts, capacity, classes * unit, programme.prices, work // 16))
         if not usage or _done(best, fixed.rows + proven):
             break
-        whole = [(pattern, int(rows)) for pattern, rows in usage if rows >= 1]
-        by_use = sorted(usage, key=lambda entry: -entry[1])
         stocked = np.flatnonzero(left).tolist()
-        for pattern, rows in whole or [(pattern, 1) for pattern, _ in by_use[: 1 + len(usage) // 16]]:
+        for pattern, rows in _whole_rows(usage):
             places = {capacity if size == room else size * unit: each for size, each in pattern.items()}
             _fix(places, rows, left, stocked, fixed)
         rest = best_fit(left, capacity, fixed), _filled(left, capacity, work // 8, fixed)
         best = min(best, *rest, key=_rows)
         programme.work -= min(200_000 * len(stocked), work // 8)
     return best, bound
+
+
+def _whole_rows(usage: list[tuple[Pattern, float]]) -> list[tuple[Pattern, int]]:
+    """The solution rounded down. If that leaves nothing, one row of each of the most used patterns."""
+    whole = [(pattern, int(rows)) for pattern, rows in usage if rows >= 1]
+    by_use = sorted(usage, key=lambda entry: -entry[1])
+    return whole or [(pattern, 1) for pattern, _ in by_use[: 1 + len(usage) // 16]]
 
 
 def _fix(pattern: Pattern, rows: int, left: Counts, stocked: list[int], fixed: Placements) -> None:

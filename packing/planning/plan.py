@@ -24,7 +24,7 @@ class Plan(Sequence[NDArray[np.integer]]):
     Attributes:
         capacity: the most tokens that a row may hold.
         lower_bound: proven: no plan for these lengths has fewer rows.
-        efficiency: real tokens / (rows x capacity).
+        efficiency: real tokens / (rows x capacity). In a plan that shares prefixes, distinct tokens count.
     """
 
     def __init__(

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from ..errors import PackingError
 from ..segments import ramps
 from .best_fit import best_fit
+from .bounds import divide_up
 from .plan import Plan, flat, plan_rows
 from .prefixes import PrefixTree
 
@@ -74,7 +75,7 @@ def plan_sharing(
     offsets = np.append(0, np.cumsum(members)[np.cumsum(widths) - 1])
 
     distinct = tree.tokens - _repeated_tokens(tree, places, offsets, common)
-    bound = max(-(-(tree.distinct_tokens - common) // room), -(-tree.tokens // most_tokens))
+    bound = max(divide_up(tree.distinct_tokens - common, room), divide_up(tree.tokens, most_tokens))
     return Plan((tree.order[places], offsets), None, capacity, distinct, bound), distinct
 
 
@@ -92,7 +93,7 @@ def _best_bundles(lengths: NDArray, shared: NDArray, capacity: int, common: int,
         ends = np.append(firsts[1:], len(lengths))
         own_distinct = distinct_before[ends] - distinct_before[firsts] + shared[firsts] - common
         # A bundle takes room in proportion to all its tokens too, so that one plan keeps both limits.
-        sizes = np.maximum(own_distinct, -(-(tokens_before[ends] - tokens_before[firsts]) * room // most_tokens))
+        sizes = np.maximum(own_distinct, divide_up((tokens_before[ends] - tokens_before[firsts]) * room, most_tokens))
         rows = best_fit(np.bincount(sizes), room).rows
         return _Bundles(firsts, sizes, rows, int(own_distinct.sum()) + rows * common)
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .bounds import divide_up
 from .plan import plan_rows
 from .prefixes import PrefixTree
 from .sharing import plan_sharing
@@ -46,20 +47,22 @@ def outlook(lengths: ArrayLike, capacity: int, batch_size: int = BATCH_SIZE) -> 
     fitting = given[(given > 0) & (given <= capacity)]
     if not len(fitting):
         return None
-    plan, tokens = plan_rows(fitting, capacity), int(fitting.sum())
-    fixed, dynamic = len(fitting) * capacity, padded_slots(fitting, batch_size)
-    steps = -(-len(plan) // batch_size)
+    plan = plan_rows(fitting, capacity)
+    tokens = int(fitting.sum())
+    to_capacity = len(fitting) * capacity
+    to_longest = padded_slots(fitting, batch_size)
+    steps = divide_up(len(plan), batch_size)
     return Outlook(
         capacity=capacity,
         over_capacity=int((given > capacity).sum()),
         rows=len(plan),
         lower_bound=plan.lower_bound,
-        waste_padded_to_capacity=1 - tokens / fixed,
-        waste_padded_to_longest=1 - tokens / dynamic,
+        waste_padded_to_capacity=1 - tokens / to_capacity,
+        waste_padded_to_longest=1 - tokens / to_longest,
         waste_packed=1 - plan.efficiency,
-        gain_over_capacity=fixed / tokens,
-        gain_over_longest=dynamic / tokens,
-        steps_padded=-(-len(fitting) // batch_size),
+        gain_over_capacity=to_capacity / tokens,
+        gain_over_longest=to_longest / tokens,
+        steps_padded=divide_up(len(fitting), batch_size),
         steps_packed=steps,
         examples_per_step=len(fitting) / steps,
     )

@@ -39,7 +39,7 @@ def test_workers_give_the_rows_of_the_library(run, tokenizer):
     records[150]["hint"] = records[190]["hint"] = "Use your fingers."
     records[199]["source"] = "a book"
     code, _, err = run("pack data.jsonl -o out --capacity 64 --seed 3 --workers 2 --keep id --keep source", records)
-    assert code == 0 and "'hint' is not used, so it is not trained on: 2 examples, first at line 151" in err
+    assert code == 0 and "'hint' is not used, and does not reach the model: 2 examples, first at line 151" in err
     with pytest.warns(packing.PackingWarning, match="hint"):
         features = packing.tokenize(records, tokenizer, keep=["id", "source"])
     wanted = packing.pack_dataset(datasets.Dataset.from_list(features), 64, seed=3)

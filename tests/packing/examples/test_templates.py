@@ -87,6 +87,16 @@ AGENT = {
     ],
 }
 
+SHAREGPT = {  # no ids, and results without names
+    "tools": TOOLS,
+    "conversations": [
+        {"from": "human", "value": "ctxOne"},
+        {"from": "function_call", "value": '{"name": "weather", "arguments": {"town": "genAyr"}}'},
+        {"from": "observation", "value": "ctxDry"},
+        {"from": "gpt", "value": "genOne"},
+    ],
+}
+
 
 @pytest.fixture(scope="module")
 def letters():
@@ -127,7 +137,7 @@ def words(kind, text):
 
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_the_loss_is_on_all_that_the_assistant_wrote_and_on_nothing_else(letters, name):
-    for example in (PLAIN, REASONING, WITH_TOOLS, AGENT):
+    for example in (PLAIN, REASONING, WITH_TOOLS, AGENT, SHAREGPT):
         if "tools" in example and WITHOUT_TOOL_ROLE.fullmatch(name):
             with pytest.raises(PackingError, match=r"refuses it|leaves out message"):
                 render(letters, name, example)
@@ -137,6 +147,7 @@ def test_the_loss_is_on_all_that_the_assistant_wrote_and_on_nothing_else(letters
             trained = [run for _, own in results for run in own]
             lost = set(words("gen", example)) - set(words("gen", trained))
             assert not words("ctx", trained)
+            assert all("weather" in run for run in trained if re.search("gen(Ayr|Wick|Oban|Tain)", run))
             assert len(words("gen", trained)) == len(set(words("gen", trained)))
             assert set(words("ctx", example)) - {"ctxThanks"} <= set(words("ctx", results[-1][0]))
             assert not lost or example in (REASONING, AGENT)

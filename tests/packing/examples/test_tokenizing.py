@@ -83,3 +83,21 @@ def test_public_files_train_on_every_answer(public_data, tokenizer):
             answers = [m["content"] for m in turns] or [example["completion"]]
             for answer, run in zip(answers, trained(feature, tokenizer), strict=True):
                 assert answer.strip() in run and run.endswith(tokenizer.eos_token)
+
+
+@pytest.mark.parametrize(
+    ("turn", "runs"),
+    [
+        ("{{ m.content }} END\n", ["Hi END", "5 END", "<|im_end|>"]),
+        ("{{ m.content }}\n\n", ["Hi", "5", "<|im_end|>"]),
+        ("{{ m.content | upper }}<|im_end|>", ["HI<|im_end|>", "5<|im_end|>"]),
+        (
+            "{{ raise_exception('') if messages[0].role != 'system' }}{{ m.content }}.<|im_end|>",
+            ["Hi.<|im_end|>", "5.<|im_end|>"],
+        ),
+    ],
+)
+def test_home_made_templates(tokenizer, turn, runs):
+    template = "{% for m in messages %}### {{ m.role }}\n" + turn + "{% endfor %}"
+    template += "{% if add_generation_prompt %}### assistant\n{% endif %}"
+    assert trained(tokenize([{"messages": CHAT}], tokenizer, chat_template=template)[0], tokenizer) == runs

@@ -1,0 +1,114 @@
+"""Taking values out of a record. What no schema takes is left over, and is reported."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import PackingError
+from .columns import as_flag, as_text, is_blank, parsed
+from .messages import LOSS_MARKS, Message, is_turn, read_messages, read_tools
+
+_LABEL_WORDS = {"good": True, "chosen": True, "desirable": True, "bad": False, "rejected": False, "undesirable": False}
+_GOOD_VALUES = {"label": True, **LOSS_MARKS}
+
+
+class Fields:
+    """A record's values by field. A schema takes those that it uses."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.left = values
+        self.unused_inside: dict[str, Any] = {}
+
+    def on_unused(self, name: str, value: Any) -> None:
+        if is_blank(self.unused_inside.get(name)):
+            self.unused_inside[name] = value
+
+    def has(self, name: str) -> bool:
+        """A blank value counts as absent, and as used."""
+        if name in self.left and is_blank(self.left[name]):
+            del self.left[name]
+        return name in self.left
+
+    def text(self, name: str) -> str:
+        value = self.left.pop(name)
+        if not isinstance(value, str | int | float):
+            raise PackingError(f"{name!r} must be text, but is a {type(value).__name__}: {value!r:.60}")
+        return as_text(value)
+
+    def joined(self, *names: str) -> str:
+        return "\n\n".join(self.text(name) for name in names if self.has(name))
+
+    def items(self, name: str) -> list[Any]:
+        """A list, which a CSV cell or a Parquet column may hold as JSON text."""
+        value = self.left.pop(name)
+        try:
+            value = json.loads(value) if isinstance(value, str) else value
+        except (ValueError, RecursionError) as error:
+            raise PackingError(f"{name!r} must be a list, or a list written as JSON ({error})") from error
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if not isinstance(value, list | tuple):
+            raise PackingError(f"{name!r} must be a list, not {value!r:.60}")
+        return list(value)
+
+    def holds_turns(self, name: str) -> bool:
+        value = self.left.get(name)
+        if isinstance(value, str) and value.startswith("[{"):
+            value = parsed(value)
+            return isinstance(value, list) and is_turn(value[0])
+        return isinstance(value, list) or is_turn(value)
+
+    def messages(self, name: str, role: str | None = None) -> list[Message]:
+        """A list of turns, or one turn. With a `role`, plain text is read as a turn of that role."""
+        if is_turn(self.left[name]):
+            turns = [self.left.pop(name)]
+        elif role and not self.holds_turns(name):
+            turns = [{"role": role, "content": self.text(name)}]
+        else:
+            turns = self.items(name)
+        return read_messages(turns, self.on_unused)
+
+
+def take_system(fields: Fields) -> list[Message]:
+    """The record's system prompt, which may be text or typed parts."""
+    if not fields.has("system"):
+        return []
+    value = fields.left.pop("system")
+    turn = value if isinstance(value, Mapping) else {"content": value}
+    return read_messages([{**turn, "role": "system"}], fields.on_unused)
+
+
+def take_extras(fields: Fields) -> dict[str, Any]:
+    """What the chat template takes besides the messages, and the mark on a bad answer."""
+    extras: dict[str, Any] = {}
+    if fields.has("tools") and (tools := read_tools(fields.items("tools"))):
+        extras["tools"] = tools
+    if fields.has("chat_template_kwargs"):
+        options = parsed(fields.left.pop("chat_template_kwargs"))
+        if not isinstance(options, Mapping):
+            raise PackingError(f"'chat_template_kwargs' must be an object, not {options!r:.60}")
+        extras["chat_template_kwargs"] = {str(key): value for key, value in options.items() if value is not None}
+    if _is_marked_bad(fields):
+        extras["label"] = False
+    return extras
+
+
+def _is_marked_bad(fields: Fields) -> bool:
+    """By a label, or by a loss mark on the whole record. Any other value, such as a class, is left unused."""
+    is_bad = False
+    for name in fields.left.keys() & _GOOD_VALUES.keys():
+        value = fields.left[name]
+        flag = _LABEL_WORDS.get(str(value).strip().lower(), as_flag(value))
+        if flag is not None:
+            del fields.left[name]
+            is_bad |= flag != _GOOD_VALUES[name]
+    return is_bad
+
+
+def take_history(fields: Fields) -> list[Message]:
+    """Alpaca's earlier turns."""
+    pairs = fields.items("history") if fields.has("history") else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise PackingError("'history' must be a list of [question, answer] pairs")
+    roles = ("user", "assistant")
+    turns = [{"role": role, "content": text} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    return read_messages(turns, fields.on_unused) if turns else []
