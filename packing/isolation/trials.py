@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -140,14 +141,16 @@ class _Trial(Patch):
                 return False
             if torch.equal(found[path], wanted):
                 continue
+            axis = max(cut.output_axes.get(path) or 0, 0)
+            errors = token_errors(found[path].movedim(axis, 0), wanted.movedim(axis, 0))
+            if judge(errors, np.zeros_like(errors)).answer is Answer.SAME:
+                continue  # close enough for any noise, so none has to be measured
             if rerun is None:
                 with OtherRounding():
                     rerun = tensors(self._by_segment(cut, inputs, call))
             other = rerun.get(path, wanted)
             if other.is_floating_point():  # the output's own rounding, for a module with no matrix product
                 other = other * (1 + torch.finfo(other.dtype).eps)
-            axis = max(cut.output_axes.get(path) or 0, 0)
-            errors = token_errors(found[path].movedim(axis, 0), wanted.movedim(axis, 0))
             noise = token_errors(other.movedim(axis, 0), wanted.movedim(axis, 0))
             if judge(errors, noise, experts=self.trials.experts).answer is Answer.DIFFERENT:
                 return False

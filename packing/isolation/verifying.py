@@ -13,7 +13,7 @@ from ..batch import collate, to_device
 from ..errors import PackingError, brief
 from ..models.properties import context_length, has_experts, input_device, ordinary_tokens
 from ..models.state import preserved, set_training, without_dropout
-from ..reference import Answer, Reference, judge
+from ..reference import Answer, Reference, judge, token_errors
 from ..segments import Segments
 from .context import NeedsWholeSegments
 from .trees import tensors
@@ -128,7 +128,11 @@ class Verifier:
             found = self.run_row(examples, rows)
         except Exception as error:  # the model's own code, on inputs that it was not written for
             return _failure(error)
-        comparison = self._reference.compare(found, examples or self.examples)
+        examples = examples or self.examples
+        errors = token_errors(found, torch.cat([self._reference.alone(example) for example in examples]))
+        if judge(errors, np.zeros_like(errors)).answer is Answer.SAME:
+            return None  # close enough for any noise, so none has to be measured
+        comparison = self._reference.compare(found, examples)
         # Judged as one: an example of a token or two shows too little of the noise.
         answer = judge(comparison.errors, comparison.noise, experts=self.experts).answer
         self.too_noisy |= answer is Answer.CANNOT_TELL
