@@ -1,4 +1,3 @@
-import contextlib
 import gzip
 import io
 import json
@@ -209,9 +208,13 @@ VALUES = st.recursive(
 
 @settings(max_examples=400)
 @given(VALUES.map(json.dumps) | st.dictionaries(WORDS, VALUES).map(json.dumps) | st.text())
-def test_any_paste_gives_examples_or_a_clear_error(text):
-    with contextlib.suppress(PackingError):
-        assert len(read_paste(text, Options())) > 0
+def test_any_paste_gives_a_clear_error_or_examples_that_read_as_themselves(text):
+    try:
+        examples = read_paste(text, Options())
+    except PackingError:
+        return
+    again = read_paste(json.dumps(examples), Options(format="json"))
+    assert json.dumps(again, sort_keys=True) == json.dumps(examples, sort_keys=True)
 
 
 @settings(max_examples=600)
@@ -219,8 +222,14 @@ def test_any_paste_gives_examples_or_a_clear_error(text):
 def test_any_damaged_file_gives_examples_or_a_clear_error(name, at, cut, junk):
     data = FILES[name].encode() if isinstance(FILES[name], str) else FILES[name]
     at %= len(data)
-    with contextlib.suppress(PackingError):
-        assert len(read_bytes(data[:at] + junk + data[at + cut :], name, Options(max_bytes=2**20))) > 0
+    damaged = data[:at] + junk + data[at + cut :]
+    try:
+        examples = read_bytes(damaged, name, Options(max_bytes=2**20))
+    except PackingError:
+        assert damaged != data
+    else:
+        assert examples == PAIRS or damaged != data
+        assert all(isinstance(value, str) for example in examples for value in example.values())
 
 
 def test_json_under_a_comment_is_refused_and_not_read_as_plain_text():

@@ -9,9 +9,11 @@ import json
 import re
 import warnings
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from packing import PackingError, PackingWarning, tokenize
 from packing.examples.formats import Options
@@ -232,17 +234,16 @@ def test_metadata_is_only_described_and_all_else_is_warned_of(tokenizer):
 ALL = [record for record, _ in RECORDS.values()] + list(PAIRS.values())
 
 
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(record=st.sampled_from(ALL), data=st.data())
-def test_a_part_added_at_any_depth_is_used_or_refused_or_named(tokenizer, record, data):
+def test_a_part_added_at_any_depth_is_used_or_named(tokenizer, record, data):
     record = copy.deepcopy(record)
     objects = [path[:end] for path in leaves(record) for end in range(len(path)) if isinstance(path[end], str)]
     at(record, data.draw(st.sampled_from(objects)))["remark"] = "Zebra."
-    with contextlib.suppress(PackingError):
-        examples = read(record)
-        said = list(examples.notes)
-        features = list(Tokenizing(tokenizer, chat_template=TEMPLATE, answers="both").run(examples, said.append))
-        assert "remark" in " ".join(said) or any("Zebra." in tokenizer.decode(each["input_ids"]) for each in features)
+    examples = read(record)
+    said = list(examples.notes)
+    features = list(Tokenizing(tokenizer, chat_template=TEMPLATE, answers="both").run(examples, said.append))
+    assert "remark" in " ".join(said) or any("Zebra." in tokenizer.decode(each["input_ids"]) for each in features)
 
 
 @settings(max_examples=300)
@@ -288,3 +289,11 @@ def test_a_prompt_that_runs_into_its_completion_is_counted(tokenizer):
     with pytest.warns(PackingWarning, match="runs into the completion.*: 2 examples, first at example 1. End the"):
         features = tokenize([{"prompt": prompt, "completion": "das Haus"} for prompt in prompts], tokenizer)
     assert trained(features, tokenizer)[0] == " housedas Haus"
+
+
+@pytest.mark.parametrize("name", ["LLaMA-Factory's parts", "Gemini's parts", "instances", "the mark masked", "OpenAI"])
+def test_parquet_which_fills_absent_keys_with_null_reads_like_the_json(name):
+    record = PAIRS.get(name) or RECORDS[name][0]
+    parquet.write_table(pa.Table.from_pylist([record]), file := io.BytesIO())
+    examples = read_bytes(file.getvalue(), "a.parquet", Options())
+    assert examples == read(record) and not examples.notes

@@ -120,6 +120,14 @@ def test_bad_input_is_refused(arguments, message):
         plan_rows(*arguments)
 
 
-def test_importing_planning_and_help_load_no_torch():
-    code = "import sys, packing, packing.cli; packing.plan_rows([5, 4, 3, 3, 3, 2], 10); packing.read_examples"
-    assert subprocess.run([sys.executable, "-c", code + "; sys.exit('torch' in sys.modules)"]).returncode == 0
+def test_planning_reading_and_help_load_no_torch():
+    code = """
+import contextlib, sys, packing, packing.cli
+packing.plan_rows([5, 4, 3, 3, 3, 2], 10)
+packing.read_examples(packing.__file__, format="text")
+with contextlib.suppress(SystemExit):
+    packing.cli.main(["pack", "--help"])
+print("torch" in sys.modules)
+"""
+    out = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    assert "--share-prefixes" in out and out.endswith("False\n")
