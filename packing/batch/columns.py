@@ -14,7 +14,7 @@ from ..segments import Segments
 
 _MODEL_COLUMNS = ("token_type_ids", "shift_labels")  # models read these, so they must have a value for each token
 _MEDIA = ("pixel_values", "input_features", "input_values")
-_MEDIA_PREFIXES = ("image_", "video_", "audio_")
+_MEDIA_IF_ARRAY = ("image", "video", "audio")
 
 
 def is_media(name: str, value: Any) -> bool:
@@ -23,7 +23,7 @@ def is_media(name: str, value: Any) -> bool:
         return False
     if any(word in name for word in _MEDIA):
         return True
-    return name.startswith(_MEDIA_PREFIXES) and getattr(value, "ndim", 0) >= 2
+    return any(word in name for word in _MEDIA_IF_ARRAY) and getattr(value, "ndim", 0) >= 2
 
 
 def restarts(positions: NDArray) -> NDArray[np.bool_]:

@@ -41,11 +41,13 @@ class Contents:
 class HostCopies:
     """Integer inputs as numpy arrays. Tensors that are fetched together cost one wait for the device."""
 
-    def __init__(self) -> None:
+    def __init__(self, *needed_later: Any) -> None:
+        self._needed_later = needed_later
         self._arrays: dict[int, tuple[Tensor, NDArray]] = {}  # by id; holding the tensor keeps its id unique
 
     def fetch(self, *values: Any) -> None:
-        wanted = [value for value in values if torch.is_tensor(value) and id(value) not in self._arrays]
+        tensors = filter(torch.is_tensor, (*values, *self._needed_later))
+        wanted = [tensor for tensor in tensors if id(tensor) not in self._arrays]
         integers = [tensor for tensor in wanted if not tensor.is_floating_point()]
         for device in {tensor.device for tensor in integers}:
             group = [tensor for tensor in integers if tensor.device == device]
@@ -83,7 +85,7 @@ def read_contents(inputs: Mapping[str, Any], host: HostCopies | None = None) -> 
     shape = (tokens.shape[0], tokens.shape[1])
     mask = inputs.get("attention_mask")
     flat_mask = mask if torch.is_tensor(mask) and mask.shape == shape else None
-    host.fetch(flat_mask, *map(inputs.get, ("input_ids", "position_ids", "seq_idx", "cu_seq_lens_q", "seq_lengths")))
+    host.fetch(flat_mask, *map(inputs.get, ("position_ids", "seq_idx", "cu_seq_lens_q", "seq_lengths")))
     offsets = stated_offsets(inputs, host)
     if offsets is not None:
         _require_offsets_to_cover(offsets, shape[0] * shape[1])

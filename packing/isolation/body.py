@@ -19,7 +19,7 @@ from .context import Call, Frame, NeedsWholeSegments, varying_size, watch_backwa
 from .cutting import EachSegment
 from .deciding import POOLED, slow_but_exact
 from .head import NoCache, Outer, Spread
-from .policy import LastCall, bodies
+from .policy import LastCall, bodies, cut_of
 from .steps import Step
 from .trees import Path, map_leaves, tensors
 
@@ -288,8 +288,19 @@ class BodyPass:
         kernels = dict(call.kernels_used)
         if self.policy.no_fused_kernel and isolation.options.kernel == "auto" and kernels:
             kernels = {"sdpa": self.policy.no_fused_kernel}
-        if "sdpa" in kernels and call.offsets.is_cuda and isolation.options.kernel == "auto":
-            isolation.say_once(f"Attention runs once per segment, which is slower on a GPU: {kernels['sdpa']}.")
+        if call.offsets.is_cuda:
+            self._announce_loops(call, kernels)
         if not kernels and isolation.last_call:  # compiled code chooses only while it is traced
             kernels = isolation.last_call.kernels
         isolation.last_call = LastCall(self.contents.size, segments.total, segments.distinct, did_less, kernels)
+
+    def _announce_loops(self, call: Call, kernels: dict[str, str]) -> None:
+        """A CPU loses nothing by a call for each segment, and a GPU does."""
+        if "sdpa" in kernels and self.isolation.options.kernel == "auto":
+            self.isolation.say_once(f"Attention runs once per segment, which is slower on a GPU: {kernels['sdpa']}.")
+        for module in self.outer.fit.cut_modules:
+            cut = cut_of(module)
+            if cut is not None and not (cut.takes_boundaries and call.passes_boundaries):
+                self.isolation.say_once(
+                    f"{type(module).__name__} runs once per segment, which is slower on a GPU, because {cut.reason}."
+                )

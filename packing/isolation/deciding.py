@@ -175,9 +175,12 @@ class _Search:
             # Attention is known to be causal from its mask. Only the comparison shows that a cut module is.
             if self.verifier.too_noisy and any(map(cut_of, self.model.modules())):
                 no_sharing = no_sharing or "its outputs are too noisy to show that sharing is exact"
-        with self._options(Options("auto")):
-            problem = self.verifier.check_row() if policy.device == "cuda" else None
-        no_fused_kernel = problem and f"with a fused kernel {problem}"
+        no_fused_kernel = None
+        if policy.device == "cuda":  # all of the above ran on per-segment SDPA
+            shares = self.wants_sharing and not no_sharing
+            with self._options(Options("auto", shares=shares)):
+                problem = self.verifier.check_sharing() if shares else self.verifier.check_row()
+            no_fused_kernel = problem and f"with a fused kernel {problem}"
         return replace(
             policy, no_sharing=no_sharing, no_fused_kernel=no_fused_kernel, too_noisy=self.verifier.too_noisy
         )

@@ -82,7 +82,8 @@ class Entry(Patch):
         return BodyPass(self, inputs, frame.outer, as_it_came).plan()
 
     def _plan_outermost(self, inputs: dict[str, Any], as_it_came: Step) -> Step:
-        isolation, host = self.isolation, HostCopies()
+        isolation = self.isolation
+        host = HostCopies(inputs.get("input_ids")) if isolation.options.shares else HostCopies()
         if torch.is_grad_enabled() and not isolation.in_trial:
             follow_checkpoints(self.module.modules())
         caches = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]

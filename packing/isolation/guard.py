@@ -41,6 +41,11 @@ def _may_be_bypassed(module: nn.Module) -> bool:
 
 
 def _before(module: nn.Module, args: tuple) -> None:
+    if internals.is_replica(module):  # its `forward` would still call the original, on the first GPU
+        raise PackingError(
+            "An isolated model cannot run under nn.DataParallel, which Trainer uses when plain python sees several "
+            "GPUs. Start with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
+        )
     if _may_be_bypassed(module):
         _thread.packed_pass = False
 

@@ -161,8 +161,9 @@ def labels_as_alone(inputs: dict[str, Any], contents: Contents) -> dict[str, Any
         return inputs
     real = np.zeros(contents.size, bool)
     real[contents.slots] = True
-    after_padding = torch.from_numpy(~np.roll(real, 1)).view(contents.shape)
-    return {**inputs, "labels": labels.masked_fill(after_padding.to(labels.device, non_blocking=True), IGNORE)}
+    after_padding = np.pad(~real.reshape(contents.shape)[:, :-1], ((0, 0), (1, 0)))
+    unpredictable = torch.from_numpy(after_padding).to(labels.device, non_blocking=True)
+    return {**inputs, "labels": labels.masked_fill(unpredictable, IGNORE)}
 
 
 def finish_outer(outer: Outer, inputs: Mapping[str, Any], output: Any) -> Any:

@@ -63,6 +63,11 @@ def remove_hooks(module: nn.Module, hooks: list[Any]) -> None:
             module._forward_hooks_with_kwargs.pop(key, None)
 
 
+def is_replica(module: nn.Module) -> bool:
+    """Whether it is one of the copies that `nn.DataParallel` makes for each call."""
+    return getattr(module, "_is_replica", False)
+
+
 def loss_function(model: Any) -> Any:
     """`model.loss_function`, without the warning that it logs for a model that names none."""
     return vars(model).get("_loss_function") or LOSS_MAPPING.get(getattr(model, "loss_type", None) or "ForCausalLM")

@@ -254,3 +254,9 @@ def test_calls_from_other_threads_neither_wait_nor_see_a_packed_call():
     for thread in threads:
         thread.join()
     assert all(torch.equal(found[index], logits) for index, logits in enumerate(wanted))
+
+
+def test_data_parallel_is_refused_by_name():
+    replica = packing.autopack(tiny_model("llama"))._replicate_for_data_parallel()
+    with pytest.raises(packing.PackingError, match="Start with torchrun"):
+        replica(**pad(FEATURES))

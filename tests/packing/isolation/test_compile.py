@@ -79,3 +79,10 @@ def test_a_model_with_cut_modules(graphs):
     for features, alone in zip(ROWS, wanted, strict=False):
         assert max(map(error, run_packed(model, features), alone)) < 1e-4
     assert graphs
+
+
+def test_another_model_in_the_process_still_compiles_to_one_graph(graphs):
+    packing.isolate(tiny_model("llama", num_hidden_layers=1))
+    model, ids = tiny_model("llama", num_hidden_layers=1), torch.arange(20, 30)[None]
+    whole = torch.compile(model, backend="eager", fullgraph=True)
+    assert torch.equal(whole(ids, use_cache=False).logits, model(ids, use_cache=False).logits)
