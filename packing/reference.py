@@ -7,8 +7,9 @@ anew, and a result is different only if it lies well beyond that second run.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,8 @@ _BLIND = 0.5  # a typical token's tolerance; above it, a plain leak could pass f
 _SHORT = 16  # an example of up to this many tokens shows too little of the noise in one rerun, and gets two
 _STEADY_TOKENS = 4
 _FEW_VALUES = 8  # so few values of a token have no spread to speak of, and their size stands in for it
+_SKETCH_SIDE = 16
+_SKETCH_CHUNK = 1 << 22  # values of a gradient that are widened to fp32 at a time
 
 _PRODUCTS = frozenset(
     {"linear", "matmul", "mm", "bmm", "addmm", "baddbmm", "einsum", "conv1d", "conv2d", "conv3d"}
@@ -122,6 +125,59 @@ def judge(errors: np.ndarray, noise: np.ndarray, *, experts: bool = False) -> Co
     if experts and coarse and len(errors) < _STEADY_TOKENS:
         differs = errors > 1e8  # too short to tell a near tie from a fault, unless it is NaN
     return Comparison(errors, noise.max(0), np.full(len(errors), tolerance), differs)
+
+
+def judge_lazily(errors: np.ndarray, *noises: Callable[[], np.ndarray], experts: bool = False) -> Comparison:
+    """`judge`, measuring no more noise than it must. `noises` go from the cheapest estimate to the deciding one."""
+    comparison = judge(errors, np.zeros_like(errors))
+    for noise in noises:
+        if comparison.answer is not Answer.SAME:
+            comparison = judge(errors, noise(), experts=experts)
+    return comparison
+
+
+def judge_gradients(errors: np.ndarray, *noises: Callable[[], np.ndarray], experts: bool = False) -> Comparison:
+    """`judge_lazily` for the `token_errors` of two stacks of `sketch`es, with one entry for each parameter.
+
+    In half precision, other rounding can move a deep model's gradients by a third. That hides nothing if the
+    gradients at hand are much closer than that, so the noise then counts as no larger than their errors.
+    """
+    comparison = judge_lazily(errors, *noises, experts=experts)
+    return replace(comparison, noise=np.minimum(comparison.noise, errors))
+
+
+def judge_number(found: float, wanted: float, dtype: torch.dtype, reruns: Sequence[float] = ()) -> Answer:
+    """Compare two sums, such as losses, that were rounded to `dtype`. `reruns` are other correct values.
+
+    >>> judge_number(3.01, 3.0, torch.bfloat16), judge_number(3.01, 3.0, torch.float32)
+    (<Answer.SAME: 'same'>, <Answer.DIFFERENT: 'different'>)
+    """
+    values = torch.tensor([[found], *([value] for value in reruns)], dtype=torch.float64)
+    error, *noise = token_errors(values, torch.full_like(values, wanted))
+    return judge(np.array([error]), np.array([max([torch.finfo(dtype).eps / 2, *noise])])).answer
+
+
+def sketch(gradient: Tensor) -> Tensor:
+    """256 numbers that stand for one parameter's gradient, so that no second copy of the gradients is needed.
+
+    They are fixed random projections. So the sketch of a sum is the sum of the sketches, and sketches lie about as
+    far apart as the gradients do. Stack one for each parameter, and compare them with `token_errors`.
+    """
+    matrix = gradient.to_dense().reshape(-1, gradient.shape[-1] if gradient.ndim else 1)
+    left, right = (_signs(size, side, matrix.device) for side, size in enumerate(matrix.shape))
+    rows = max(_SKETCH_CHUNK // matrix.shape[1], 1)
+    with torch.autocast(matrix.device.type, enabled=False):
+        parts = [signs.T @ part.float() for signs, part in zip(left.split(rows), matrix.split(rows), strict=True)]
+        return (torch.stack(parts).sum(0) @ right).flatten()
+
+
+@lru_cache(32)
+def _cpu_signs(size: int, seed: int) -> Tensor:
+    return torch.randint(2, (size, _SKETCH_SIDE), generator=torch.Generator().manual_seed(seed), dtype=torch.int8)
+
+
+def _signs(size: int, seed: int, device: torch.device) -> Tensor:
+    return _cpu_signs(size, seed).to(device).float() * 2 - 1
 
 
 def _running_minimum(errors: np.ndarray) -> np.ndarray:

@@ -3,24 +3,23 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from .. import batch as batching
 from ..errors import PackingError, brief, require_choice
 from ..isolation import is_isolated
-from ..measure.divergence import diverge
-from ..models.state import undisturbed, without_dropout
+from ..models.state import undisturbed
 from ..recipes import RECIPES
+from .cases import Case, examples_in_row, extra_inputs
 from .causes.catalogue import finding
 from .fixes import ISOLATE_AND_COLLATE, add_fix, fixes_for
-from .locate import locate
+from .reach import NEAR, limits
 from .report import Report
-from .subject import Subject, call_model, observe
-from .verdict import Examiner
+from .subject import Subject, call_model
+from .verdict import Detector, Progress
 
-Progress = Callable[[str], None]
-_IMPACT_TOKENS = 512
+_EXAMPLES_READ = 256
+_EXAMPLES_RUN = 16
 
 
 def check(
@@ -41,20 +40,24 @@ def check(
         collate: a list of `{"input_ids": list, "labels": list}` -> a dict of model inputs.
             By default `packing.collate`.
         forward: `(model, batch)` -> the model's output. By default `model(**batch)`.
-        features: real tokenised examples, on which to measure how far predictions move.
-        max_length: the longest probe. By default, what the model runs quickly and in little memory.
+        features: real tokenised examples. They are checked like the probes, and count toward the verdict.
+        max_length: the longest row to probe. By default, what the model runs quickly and in little memory.
         eos_token_id: what the probes end with. By default the collator's tokenizer's, or else the config's.
         on_progress: receives a few words before each stage.
     """
     require_language_model(model)
     collate = collate or batching.collate
     eos = getattr(getattr(collate, "tokenizer", None), "eos_token_id", None) if eos_token_id is None else eos_token_id
-    subject = Subject(model, collate, forward or call_model, eos)
-    examiner = Examiner(max_length, on_progress or (lambda _: None))
-    report = _examine(examiner, subject, features)
+    forward = forward or call_model
+    detector = Detector(max_length, on_progress or (lambda _: None))
+    real = _real_cases(model, features, max_length)
+
+    def check_with(collate: Any, forward: Any, hasty: bool = True) -> Report:
+        return detector.check(Subject.of(model, collate, forward, eos=eos), real, hasty=hasty)
+
+    report = check_with(collate, forward, hasty=False)
     codes = {found.code for found in report.findings}
-    fixes = fixes_for(subject, codes, lambda fixed: examiner.examine(fixed, hasty=True))
-    add_fix(report, model, fixes, examiner.on_progress)
+    add_fix(report, model, fixes_for(collate, forward, codes, check_with), detector.on_progress)
     return report
 
 
@@ -79,22 +82,23 @@ def surveying(
     names = list(recipes or RECIPES)
     for name in names:
         require_choice("recipe", name, RECIPES)
-    examiner = Examiner(max_length)
+    detector = Detector(max_length, thorough=len(names) == 1)
+    real = _real_cases(model, features, max_length)
 
-    def examine(name: str) -> Report:
-        examiner.on_progress = lambda stage: say(f"{RECIPES[name].title}: {stage.lower()}")
+    def check_recipe(name: str) -> Report:
+        detector.on_progress = lambda stage: say(f"{RECIPES[name].title}: {stage.lower()}")
         try:
             with undisturbed(model), RECIPES[name].applied(model) as collate:
-                return _examine(examiner, Subject(model, collate), features)
+                return detector.check(Subject.of(model, collate, call_model), real)
         except PackingError as error:  # isolate refused the model
             return Report(findings=[finding("cannot_run", brief(error))])
 
     reports = {}
     for name in names:
-        reports[name] = examine(name)
+        reports[name] = check_recipe(name)
         yield dict(reports)
     faulty = [report for report in reports.values() if report.verdict in ("leaks", "differs")]
-    if faulty and (reports.get("isolate") or examine("isolate")).verdict == "exact":
+    if faulty and (reports.get("isolate") or check_recipe("isolate")).verdict == "exact":
         for report in faulty:
             report.fix = ISOLATE_AND_COLLATE
     for report in reports.values() if is_isolated(model) else ():
@@ -110,43 +114,25 @@ def require_language_model(model: Any) -> None:
         )
 
 
-def _examine(examiner: Examiner, subject: Subject, features: Sequence[Any] | None) -> Report:
-    report = examiner.examine(subject)
-    if features and report.verdict != "inconclusive":
-        examiner.on_progress("Measuring the effect on your examples")
-        try:
-            with undisturbed(subject.model), without_dropout(subject.model):
-                report.measurements["impact"] = _impact(subject, features)
-        except Exception as error:  # the verdict stands without it
-            report.notes.append(f"The effect on your examples could not be measured ({brief(error)}).")
-    return report
-
-
-def _impact(subject: Subject, features: Sequence[Any]) -> dict[str, float]:
-    """How far the set-up moves the predictions on the first few real examples."""
-    chosen, room = [], _IMPACT_TOKENS
-    for feature in features[:16]:
-        size = min(room, _IMPACT_TOKENS // 2)
-        ids = list(feature["input_ids"][:size])
-        if ids:
-            chosen.append({"input_ids": ids, "labels": list(feature.get("labels", ids)[:size])})
-            room -= len(ids)
-    batch = subject.batch(chosen)
-    found, packed = locate(batch, chosen), subject.run(batch, whole=True).logits
-    moved = []
-    for example, feature in enumerate(chosen):
-        places = found.intact(example)
-        if len(places):
-            part = [{name: values[: len(places)] for name, values in feature.items()}]
-            inputs = {"input_ids": batching.collate(part)["input_ids"], "use_cache": False}
-            alone = observe(subject.model, call_model, inputs, whole=True).logits
-            change = diverge(packed[places], alone, part)
-            moved.append((change.kl, change.top_ids[:, 0] != alone.argmax(-1).numpy()))
-    kl, changed = (np.concatenate(column) for column in zip(*moved, strict=True))
-    return {
-        "examples": len(moved),
-        "tokens": len(kl),
-        "mean_kl": float(kl.mean()),
-        "max_kl": float(kl.max()),
-        "top_prediction_changed": float(changed.mean()),
-    }
+def _real_cases(model: Any, features: Sequence[Any] | None, max_length: int | None) -> list[Case]:
+    """One batch of the user's examples, as large as is affordable: the first few, and the longest if there is room."""
+    if features is None or len(features) == 0:
+        return []
+    inputs = extra_inputs(model)
+    rows = [features[index] for index in range(min(len(features), _EXAMPLES_READ))]
+    examples = [example for row in rows for example in examples_in_row(row, inputs)]
+    if not examples:
+        raise PackingError("The features hold no tokens. Pass tokenised examples, as packing.tokenize makes them.")
+    reach = limits(model, max_length, None)
+    room = min(reach.row, max(reach.backward, 2 * NEAR))
+    longest = max(examples, key=len)
+    candidates = (
+        examples[:_EXAMPLES_RUN] if longest in examples[:_EXAMPLES_RUN] else [*examples[:_EXAMPLES_RUN], longest]
+    )
+    chosen = []
+    most = room // 2 if len(candidates) > 1 else room  # so that a long first example still gets a neighbour
+    for example in candidates:
+        if room > 1 or not chosen:
+            chosen.append(example.shortened(min(room, most)))
+            room -= len(chosen[-1])
+    return [Case("your examples", chosen, real=True)]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from ..batch import Batch, collate
@@ -10,28 +10,32 @@ from ..errors import PackingError, brief
 from ..isolation import temporarily_isolated
 from ..models.state import undisturbed
 from .report import Report
-from .subject import Subject, call_model
+from .subject import call_model
 
 # Faults of the model, which a batch that marks its boundaries well still shows.
 MODEL_FAULTS = {"recurrent_state", "positions_ignored", "boundaries_dropped", "flash_rows", "leak", "mask_2d", "cache"}
-MODEL_FAULTS |= {"segment_ids_as_mask", "length_dependent_rope", "row_index"}
+MODEL_FAULTS |= {"segment_ids_as_mask", "length_dependent_rope", "row_index", "neftune"}
 ISOLATE_AND_COLLATE = "import packing\n\nmodel = packing.isolate(model)\ncollate = packing.collate"
 
 
 @dataclass(frozen=True)
 class Fix:
     code: str
-    examine: Callable[[], Report]  # checks the set-up with the fix applied
+    check: Callable[[], Report]  # checks the set-up with the fix applied
     isolates: bool = False
 
 
-def fixes_for(subject: Subject, codes: set[str], examine: Callable[[Subject], Report]) -> Iterable[Fix]:
+def fixes_for(
+    own_collate: Any, own_forward: Any, codes: set[str], check: Callable[[Any, Any], Report]
+) -> Iterable[Fix]:
+    """`check` takes a collator and a forward call."""
+
     def without_mask_and_cache(features: Any) -> Batch:
-        batch = subject.collate(features)
+        batch = own_collate(features)
         return {**{name: value for name, value in batch.items() if name != "attention_mask"}, "use_cache": False}
 
-    def fix(code: str, isolates: bool, **changes: Any) -> Fix:
-        return Fix(code, lambda: examine(replace(subject, **changes)), isolates)
+    def fix(code: str, isolates: bool, collate: Any = own_collate, forward: Any = own_forward) -> Fix:
+        return Fix(code, lambda: check(collate, forward), isolates)
 
     if codes <= {"mask_2d", "cache"}:
         code = 'batch.pop("attention_mask", None)\nbatch["use_cache"] = False'
@@ -39,7 +43,7 @@ def fixes_for(subject: Subject, codes: set[str], examine: Callable[[Subject], Re
     if codes <= MODEL_FAULTS:
         yield fix("import packing\n\nmodel = packing.isolate(model)", True)
     yield fix(ISOLATE_AND_COLLATE, True, collate=collate)
-    if subject.forward is not call_model:
+    if own_forward is not call_model:
         code = ISOLATE_AND_COLLATE + "\n\n\ndef forward(model, batch):\n    return model(**batch)"
         yield fix(code, True, collate=collate, forward=call_model)
 
@@ -52,7 +56,7 @@ def add_fix(report: Report, model: Any, fixes: Iterable[Fix], on_progress: Calla
         on_progress("Trying a fix")
         try:
             with undisturbed(model), temporarily_isolated(model) if fix.isolates else nullcontext():
-                if fix.examine().verdict == "exact":
+                if fix.check().verdict == "exact":
                     report.fix = fix.code
                     return
         except PackingError as error:

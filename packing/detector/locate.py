@@ -1,14 +1,18 @@
-"""Finding the probes in whatever batch a collator made of them: padded, reordered, cut or in several rows."""
+"""Finding the examples in whatever batch a collator made of them: padded, reordered, cut or in several rows."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
 from ..errors import PackingError
-from .probes import Probe
+from .cases import Example
+
+_CHANCE = 2  # a run of this many matching tokens may be a coincidence
 
 
 @dataclass
@@ -21,7 +25,7 @@ class Located:
     def width(self) -> int:
         return self.ids.shape[1]
 
-    @property
+    @cached_property
     def owners(self) -> np.ndarray:
         """For each index of the flattened batch, its example or -1."""
         owners = np.full(self.ids.size, -1)
@@ -29,18 +33,31 @@ class Located:
             owners[places[places >= 0]] = example
         return owners
 
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """For each index of the flattened batch, its position in its example, or 0."""
+        positions = np.zeros(self.ids.size, np.int64)
+        for places in self.places:
+            positions[places[places >= 0]] = np.flatnonzero(places >= 0)
+        return positions
+
     def intact(self, example: int) -> np.ndarray:
-        """The places of the example's opening, as far as it runs unbroken in one row."""
+        """The places of the example's opening, as far as it runs on in one row with nothing missing."""
         places = self.places[example]
-        unbroken = (places == places[0] + np.arange(len(places))) & (places // self.width == places[0] // self.width)
-        return places[: int(np.append(unbroken & (places >= 0), False).argmin())]
+        unbroken = (places >= 0) & (places // self.width == places[0] // self.width)
+        return places[: _leading(unbroken)]
 
     @property
     def shares_rows(self) -> bool:
         return any(len(set(row.tolist()) - {-1}) > 1 for row in self.owners.reshape(self.ids.shape))
 
+    @property
+    def shares_tokens(self) -> bool:
+        """Whether the collator laid down a common prefix only once."""
+        return sum((places >= 0).sum() for places in self.places) > (self.owners >= 0).sum()
 
-def locate(batch: Any, probes: list[Probe]) -> Located:
+
+def locate(batch: Any, examples: list[Example]) -> Located:
     if not isinstance(batch, Mapping):
         raise PackingError(f"The collator returned a {type(batch).__name__}. It must return a dict of model inputs.")
     for key in sorted(batch, key=lambda key: key != "input_ids"):
@@ -48,32 +65,113 @@ def locate(batch: Any, probes: list[Probe]) -> Located:
         if "label" in key or not torch.is_tensor(value) or value.is_floating_point() or value.ndim not in (1, 2):
             continue
         ids = np.atleast_2d(value.cpu().numpy())
-        free = np.ones(ids.size, bool)
-        places = [_find(np.array(probe["input_ids"]), ids, free) for probe in probes]
-        if any((found >= 0).sum() > 2 for found in places):
+        places = _Search(ids, batch).place_all(examples)
+        if any((found >= 0).sum() > min(_CHANCE, len(found) - 1) for found in places):
             return Located(key, ids, places)
     raise PackingError(
-        f"The probes' tokens are in no tensor of the batch ({', '.join(map(str, batch))}). "
+        f"The examples' tokens are in no tensor of the batch ({', '.join(map(str, batch))}). "
         "The collator must take features with input_ids and labels, and return token ids as a tensor."
     )
 
 
-def _find(tokens: np.ndarray, ids: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """Match the longest run that is left, again and again."""
-    flat, width = ids.ravel(), ids.shape[1]
-    places, done = np.full(len(tokens), -1), 0
-    while done < len(tokens):
-        best_start, best = 0, 0
-        for start in np.flatnonzero((flat == tokens[done]) & free).tolist():
-            span = min(len(tokens) - done, width - start % width)
-            same = (flat[start : start + span] == tokens[done : done + span]) & free[start : start + span]
-            run = int(np.append(same, False).argmin())
-            # A run of one or two may be chance, unless the edge of a row explains it.
-            opens = done == 0 and (start + run) % width == 0
-            continues = done > 0 and start % width == 0 and places[done - 1] % width == width - 1
-            if run > best and (run > 2 or opens or continues or run == len(tokens)):
-                best_start, best = start, run
-        places[done : done + best] = np.arange(best_start, best_start + best)
-        free[best_start : best_start + best] = False
-        done += max(best, 1)
-    return places
+class _Search:
+    def __init__(self, ids: np.ndarray, batch: Mapping[str, Any]) -> None:
+        labels, mask = batch.get("labels"), batch.get("attention_mask")
+        self._may_share = len(getattr(mask, "shape", ())) == 4  # only a 4D mask can let two examples share a token
+        self.flat, self.width = ids.ravel().astype(np.int64), ids.shape[1]
+        self.bytes = self.flat.tobytes()
+        self.free = np.ones(ids.size, bool)
+        has_labels = torch.is_tensor(labels) and labels.numel() == ids.size
+        self.labels = labels.cpu().numpy().ravel() if has_labels else self.flat
+
+    def place_all(self, examples: list[Example]) -> list[np.ndarray]:
+        if (in_order := self._in_order(examples)) is not None:
+            return in_order
+        longest_first = sorted(range(len(examples)), key=lambda index: -len(examples[index]))
+        places = {index: found for index in longest_first if (found := self._whole(examples[index])) is not None}
+        for index in range(len(examples)):
+            if index not in places:
+                placed = [(examples[other], found) for other, found in places.items()]
+                branch = self._branch(examples[index], placed) if self._may_share else None
+                places[index] = self._pieces(np.array(examples[index].ids)) if branch is None else branch
+        return [places[index] for index in range(len(examples))]
+
+    def _starts(self, tokens: Any, first: int = 0) -> Iterator[int]:
+        """Where these tokens stand together in one row, on places that no example has taken."""
+        wanted, size = np.array(tokens, np.int64).tobytes(), self.flat.itemsize
+        at = self.bytes.find(wanted, first * size)
+        while at >= 0:
+            start = at // size
+            in_one_row = start % self.width + len(tokens) <= self.width
+            if at % size == 0 and self.free[start] and in_one_row and self.free[start : start + len(tokens)].all():
+                yield start
+            at = self.bytes.find(wanted, at + 1)
+
+    def _label_faults(self, example: Example, start: int) -> int:
+        return int((self.labels[start + 1 : start + len(example)] != example.labels[1:]).sum())
+
+    def _in_order(self, examples: list[Example]) -> list[np.ndarray] | None:
+        """The usual case, and the only one in which repeated examples cannot be mistaken for each other."""
+        places, end = [], 0
+        for example in examples:
+            start = next(self._starts(example.ids, end), None)
+            if start is None:
+                return None
+            end = start + len(example)
+            places.append(np.arange(start, end))
+        # A collator may have swapped two examples that differ only in their labels.
+        labellings = Counter(ids for ids, _ in {(example.ids, example.labels) for example in examples})
+        for example, found in zip(examples, places, strict=True):
+            if labellings[example.ids] > 1 and self._label_faults(example, found[0]):
+                return None
+        return places
+
+    def _whole(self, example: Example) -> np.ndarray | None:
+        """Of the places with its tokens, the first whose labels fit best."""
+        faults = {}
+        for start in self._starts(example.ids):
+            faults[start] = self._label_faults(example, start)
+            if not faults[start]:
+                break
+        return self._take(min(faults, key=faults.__getitem__), len(example)) if faults else None
+
+    def _branch(self, example: Example, placed: list[tuple[Example, np.ndarray]]) -> np.ndarray | None:
+        """The example as a prefix that it shares with another, and a rest that stands later in the same row."""
+        for other, theirs in placed:
+            size = min(len(example), len(other))
+            shared = _leading((np.array(example.ids[:size]) == other.ids[:size]) & (theirs[:size] >= 0))
+            if shared <= _CHANCE:
+                continue
+            if shared == len(example):
+                return theirs[:shared]
+            for fork in range(shared, _CHANCE, -1):  # it may share less than it could, such as only the prompt
+                start = next(self._starts(example.ids[fork:], theirs[fork - 1]), None)
+                if start is not None and start // self.width == theirs[0] // self.width:
+                    return np.append(theirs[:fork], self._take(start, len(example) - fork))
+        return None
+
+    def _pieces(self, tokens: np.ndarray) -> np.ndarray:
+        """Match the longest run that is left, again and again."""
+        places, done = np.full(len(tokens), -1), 0
+        while done < len(tokens):
+            best_start, best = 0, 0
+            for start in np.flatnonzero((self.flat == tokens[done]) & self.free).tolist():
+                span = slice(start, start + min(len(tokens) - done, self.width - start % self.width))
+                run = _leading((self.flat[span] == tokens[done : done + span.stop - start]) & self.free[span])
+                # A short run may be chance, unless the edge of a row explains it.
+                opens = done == 0 and (start + run) % self.width == 0
+                continues = done > 0 and start % self.width == 0 and places[done - 1] % self.width == self.width - 1
+                if run > best and (run > _CHANCE or opens or continues):
+                    best_start, best = start, run
+            places[done : done + best] = self._take(best_start, best)
+            done += max(best, 1)
+        return places
+
+    def _take(self, start: int, length: int) -> np.ndarray:
+        self.free[start : start + length] = False
+        return np.arange(start, start + length)
+
+
+def _leading(flags: np.ndarray) -> int:
+    """How many are true before the first false one."""
+    return int(np.append(flags, False).argmin())

@@ -1,93 +1,140 @@
-"""The examples that the detector sends, and the lengths at which a model changes its behaviour."""
+"""Probes: examples of random tokens, in cases that vary all that a bug can depend on.
+
+Running an example alone costs a call of the model, so the cases reuse their examples wherever they can.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..models.properties import context_length, ordinary_tokens
+from ..errors import count
+from ..models.properties import ordinary_tokens
 from ..segments import IGNORE
+from .cases import Case, Example
 
-Probe = dict[str, list[int]]
-
-SHORT = (13, 19, 7, 11, 5)
-FAR = 200  # every model is also probed this far, for leaks that only show at a distance
-_FIELDS = {
-    "window": "sliding_window sliding_window_size window_size attention_window_size local_attention "
-    "attention_chunk_size keep_window_size index_topk indexer_budget",
-    "row": "floor_scale log_scaling_n_floor",
-}
-
-
-@dataclass(frozen=True, order=True)
-class Threshold:
-    length: int
-    kind: str  # "window", "rope", "row" or "far"
-    name: str
-
-    @property
-    def probe_length(self) -> int:
-        """Far enough past it for the effect to stand out of half-precision noise."""
-        return self.length + min(max(self.length // 4, 16), 256)
-
-    def __str__(self) -> str:
-        return f"{self.name} = {self.length:,}"
-
-
-def thresholds(config: Any) -> list[Threshold]:
-    text = config.get_text_config()
-    settings = text.to_dict()
-    found = {
-        Threshold(value, kind, name)
-        for kind, names in _FIELDS.items()
-        for name in names.split()
-        if isinstance(value := settings.get(name), int) and 1 < value < (context_length(config) or np.inf)
-    }
-    rope = settings.get("rope_parameters") or {}
-    for parameters in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
-        kind, name = str(parameters.get("rope_type")), "original_max_position_embeddings"
-        if "dynamic" in kind:
-            found.add(Threshold(text.max_position_embeddings, "rope", "dynamic RoPE's max_position_embeddings"))
-        elif kind == "longrope":
-            length = parameters.get(name) or settings.get(name) or text.max_position_embeddings
-            found.add(Threshold(length, "rope", f"LongRoPE's {name}"))
-    return sorted(found)
-
-
-def affordable_length(model: Any) -> int:
-    """The longest probe whose logits stay small beside the weights, and that a CPU runs in seconds."""
-    weights = sum(p.numel() * p.element_size() for p in model.parameters())
-    by_memory = max(weights // 4, 1 << 29) // (4 * model.config.get_text_config().vocab_size)
-    by_time = np.inf if model.device.type == "cuda" else 3e11 // sum(p.numel() for p in model.parameters())
-    return int(max(min(by_memory, by_time, 8_500), 2 * FAR))
+_SHORT = (13, 19, 7, 11, 5)
+_TINY = (3, 2, 2, 4)
+_MANY = 270  # more than a byte can count
+_ALIGNED = (32, 32, 64, 17)  # boundaries on the edges of a kernel's blocks
 
 
 class Probes:
-    """Random examples with a masked prompt, an answer and a final EOS."""
+    """Each has a final EOS, and every other one a masked prompt."""
 
-    def __init__(self, model: Any, eos: int | None, prompts: bool = True) -> None:
+    def __init__(self, model: Any, eos: int | None, prompts: bool = True, longest: int | None = None) -> None:
         self._prompts = prompts
-        configured = getattr(model.config.get_text_config(), "eos_token_id", None)
-        configured = configured[0] if isinstance(configured, list) and configured else configured
-        usable = isinstance(configured, int) and configured < model.config.get_text_config().vocab_size
-        self.eos: Any = configured if eos is None and usable else eos
-        self._pool = np.random.default_rng(0).permutation(np.setdiff1d(ordinary_tokens(model), [self.eos or 0]))
+        ends, pads = _named_tokens(model, "eos"), _named_tokens(model, "pad")
+        self.eos = ends[0] if eos is None and ends else eos
+        # No real example holds padding, unless it is also the EOS.
+        self._bos = [token for token in _named_tokens(model, "bos") if token not in pads][:1]
+        self._other_ends = [token for token in ends if token != self.eos and token not in pads]
+        self._special = [*_special_tokens(model), *ends, *([] if self.eos is None else [self.eos])]
+        shuffled = np.random.default_rng(0).permutation(np.setdiff1d(ordinary_tokens(model), self._special))
+        self._replacements, self._pool = np.split(shuffled, [len(shuffled) // 5])
 
-    def make(self, lengths: Sequence[int]) -> list[Probe]:
-        """Short probes share no token, if the vocabulary allows, so that any piece of one can be recognised."""
+        examples = self.make([min(length, longest or length) for length in (*_SHORT, *_TINY)])
+        self.short = Case("five short probes", examples[: len(_SHORT)])
+        self._tiny = examples[len(_SHORT) :]
+
+    def make(self, lengths: Sequence[int]) -> list[Example]:
+        """They share no token, if the vocabulary allows, so that any piece of one can be recognised."""
         total, random = sum(lengths), np.random.default_rng(list(lengths))
-        tokens = self._pool[:total] if total <= len(self._pool) else random.choice(self._pool, total)
-        probes = []
+        tokens = random.choice(self._pool, total, replace=total > len(self._pool))
+        examples = []
         for index, part in enumerate(np.split(tokens, np.cumsum(lengths)[:-1])):
             ids = part.tolist()
-            ids[-1] = ids[-1] if self.eos is None else self.eos
+            if self.eos is not None:
+                ids[-1] = self.eos
             # Only without a prompt can a first token become a target.
-            prompt = len(ids) // 3 if self._prompts and index % 2 == 0 else 0
-            probes.append({"input_ids": ids, "labels": [IGNORE] * prompt + ids[prompt:]})
-        return probes
+            examples.append(self._labelled(ids, prompt=len(ids) // 3 if index % 2 == 0 else 0))
+        return examples
 
-    def others(self, tokens: np.ndarray) -> np.ndarray:
-        """A different token for each one. EOS stays, as a forward call may find its boundaries by it."""
-        first, second = np.random.default_rng(1).choice(self._pool[: len(self._pool) // 2], len(tokens)), self._pool[-1]
-        return np.where(tokens == self.eos, tokens, np.where(first == tokens, second, first))
+    def small_cases(self) -> list[Case]:
+        first, second, third, fourth, fifth = self.short.examples
+        fork = self._labelled([*second.ids[: len(second) // 2], *fifth.ids], prompt=len(second) // 2)
+        relabelled = self._labelled(third.ids, prompt=0)
+        twin = self._labelled([*first.ids[: len(third) - 1], third.ids[-1]], prompt=0)
+        return [
+            Case("the short probes in another order", [fourth, fifth, first, third, second]),
+            Case("a single probe", [first]),
+            Case("two probes of equal length", [third, twin]),
+            Case("probes that repeat, or begin alike", [third, third, relabelled, second, fork, fifth]),
+        ]
+
+    def conversation_case(self) -> Case:
+        """With special tokens inside, and with several answers."""
+        first, _, third, _, fifth = (list(example.ids) for example in self.short.examples)
+        opened = self._labelled([*self._bos, *first[2:]], prompt=3)
+        two_answers = Example((*third, *fifth), (*self._labelled(third, 2).labels, *self._labelled(fifth, 2).labels))
+        return Case("probes with special tokens inside", [opened, self._turns(), two_answers, two_answers])
+
+    def unfinished_case(self) -> Case:
+        first, second, third, fourth, _ = self.short.examples
+        unfinished = self._labelled(fourth.ids[:-1], prompt=0)
+        examples = [
+            unfinished,
+            self._labelled(first.ids[:1], prompt=0),
+            self._labelled(second.ids[:-1], prompt=len(second)),
+            self._labelled(self._turns().ids[:-1], prompt=0),
+            unfinished,
+            third,
+        ]
+        return Case("probes with no final EOS, with one token or with no target", examples)
+
+    def _turns(self) -> Example:
+        third, fifth = self.short.examples[2].ids, self.short.examples[4].ids
+        turns = [*self._bos, *fifth, *self._bos, *third, third[-1], *self._other_ends, *fifth[:2], fifth[-1]]
+        return self._labelled(turns, prompt=0)
+
+    def aligned_case(self) -> Case:
+        return Case("probes of 32, 32, 64 and 17 tokens", self.make(_ALIGNED))
+
+    def many_case(self, tokens: int) -> Case:
+        """Many examples, for bugs that count them."""
+        drawn = np.random.default_rng(0).integers(len(self._tiny), size=_MANY)
+        examples = [self._tiny[index] for index in drawn]
+        fitting = int(np.searchsorted(np.cumsum([len(example) for example in examples]), tokens, side="right"))
+        return Case(count(fitting, "tiny probe"), examples[:fitting])
+
+    def long_case(self, tokens: int) -> Case:
+        """One long example between two short ones, which then lie as far apart as the row allows."""
+        before, after = self.short.examples[2], self.short.examples[3]
+        length = max(tokens - len(before) - len(after), 2)
+        return Case(f"a probe of {length:,} tokens between two short ones", [before, *self.make([length]), after])
+
+    def uniform_case(self, like: Case) -> Case:
+        """As many examples and tokens as `like`, with one length and one prompt, so that all weigh the same."""
+        length = max(like.tokens // len(like.examples), 4)
+        kinds = [self._labelled(example.ids, prompt=0) for example in self.make([length] * 3)]
+        return Case("probes of one length", [kinds[index % 3] for index in range(len(like.examples))])
+
+    def replace(self, tokens: np.ndarray) -> np.ndarray:
+        """Another token for each ordinary one. Special tokens stay, since a call may find boundaries by them."""
+        drawn = np.random.default_rng(1).choice(self._replacements[1:], len(tokens))
+        drawn = np.where(drawn == tokens, self._replacements[0], drawn)
+        return np.where(self.is_special(tokens), tokens, drawn)
+
+    def is_special(self, tokens: np.ndarray) -> np.ndarray:
+        return np.isin(tokens, self._special)
+
+    def _labelled(self, ids: Sequence[int], prompt: int) -> Example:
+        prompt = min(prompt, len(ids)) if self._prompts else 0
+        return Example(tuple(ids), (*[IGNORE] * prompt, *ids[prompt:]))
+
+
+def _named_tokens(model: Any, name: str) -> list[int]:
+    """The ids that the config, or else the generation config, gives for "eos", "bos" or "pad"."""
+    text = model.config.get_text_config()
+    tokens = []
+    for config in (text, getattr(model, "generation_config", None)):
+        value = getattr(config, f"{name}_token_id", None)
+        tokens += value if isinstance(value, list) else [value]
+    return [token for token in dict.fromkeys(tokens) if isinstance(token, int) and 0 <= token < text.vocab_size]
+
+
+def _special_tokens(model: Any) -> list[int]:
+    """Every token that the config names: EOS, padding, an image's slot and the like."""
+    settings = vars(model.config) | vars(model.config.get_text_config())
+    named = [value for name, value in settings.items() if name.endswith(("token_id", "token_index"))]
+    return [token for value in named for token in (value if isinstance(value, list) else [value]) if token is not None]

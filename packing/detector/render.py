@@ -29,9 +29,10 @@ def as_survey(reports: Mapping[str, Report]) -> dict[str, Any]:
 
 def as_html(reports: Mapping[str, Report]) -> str:
     model = escape(next(iter(reports.values())).environment.get("model", ""))
-    parts = [f"<h1>Packing check: {model}</h1><p>{escape(summary(reports))}</p>"]
+    parts = [f"<h1>Packing check: {model}</h1><p>{escape(summary(reports, titles=True))}</p>"]
     for name, report in reports.items():
-        parts.append(f'<h2>{escape(name or "Verdict")}: <span class="{report.verdict}">{report.verdict}</span></h2>')
+        title = RECIPES[name].title if name in RECIPES else name or "Verdict"
+        parts.append(f'<h2>{escape(title)}: <span class="{report.verdict}">{report.verdict}</span></h2>')
         parts += [f"<pre>{escape(RECIPES[name].code)}</pre>"] if name in RECIPES else []
         parts += [f"<p>{escape(str(found))}</p>" for found in report.findings]
         if report.verdict == "leaks" and (influence := report.measurements.get("influence")):

@@ -1,17 +1,21 @@
 """What a check found. `to_dict` is a stored format: add fields freely, and never change or remove one."""
 
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from ..errors import count
+from ..recipes import RECIPES
+
 FORMAT, VERSION = "packing-lab/report", 1
 VERDICTS = {
-    "exact": "Every probe matches the examples run alone, within measured noise.",
+    "exact": "Logits, loss and gradients match the examples run alone, within measured noise.",
     "leaks": "An output depends on another example's tokens, or on later tokens.",
-    "differs": "No leak showed, but the logits, labels or loss are not those of the examples run alone.",
-    "inconclusive": "The probes could not run, or could not have seen a fault.",
+    "differs": "No leak showed, but the logits, labels, loss or gradients are not those of the examples run alone.",
+    "inconclusive": "The check could not run, or could not have seen a fault.",
 }
+_WORST_FIRST = ("leaks", "differs", "inconclusive")
 SCOPE = (
     "Leakage belongs to a model together with its pipeline. This verdict holds for this collator, call, "
     "device, dtype, kernel and these versions. Weights alone do not show how they were once trained."
@@ -25,7 +29,7 @@ class Finding:
     cause: str
     evidence: str
     layer: str | None = None  # the first module whose output is affected
-    tokens: list[tuple[int, int]] = field(default_factory=list)  # the first affected: (probe example, position)
+    tokens: list[tuple[int, int]] = field(default_factory=list)  # the first affected: (example, position)
 
     def __str__(self) -> str:
         parts = [self.cause, self.evidence]
@@ -44,9 +48,29 @@ class Report:
     findings: list[Finding] = field(default_factory=list)
     fix: str | None = None  # code that was applied, checked again and found exact
     notes: list[str] = field(default_factory=list)
-    unreached: list[str] = field(default_factory=list)  # lengths at which the model changes that no probe crossed
+    unreached: list[str] = field(default_factory=list)  # lengths and cases that no probe reached
     environment: dict[str, str] = field(default_factory=dict)
     measurements: dict[str, Any] = field(default_factory=dict)
+    reach: dict[str, int] = field(default_factory=dict)  # how many batches ran, and the largest of each size
+
+    def add(self, findings: Iterable[Finding]) -> None:
+        """Keep the first finding of each code, with leaks in front."""
+        for found in findings:
+            if all(found.code != known.code for known in self.findings):
+                self.findings.append(found)
+        self.findings.sort(key=lambda found: _WORST_FIRST.index(found.verdict))
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def reached(self, **sizes: int) -> None:
+        for name, size in sizes.items():
+            self.reach[name] = max(size, self.reach.get(name, 0))
+
+    def concluded(self) -> "Report":
+        self.verdict = worst({found.verdict for found in self.findings})
+        return self
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -59,7 +83,7 @@ class Report:
 
 
 def worst(verdicts: set[str]) -> str:
-    return next((verdict for verdict in ("leaks", "differs", "inconclusive") if verdict in verdicts), "exact")
+    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "exact")
 
 
 def describe_tokens(tokens: list[tuple[int, int]]) -> str:
@@ -77,33 +101,58 @@ def overall(reports: Mapping[str, Report]) -> str:
     return "exact" if "exact" in verdicts else worst(verdicts)
 
 
-def summary(reports: Mapping[str, Report]) -> str:
+def summary(reports: Mapping[str, Report], *, titles: bool = False) -> str:
+    """With `titles`, recipes are called what the app calls them, and not by the names that the command takes."""
     if len(reports) == 1:
         return VERDICTS[overall(reports)]
     safe = [name for name, report in reports.items() if report.verdict == "exact"]
-    return (
-        f"Safe on this checkpoint: {', '.join(safe)}." if safe else "No recipe was shown to be safe on this checkpoint."
-    )
+    if titles:
+        safe = [f"“{RECIPES[name].title}”" if name in RECIPES else name for name in safe]
+    if not safe:
+        return "No recipe was shown to be safe on this checkpoint."
+    return f"Safe on this checkpoint: {', '.join(safe)}."
 
 
 def details(report: Report) -> list[str]:
-    """What there is to say besides the findings."""
+    """The report's lines besides its findings: the effect on real data, how far it looked, the noise, the notes."""
     lines, measured = [], report.measurements
     if impact := measured.get("impact"):
+        is_rounding = report.verdict == "exact" and impact["top_prediction_changed"] > 0
         lines.append(
             f"On {impact['tokens']:,} tokens of your examples, the top prediction changes at "
             f"{impact['top_prediction_changed']:.0%} of them, "
             f"and the mean KL from the alone run is {impact['mean_kl']:.3g} nats."
+            + (" That is no more than rounding does to the alone run." if is_rounding else "")
         )
+    if "batches" in report.reach and report.verdict != "leaks":
+        lines.append(_how_far(report.reach))
     if report.unreached and report.verdict != "leaks":
-        lines.append(f"Not reached, so not vouched for: {'; '.join(report.unreached)}. Raise max_length to cross it.")
+        lines.append(
+            f"Not reached, so not vouched for: {'; '.join(report.unreached)}. max_length sets how far to look."
+        )
     if "noise" in measured:
         lines.append(
             f"Largest logit gap from the alone run: {measured['gap']:.2g}. Noise between correct runs: "
             f"{measured['noise']:.1g} of the logits' spread. "
             f"The control, a known leak, moved logits by {measured['control_gap']:.3g}."
         )
+    if "gradient_error" in measured and report.verdict == "exact":
+        lines.append(
+            f"Gradients lie within {measured['gradient_error']:.1g} of the alone run's, relative to their size."
+        )
     return lines + report.notes
+
+
+def _how_far(reach: Mapping[str, int]) -> str:
+    batches = f"{reach['batches']} batch{'es' if reach['batches'] > 1 else ''}"
+    text = (
+        f"Looked at {batches} ({reach['real_batches'] or 'none'} of your own data), with up to "
+        f"{count(reach['examples'], 'example')} in up to {count(reach['rows'], 'row')}. The longest example had "
+        f"{reach['example_tokens']:,} tokens, and the longest row {reach['row_tokens']:,}."
+    )
+    if "gradient_row_tokens" in reach:
+        text += f" Gradients were compared on rows of up to {reach['gradient_row_tokens']:,} tokens."
+    return text
 
 
 def as_text(reports: Mapping[str, Report]) -> str:
@@ -119,7 +168,7 @@ def as_text(reports: Mapping[str, Report]) -> str:
         blocks.append("Fix, applied and checked again:\n\n" + textwrap.indent(fix, "    "))
     environment = next(iter(reports.values())).environment
     blocks += [wrapped(", ".join(f"{k} {v}" for k, v in environment.items())), wrapped(SCOPE)]
-    if len(reports) > 1:  # last, where a terminal leaves the eye
+    if len(reports) > 1:  # the table comes last, where a terminal shows it without scrolling
         table = [
             f"{name:<26}{r.verdict:<14}{', '.join(f.code for f in r.findings)}".rstrip() for name, r in reports.items()
         ]

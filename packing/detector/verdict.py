@@ -1,186 +1,424 @@
-"""One check of one set-up, from the first probe to the verdict."""
+"""One check of one set-up: each case goes through the experiments, and their findings decide the verdict."""
 
+import gc
 import platform
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import transformers
 
 from .. import __version__
-from ..errors import brief
+from ..errors import PackingError, brief
 from ..isolation import explain, is_isolated
+from ..models import internals
 from ..models.checkpoints import device_name
-from ..models.properties import context_length, input_device
-from ..models.state import preserved, set_training, undisturbed, without_dropout
+from ..models.properties import input_device
+from ..models.state import set_training, undisturbed, without_dropout
+from ..recipes import RECIPES
+from ..reference import Answer
+from .cases import Case
 from .causes.catalogue import finding
-from .causes.leaks import explain_difference, explain_leak
-from .experiments.labels import audit_labels, audit_layout
-from .experiments.logits import Effect, Reference, Trial, errors
+from .causes.differences import explain_difference
+from .causes.leaks import explain_leak
+from .experiments.alone import Alone
+from .experiments.backward import with_something_to_train
+from .experiments.gradients import NoBackwardPass
+from .experiments.impact import measure_impact
+from .experiments.labels import Targets
+from .experiments.layout import layout_faults
+from .experiments.loss import LossExperiments
+from .experiments.neftune import neftune_at, neftune_faults, neftune_strength
+from .experiments.trial import Effect, Trial
 from .locate import locate
-from .probes import FAR, SHORT, Probe, Probes, Threshold, affordable_length, thresholds
-from .report import Finding, Report, worst
+from .observe import Run, observe
+from .probes import Probes
+from .reach import NEAR, limits, thresholds
+from .report import Finding, Report
 from .subject import Subject
+
+Progress = Callable[[str], None]
 
 
 @dataclass
-class Examiner:
-    """Examines set-ups of one model, and keeps the alone runs that they have in common."""
+class Detector:
+    """Checks set-ups, and keeps the alone runs that those of one model have in common."""
 
     max_length: int | None = None
-    on_progress: Callable[[str], None] = lambda _: None
-    _references: dict[tuple, tuple[Reference, Effect]] = field(default_factory=dict)
+    on_progress: Progress = lambda _: None
+    thorough: bool = True  # a survey's collators are our own, and need no cases that look for a collator's bugs
+    _alone: dict[tuple, Alone] = field(default_factory=dict)
 
-    def examine(self, subject: Subject, *, hasty: bool = False) -> Report:
-        """With `hasty`, stop at the first finding."""
+    def check(self, subject: Subject, real: Sequence[Case] = (), *, hasty: bool = False) -> Report:
+        """`real` holds the user's own examples. With `hasty`, stop at the first finding, and look for no cause."""
         report = Report()
-        with undisturbed(subject.model), without_dropout(subject.model), torch.inference_mode(False):
+        with comparable(subject.model) as neftune:
             try:
-                _Examination(self, subject, report, hasty).run()
+                _Check(self, subject, real, report, hasty).run(neftune)
             except Exception as error:  # the user's collator, call or model; what was found so far still stands
-                report.findings.append(finding("cannot_run", brief(error).rstrip(".") + "."))
-        report.environment = {**_environment(subject.model), **report.environment}
-        report.verdict = worst({found.verdict for found in report.findings})
-        return report
+                report.add([could_not_run(error)])
+        report.environment = {**environment(subject.model), **report.environment}
+        return report.concluded()
 
-    def reference(self, subject: Subject, probes: Probes, short: list[Probe], like: Any) -> tuple[Reference, Effect]:
-        key = (subject.model.training, like.autocast, like.from_hidden, probes.eos)
-        if key not in self._references:
-            self.on_progress("Measuring the noise, and a known leak as a control")
-            reference = Reference(subject.model, probes, like, short)
-            self._references[key] = reference, reference.control(short)
-        return self._references[key]
+    def alone(self, model: Any, like: Run) -> Alone:
+        key = (model, model.training, like.autocast, like.from_hidden)
+        if key not in self._alone:
+            self._alone[key] = Alone(model, like)
+        return self._alone[key]
 
 
-class _Examination:
-    def __init__(self, examiner: Examiner, subject: Subject, report: Report, hasty: bool) -> None:
-        self.examiner, self.subject, self.report, self.hasty = examiner, subject, report, hasty
-        self.probes = Probes(subject.model, subject.eos, subject.prompts)
-        self.limits = thresholds(subject.model.config)
+@contextmanager
+def comparable(model: Any) -> Iterator[float | None]:
+    """Switch off what is random and leave no trace. Gives the strength that NEFTune had."""
+    neftune = neftune_strength(model)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(undisturbed(model))
+        stack.enter_context(without_dropout(model))
+        stack.enter_context(neftune_at(model, 0.0))
+        stack.enter_context(with_something_to_train(model))
+        yield neftune
 
-    def run(self) -> None:
-        subject, report, say = self.subject, self.report, self.examiner.on_progress
-        short = self.probes.make([min(length, subject.longest or length) for length in SHORT])
-        report.unreached = [str(limit) for limit in self.limits]
-        batch = subject.batch(short)
-        self._add(audit_layout(batch, locate(batch, short), short))
-        first = subject.run(batch)
-        if first.autocast:
-            report.environment["autocast"] = str(first.autocast).removeprefix("torch.")
-        random = subject.model.training and errors(subject.run(batch, seed=1).logits, first.logits).max() > 1e-5
-        with preserved(subject.model):
-            if random:  # swaps are reseeded and can stay in training mode; comparisons with alone cannot
-                set_training(subject.model, False)
-                report.notes.append("Training mode is random beyond dropout, so logits were compared in eval mode.")
-            self.reference, control = self.examiner.reference(subject, self.probes, short, first)
-            trial = Trial(subject, short, self.reference, batch)
-            difference = trial.diff()
-            say("Auditing labels and loss")
-            self._add(audit_labels(trial, report.notes))
+
+def could_not_run(error: Exception) -> Finding:
+    return finding("cannot_run", in_words(error))
+
+
+def in_words(error: Exception) -> str:
+    if isinstance(error, PackingError):
+        return str(error)
+    if isinstance(error, NoBackwardPass):
+        return f"The backward pass raises an error ({brief(error.__cause__ or error)})."
+    if isinstance(error, KeyError):
+        return f"The set-up looks for a field {error}, which is not in what it was given."
+    return f"The set-up raises an error ({brief(error)})."
+
+
+class _Check:
+    def __init__(self, detector: Detector, subject: Subject, real: Sequence[Case], report: Report, hasty: bool) -> None:
+        self.detector, self.subject, self.real, self.report, self.hasty = detector, subject, real, report, hasty
+        self.probes = Probes(subject.model, subject.eos, subject.prompts, subject.capacity)
+        self.limits = limits(subject.model, detector.max_length, subject.capacity)
+        self.thresholds = thresholds(subject.model.config)
+        self.logits_differ = False
+
+    def run(self, neftune: float | None) -> None:
+        report = self.report
+        report.unreached = [str(threshold) for threshold in self.thresholds]
+        real = list(self.real)
+        first = self._first_trial(self.probes.short if self.subject.takes_probes else real.pop(0))
+        if neftune and self.subject.model.training:
+            report.add(neftune_faults(first, neftune))
+        for case in real:
+            self._real_case(case)
+        if self.subject.takes_probes:
+            self._other_probes()
+        self._say_how_far()
+        if not report.findings and not report.measurements["control_gap"]:
+            report.add([finding("blind", "A naive packed row, the known leak that serves as a control, showed none.")])
+
+    @property
+    def _is_settled(self) -> bool:
+        """Whether no further probe could change the verdict."""
+        verdicts = {found.verdict for found in self.report.findings}
+        return bool(verdicts) if self.hasty else "leaks" in verdicts
+
+    def _first_trial(self, case: Case) -> Trial:
+        """The first case also shows how the set-up runs: its precision, its noise, and its kind of loss."""
+        subject, report, model = self.subject, self.report, self.subject.model
+        self.detector.on_progress("Measuring the noise, and a known leak as a control")
+        batch = subject.batch(case.examples) if case.batch is None else case.batch
+        self._add(case, self._layout_faults(case, batch))
+        like = observe(subject, batch)
+        if like.autocast:
+            report.environment["autocast"] = str(like.autocast).removeprefix("torch.")
+        self.alone = self.detector.alone(model, like)
+        trial = self._trial(case, batch)
+        if model.training and trial.moved(observe(subject, batch, seed=1)):
+            self._add(case, self._leaks(trial, self._halves(trial)))  # a swap is reseeded, and needs no alone run
+            set_training(model, False)
+            report.note("Training mode is random beyond dropout, so the rest was compared in eval mode.")
+            self.alone = self.detector.alone(model, like)
+            trial = self._trial(case, batch)
+
+        difference = trial.diff(lazily=False)
         report.measurements = {
-            "noise": self.reference.noise,
-            "tolerance": self.reference.tolerance,
-            "control_gap": control.gap,
+            "noise": float(difference.comparison.noise.max()),
+            "tolerance": float(difference.comparison.tolerance.max()),
+            "control_gap": self._control(),
             "gap": difference.gap,
-            "probe_lengths": [len(probe["input_ids"]) for probe in short],
+            "probe_lengths": [len(example) for example in case.examples],
             "layers": difference.layers,
         }
-        if self.hasty and (report.findings or difference):
-            return self._add([] if report.findings else [finding("logits_differ", "")])
+        self.is_causal = self._is_causal()
+        if not self.is_causal:
+            report.note("The model is bidirectional even alone, so seeing its own later tokens is no leak.")
+        if not trial.found.shares_rows and subject.token_loss and not is_isolated(model):
+            report.note("The collator gave each example a row of its own: this set-up does not pack.")
+        self.losses = LossExperiments(trial, report.note, self.is_causal) if subject.token_loss else None
+        self._judge(trial, difference, is_first=True)
+        return trial
 
-        say("Swapping each example's tokens")
-        leaked = self._swaps(Trial(subject, short, self.reference, batch) if random else trial)
-        if difference and not leaked:
-            self._add([explain_difference(trial, difference, self.limits)])
-        if not trial.found.shares_rows:
-            report.notes.append("The collator gave each example a row of its own: this set-up does not pack.")
-        self._crossed(max(report.measurements["probe_lengths"]) - 1)
-        if not leaked and not (self.hasty and report.findings):
-            with preserved(subject.model):
-                if random:
-                    set_training(subject.model, False)
-                self._long_probes(bool(difference))
-        if not report.findings and not control:
-            self._add(
-                [finding("blind", "A naive packed row, the known leak that serves as a control, showed no leak.")]
+    def _real_case(self, case: Case) -> None:
+        """A batch that is too large for the memory is halved until it fits."""
+        if self._is_settled and (self.hasty or "impact" in self.report.measurements):
+            return
+        self.detector.on_progress(f"Running {case.name}")
+        batch = self.subject.batch(case.examples) if case.batch is None else case.batch
+        self._add(case, self._layout_faults(case, batch))
+        try:
+            return self._judge(self._trial(case, batch))
+        except (torch.OutOfMemoryError, MemoryError):
+            if (smaller := _halved(case)) is None:
+                raise
+        _free_memory()
+        self.report.note(f"The memory is too small for {case.name} whole, so {smaller.tokens:,} tokens of it were run.")
+        return self._real_case(smaller)
+
+    def _other_probes(self) -> None:
+        probes, row = self.probes, self.limits.row
+        for case in probes.small_cases() if self.detector.thorough else ():
+            self._optional(case)
+        examples = [example for case in self.real for example in case.examples]
+        self._unusual(probes.conversation_case(), [probes.eos in example.ids[:-1] for example in examples])
+        self._unusual(probes.unfinished_case(), [example.ids[-1] != probes.eos for example in examples])
+        if (aligned := probes.aligned_case()).tokens <= row:
+            self._optional(aligned)
+        if self.detector.thorough:
+            self._largest(probes.many_case, row)
+        self._largest(probes.long_case, row)
+        for threshold in self.thresholds:
+            length = min(threshold.probe_length, self.limits.threshold)
+            if threshold.length < length and threshold.length >= self.report.reach.get("example_tokens", 0) - 1:
+                self._optional(probes.long_case(length + 18))
+
+    def _unusual(self, case: Case, real_alike: list[bool]) -> None:
+        """A fault that only this case shows does not count if there are real examples, and none is like it."""
+        before = list(self.report.findings), self.logits_differ
+        self._optional(case)
+        new = [found for found in self.report.findings if found not in before[0]]
+        if new and real_alike and not any(real_alike):
+            self.report.findings, self.logits_differ = before
+            self.report.unreached.append(case.name)
+            self.report.note(f"None of your examples that ran is like these, and they would go wrong: {case.name}.")
+
+    def _largest(self, make: Callable[[int], Case], tokens: int) -> None:
+        """Run the largest case of a kind that the collator and the memory take."""
+        while not self._optional(make(tokens)) and tokens > NEAR // 4:
+            tokens = max(tokens // 2, NEAR) if tokens > NEAR else tokens // 2
+
+    def _optional(self, case: Case) -> bool:
+        """Run a case that the set-up may refuse, or that may be too large for it. Returns whether it ran."""
+        if self._is_settled:
+            return True
+        self.detector.on_progress(f"Running {case.name}")
+        try:
+            batch = self.subject.batch(case.examples)
+            faults = self._layout_faults(case, batch)
+            if obstacle := self._obstacle(case, batch, faults):
+                self.report.note(f"Not run, because {obstacle}: {case.name}.")
+                return False
+            self._add(case, faults)
+            self._judge(self._trial(case, batch))
+            return True
+        except NoBackwardPass:
+            raise
+        except Exception as error:  # a capacity, a context length or the memory is too small for it
+            self.report.note(f"Not run, because it raises ({brief(error)}): {case.name}.")
+            if case.tokens <= NEAR:
+                self.report.unreached.append(case.name)
+        _free_memory()
+        return False
+
+    def _obstacle(self, case: Case, batch: Any, faults: list[Finding]) -> str | None:
+        found = locate(batch, case.examples)
+        codes = {fault.code for fault in faults}
+        is_cut = "tokens_lost" in codes or ("example_split" in codes and max(map(len, case.examples)) > found.width)
+        # Real examples show whether anything is cut that matters. Without them, a row as long as asked for must fit.
+        must_fit = 0 if self.real else max(NEAR, self.detector.max_length or 0)
+        if is_cut and case.tokens > must_fit:
+            return "the collator cuts it"
+        if len(case.examples) > 8 and found.ids.size > 4 * max(case.tokens, self.limits.row):
+            return f"the collator pads it to {found.ids.size:,} tokens"
+        return None
+
+    def _judge(self, trial: Trial, difference: Effect | None = None, is_first: bool = False) -> None:
+        case, report = trial.case, self.report
+        if case.real and "impact" not in report.measurements and trial.base.token_losses and not self.hasty:
+            report.measurements["impact"] = measure_impact(trial)
+        if self._is_settled and not is_first:
+            return
+        if self.subject.token_loss and (is_first or not report.findings):
+            faults = trial.targets.faults(self.probes.eos)
+            if faults and self.losses and self.losses.mends_labels(trial):
+                faults = []
+            self._add(case, [fault for fault in faults if self.is_causal or fault.code != "boundary_target"])
+            if trial.targets.given is None:
+                report.note("The batch has no labels, so labels were not checked.")
+        if difference is None:
+            difference = Effect() if self.logits_differ else trial.diff()
+        if self.hasty and (difference or report.findings):
+            return self._add(case, [] if report.findings else [finding("logits_differ", "")])
+
+        leaks = self._first_leaks(trial, difference) if is_first else self._later_leaks(trial, difference)
+        self._add(case, leaks)
+        if difference and not leaks:
+            self._add(case, [explain_difference(trial, difference, self.thresholds)])
+        self.logits_differ = self.logits_differ or bool(difference or leaks)
+        if difference.cannot_tell:
+            self._blind(case, "logits", difference.comparison.noise)
+        self._record_reach(trial)
+        if self.losses:
+            self._judge_loss(trial, self.losses, is_first)
+
+    def _judge_loss(self, trial: Trial, losses: LossExperiments, is_first: bool) -> None:
+        case, report = trial.case, self.report
+        wrong_shift = losses.wrong_shift(trial) if is_first else []
+        self._add(case, wrong_shift)
+        if wrong_shift or (report.findings and not is_first):
+            return
+        is_first_real = case.real and self.detector.thorough and not report.reach.get("real_gradient_batches")
+        affordable = is_first or is_first_real or self._backward_cost(case) <= self.limits.backward
+        before = len(losses.gradients)
+        self._add(case, losses.faults(trial, logits_right=not report.findings, with_gradients=affordable))
+        for compared in losses.gradients[before:]:
+            if compared.comparison.answer is Answer.CANNOT_TELL:
+                self._blind(case, "gradients", compared.comparison.noise)
+            report.measurements["gradient_error"] = max(compared.error, report.measurements.get("gradient_error", 0))
+        if losses.gradients[before:]:
+            report.reached(gradient_row_tokens=_longest_row(trial))
+            report.reach["real_gradient_batches"] = report.reach.get("real_gradient_batches", 0) + case.real
+
+    def _backward_cost(self, case: Case) -> int:
+        """Each distinct example is run alone. Where layers run once for each segment, every example costs a pass."""
+        model = self.subject.model
+        by_segment = is_isolated(model) and explain(model).per_segment
+        passes = len(case.examples) if by_segment else len(set(case.examples))
+        return case.tokens + self.limits.call * passes
+
+    def _first_leaks(self, trial: Trial, difference: Effect) -> list[Finding]:
+        """Swap each example in turn, which shows who influences whom."""
+        size = len(trial.examples)
+        if trial.case.real:
+            return self._leaks(trial, self._halves(trial)) or self._future(trial, difference)
+        self.detector.on_progress("Swapping each example's tokens")
+        effects = [trial.swap([source]) for source in range(size)]
+        influence = [[0.0] * size for _ in range(size)]  # [source][target]: the largest change of a logit
+        for source, effect in enumerate(effects):
+            for target, _ in effect.tokens:
+                influence[source][target] = effect.by_example[target]
+        self.report.measurements["influence"] = influence
+        leaking = [source for source in range(size) if effects[source]]
+        earliest = min(leaking, key=lambda source: trial.found.places[source].max(), default=None)
+        leaks = [] if earliest is None else explain_leak(trial, [earliest], effects[earliest])
+        return leaks + self._future(trial, difference)
+
+    def _later_leaks(self, trial: Trial, difference: Effect) -> list[Finding]:
+        """In fp32, logits that match leave no room for a leak. In half precision only a swap is sharp enough."""
+        if not (difference or self.logits_differ or self.alone.is_coarse):
+            return []
+        groups = self._halves(trial)
+        if difference and len(trial.examples) > 1:
+            groups.insert(0, set(range(len(trial.examples))) - {difference.tokens[0][0]})
+        return self._leaks(trial, groups) or (self._future(trial, difference) if difference else [])
+
+    def _halves(self, trial: Trial) -> list[Collection[int]]:
+        """Examples to swap together, so that neighbours and the two ends of the batch are each told apart."""
+        size = len(trial.examples)
+        groups = dict.fromkeys([range(0, size, 2), range(1, size, 2), range(size - 1)])
+        return [group for group in groups if 0 < len(group) < size]
+
+    def _leaks(self, trial: Trial, groups: list[Collection[int]]) -> list[Finding]:
+        for sources in groups:
+            if effect := trial.swap(sources):
+                return [finding("leak", "")] if self.hasty else explain_leak(trial, sources, effect)
+        return []
+
+    def _future(self, trial: Trial, difference: Effect) -> list[Finding]:
+        longest = max(range(len(trial.examples)), key=lambda index: len(trial.found.intact(index)))
+        cuts = [(longest, len(trial.found.intact(longest)) // 2)]
+        cuts += [(example, position + 1) for example, position in difference.tokens[:1]]
+        for example, start in cuts if self.is_causal else ():
+            if effect := trial.swap_ending(example, start):
+                evidence = f"Replacing the end of example {example + 1} moved its earlier logits by {effect.gap:.3g}."
+                return [finding("future_tokens", evidence, effect.first_layer(), effect.tokens)]
+        return []
+
+    def _control(self) -> float:
+        """How far a known leak moves the logits. If the swap cannot see that one, it can see none."""
+        if self.alone.control_gap is None:
+            examples = self.probes.short.examples[:2]
+            batch = RECIPES["naive"].collate([example.feature() for example in examples])
+            effect = Trial(self.alone.plain, Case("", examples), self.alone, self.probes, batch).swap([0])
+            self.alone.control_gap = effect.gap if effect else 0.0
+        return self.alone.control_gap
+
+    def _is_causal(self) -> bool:
+        if self.alone.is_causal is None:
+            case = Case("", [self.probes.short.examples[1]])
+            trial = Trial(self.alone.plain, case, self.alone, self.probes)
+            self.alone.is_causal = not trial.swap_ending(0, case.tokens // 2)
+        return self.alone.is_causal
+
+    def _trial(self, case: Case, batch: Any) -> Trial:
+        return Trial(self.subject, case, self.alone, self.probes, batch)
+
+    def _layout_faults(self, case: Case, batch: Any) -> list[Finding]:
+        found = locate(batch, case.examples)
+        return layout_faults(batch, found, Targets(batch, found, case.examples))
+
+    def _blind(self, case: Case, what: str, noise: Any) -> None:
+        typical = float(torch.as_tensor(noise).median())
+        self._add(case, [finding("blind", f"Correct runs differ by {typical:.0%} in their {what}. Check in fp32.")])
+
+    def _add(self, case: Case, findings: list[Finding]) -> None:
+        self.report.add([replace(found, evidence=f"Seen in {case.name}. {found.evidence}") for found in findings])
+
+    def _record_reach(self, trial: Trial) -> None:
+        reach = self.report.reach
+        reach["batches"] = reach.get("batches", 0) + 1
+        reach["real_batches"] = reach.get("real_batches", 0) + trial.case.real
+        longest = max(len(trial.found.intact(index)) for index in range(len(trial.examples)))
+        sizes = {"examples": len(trial.examples), "rows": len(trial.found.ids)}
+        self.report.reached(**sizes, example_tokens=longest, row_tokens=_longest_row(trial), tokens=trial.case.tokens)
+
+    def _say_how_far(self) -> None:
+        report = self.report
+        longest = report.reach.get("example_tokens", 0)
+        crossed = {str(threshold) for threshold in self.thresholds if threshold.length < longest}
+        report.unreached = [limit for limit in report.unreached if limit not in crossed]
+        if self.probes.eos is None and self.subject.token_loss:
+            report.note(
+                "The model names no EOS, so the probes have none. Pass eos_token_id to check how it is handled."
             )
-        elif not report.findings and self.reference.tolerance > 1:
-            self._add(
-                [
-                    finding(
-                        "blind", f"Correct runs differ by {self.reference.noise:.0%} of the logits' spread. Try fp32."
-                    )
-                ]
-            )
-
-    def _swaps(self, trial: Trial) -> bool:
-        count = len(trial.probes)
-        effects = [trial.swap([source]) for source in range(count)]
-        self.report.measurements["influence"] = [  # [source][target]: the largest change of a logit
-            [effect.by_example[e] if e in {example for example, _ in effect.tokens} else 0.0 for e in range(count)]
-            for effect in effects
-        ]
-        leaking = [source for source in range(count) if effects[source]]
-        if leaking:
-            source = min(leaking, key=lambda example: trial.found.places[example].max())
-            self._add(explain_leak(trial, [source], effects[source]))
-        future = trial.swap_endings(1)
-        if future:
-            evidence = f"Replacing an example's second half moved the logits of its first by up to {future.gap:.3g}."
-            self._add([finding("future_tokens", evidence, future.first_layer(), future.tokens)])
-        return bool(leaking or future)
-
-    def _long_probes(self, differs: bool) -> None:
-        """Cross each threshold with one long example between two short ones."""
-        subject, model = self.subject, self.subject.model
-        context = context_length(model.config) or 10**9
-        most = min(self.examiner.max_length or affordable_length(model), subject.longest or 10**9)
-        far = Threshold(max(min(FAR, most - 50, (context - 20) * 3 // 4 - 16), 1), "far", "distance")
-        reached = 0
-        for limit in sorted([*self.limits, far]):
-            length = min(limit.probe_length, most, 10**9 if limit.kind == "rope" else context)
-            if length <= max(limit.length, max(SHORT)) or limit.probe_length <= reached:
-                continue
-            self.examiner.on_progress(f"Probing with an example of {length:,} tokens")
-            probes = self.probes.make([9, length, 11])
-            try:
-                batch = subject.batch(probes)
-                faults = audit_layout(batch, locate(batch, probes), probes)
-                trial = None if faults and limit.kind != "far" else Trial(subject, probes, self.reference, batch)
-            except Exception as error:  # a capacity, a context length or the memory is too small for it
-                self.report.notes.append(f"A probe of {length:,} tokens could not run ({brief(error)}).")
-                return
-            if trial is None:
-                self.report.notes.append(f"The collator cuts an example of {length:,} tokens.")
-                return
-            self._add(faults)
-            reached = length
-            self._crossed(0 if faults else length)
-            # The first and the last example are as far apart as the row allows; one is swapped with the long one.
-            difference = trial.diff()
-            for sources in ([0, 1], [1, 2]) if difference or limit.kind == "far" else ():
-                if effect := trial.swap(sources):
-                    return self._add(explain_leak(trial, sources, effect))
-            if difference and not differs:
-                differs = True
-                self._add([explain_difference(trial, difference, self.limits)])
-
-    def _crossed(self, length: int) -> None:
-        crossed = {str(limit) for limit in self.limits if limit.length < length}
-        self.report.unreached = [limit for limit in self.report.unreached if limit not in crossed]
-
-    def _add(self, findings: list[Finding]) -> None:
-        known = {found.code for found in self.report.findings}
-        self.report.findings += [found for found in findings if found.code not in known]
-        self.report.findings.sort(key=lambda found: found.verdict != "leaks")
+        if report.reach.get("tokens", 0) < self.limits.wanted and "row_tokens" in report.reach:
+            report.unreached.append(f"rows of more than {report.reach['row_tokens']:,} tokens")
 
 
-def _environment(model: Any) -> dict[str, str]:
-    kernel = str(model.config._attn_implementation)
+def _longest_row(trial: Trial) -> int:
+    return int((trial.found.owners.reshape(trial.found.ids.shape) >= 0).sum(1).max())
+
+
+def _halved(case: Case) -> Case | None:
+    examples = case.examples[: (len(case.examples) + 1) // 2]
+    if len(case.examples) == 1:
+        examples = [examples[0].shortened(len(examples[0]) // 2 + 1)]
+    smaller = replace(case, examples=examples, batch=None)
+    return smaller if NEAR // 4 < smaller.tokens < case.tokens else None
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def environment(model: Any) -> dict[str, str]:
+    kernel = str(internals.attention_implementation(model.config))
     if is_isolated(model):
-        isolation = explain(model)
-        kernel = f"isolate ({', '.join(isolation.kernels) or 'own layers, per segment'}) over {kernel}"
+        kernel = f"isolate ({', '.join(explain(model).kernels) or 'own layers, per segment'}) over {kernel}"
     return {
         "model": getattr(model, "name_or_path", "") or type(model).__name__,
         "architecture": model.config.model_type,

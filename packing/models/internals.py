@@ -123,3 +123,34 @@ def cpu_flash_attention_backward(tensors: tuple[Tensor, ...], causal: bool, scal
 def is_registered_operator(function: Any) -> bool:
     """Whether it is called as `torch.ops.*`, as the kernels of bitsandbytes and flash-attn are."""
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
+    """The live table of the hooks that run once a gradient is complete, such as a fused optimiser's."""
+    hooks = parameter._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
+
+
+def trainer_inputs(trainer: Any, batch: Any) -> Any:
+    """What `training_step` hands to `compute_loss`. GRPO generates and scores its completions here."""
+    return trainer._prepare_inputs(batch)
+
+
+def keep_unused_columns(trainer: Any) -> list[bool]:
+    """Make a copy of a trainer leave its dataset's columns in place. The list fills if it would have removed any."""
+    asked = []
+
+    def keep(dataset: Any, description: str | None = None) -> Any:
+        asked.append(True)
+        return dataset
+
+    trainer._remove_unused_columns = keep
+    return asked
+
+
+def without_unused_columns(trainer: Any, collator: Any) -> Any:
+    return trainer._get_collator_with_removed_columns(collator)
+
+
+def trl_prepared_its_dataset(trainer: Any) -> bool:
+    return hasattr(trainer, "_prepare_dataset") and not getattr(trainer, "_skip_prepare_dataset", False)

@@ -1,161 +1,175 @@
-"""From an effect to its cause: read the inputs for suspects, then repair them and see whether it goes."""
+"""Why one example's tokens reach another: read the inputs for suspects, repair them, and see whether it stops."""
 
-import inspect
 import re
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ...batch import BOUNDARY_NAMES, Batch
-from ...errors import count
-from ..experiments.logits import Effect, Trial
-from ..probes import Threshold
+from ...models import internals
+from ..cases import Case
+from ..experiments.trial import Effect, Trial
+from ..guards import uses_flash_attention
 from ..report import Finding
 from .catalogue import finding
+from .repair import (
+    Repair,
+    attempt,
+    gives_same_logits,
+    has_wrong_positions,
+    repaired,
+    right_offsets,
+    right_positions,
+    without,
+)
+
+_RECURRENT = re.compile("Conv1d|Convolution|Mamba|Mixer|Delta|Recurrent|Rwkv|LSTM|GRU|Lightning|LinearAtt")
 
 
-def explain_leak(trial: Trial, sources: list[int], effect: Effect) -> list[Finding]:
-    names = " and ".join(str(source + 1) for source in sources)
-    evidence = f"Replacing the tokens of probe example {names} moved other examples' logits by up to {effect.gap:.3g}."
+def explain_leak(trial: Trial, sources: Collection[int], effect: Effect) -> list[Finding]:
+    replaced = f"example {min(sources) + 1}" if len(sources) == 1 else f"{len(sources):,} examples"
+    evidence = f"Replacing the tokens of {replaced} moved other examples' logits by up to {effect.gap:.3g}."
     if effect.by_gradient:
         evidence += " That is as small as rounding, but the gradient between them is not zero."
 
-    def found(code: str, seen: Effect = effect, more: str = "") -> Finding:
-        return finding(code, evidence + more, seen.first_layer(), seen.tokens)
-
-    inputs, suspects = _repair_inputs(trial)
-    repaired = _rerun(trial, inputs, lambda again: again.swap(sources)) if suspects else None
-    findings = []
-    if repaired is not None and (not repaired or repaired.first_layer() != effect.first_layer()):
-        findings = [found(code, more=more) for code, more in suspects.items()]
-        if not repaired:
-            return findings
-        effect = repaired
-    elif "no_boundaries" in suspects or "segment_ids_as_mask" in suspects:  # wrong on any model
-        findings = [found(code, more=more) for code, more in suspects.items() if code not in ("cache", "mask_2d")]
-
-    model, layer = trial.subject.model, effect.first_layer()
-    if layer and _is_recurrent(model.get_submodule(layer)):
-        return [
-            *findings,
-            found("recurrent_state", effect, f" It starts in a {type(model.get_submodule(layer)).__name__}."),
-        ]
-    if _ignores_positions(model):
-        return [*findings, found("positions_ignored", effect)]
-    if findings:
+    codes, remaining = _faults_of_the_inputs(trial, sources, effect)
+    findings = [finding(code, evidence, effect.first_layer(), effect.tokens) for code in codes]
+    if not remaining:
         return findings
-    if trial.base.inputs.get("cu_seq_lens_q") is not None:
-        without = {name: value for name, value in trial.base.inputs.items() if name not in BOUNDARY_NAMES}
-        if _rerun(trial, without, lambda again: torch.equal(again.base.logits, trial.base.logits)):
-            return [found("boundaries_dropped")]
-    elif len(trial.found.ids) > 1 and "flash" in str(model.config._attn_implementation):
-        return [found("flash_rows")]
-    return [found("leak")]
+    layer = remaining.first_layer()
+    module = trial.subject.model.get_submodule(layer) if layer else None
+    if module is not None and _is_recurrent(module):
+        evidence += f" It starts in a {type(module).__name__}."
+        return [*findings, finding("recurrent_state", evidence, layer, remaining.tokens)]
+    code = _fault_of_the_model(trial)
+    if code or not findings:
+        findings.append(finding(code or "leak", evidence, layer, remaining.tokens))
+    return findings
 
 
-def explain_difference(trial: Trial, effect: Effect, limits: list[Threshold]) -> Finding:
-    reference, places = trial.reference, trial.found.places
-    evidence = f"Logits differ from the alone run by up to {effect.gap:.3g}, at {count(len(effect.tokens), 'token')}."
+def _faults_of_the_inputs(trial: Trial, sources: Collection[int], effect: Effect) -> tuple[list[str], Effect]:
+    """The suspects that an experiment confirms, and the leak that remains once they are repaired."""
+    suspects = _suspects(trial)
 
-    def found(code: str, more: str = "") -> Finding:
-        return finding(code, evidence + more, effect.first_layer(reference.tolerance / 2), effect.tokens)
+    def leak_with(codes: Collection[str]) -> Effect | None:
+        return repaired(
+            trial, [suspects[code] for code in suspects if code in codes], lambda again: again.swap(sources)
+        )
 
-    inputs, positions = trial.base.inputs, _reset_positions(trial)
-    given = inputs.get("position_ids")
-    real = torch.from_numpy(trial.found.owners >= 0)
-    if (
-        not torch.is_tensor(given)
-        or given.numel() != positions.numel()
-        or (given.cpu().flatten() != positions.flatten())[real].any()
-    ):
-        again = _rerun(trial, {**inputs, "position_ids": positions}, Trial.diff)
-        if again is not None and len(again.tokens) < len(effect.tokens) and again.gap < effect.gap / 2:
-            return found("positions_not_reset")
+    def is_better(leak: Effect | None) -> bool:
+        """The leak is gone, or begins in another layer, where it has another cause."""
+        return leak is not None and (not leak or leak.first_layer() != effect.first_layer())
 
-    earliest = min(position for _, position in effect.tokens)
-    earliest_in_row = min(int(places[example][position]) % trial.found.width for example, position in effect.tokens)
-    longest = max(len(probe["input_ids"]) for probe in trial.probes)
-    for limit in limits[::-1]:
-        if limit.kind == "rope" and longest > limit.length:
-            return found("length_dependent_rope", f" The longest probe crosses {limit}.")
-        if limit.kind == "window" and earliest >= limit.length // (2 if limit.name == "local_attention" else 1):
-            return found("window_lost", f" Only tokens beyond {limit} differ.")
-    for limit in limits:
-        if limit.kind == "row" and earliest_in_row >= limit.length - 1:
-            return found("row_index", f" Only tokens past {limit} in the row differ.")
-    first_in_row = {example for example, at in enumerate(places) if at[0] % trial.found.width == 0}
-    return found("logits_differ" if first_in_row & {example for example, _ in effect.tokens} else "row_index")
+    remaining = leak_with(suspects) if suspects else None
+    if remaining is not None and is_better(remaining):
+        needed = [code for code in suspects if len(suspects) == 1 or not is_better(leak_with(set(suspects) - {code}))]
+        if needed:
+            return needed, remaining
+    # No repair helps a model that ignores boundaries, but a batch may still be shown to mark none.
+    unmarked = [code for code in ("no_boundaries", "segment_ids_as_mask") if code in suspects]
+    return (unmarked if unmarked and _runs_as_one_text(trial, None) else []), effect
 
 
-def _repair_inputs(trial: Trial) -> tuple[Batch, dict[str, str]]:
-    """The model's inputs as they should be, and each thing that was wrong, with any further evidence."""
-    inputs, suspects = dict(trial.base.inputs), dict[str, str]()
-    model, shape = trial.subject.model, trial.found.ids.shape
+def _suspects(trial: Trial) -> dict[str, Repair]:
+    """Each thing that looks wrong with the model's inputs, and its repair."""
+    inputs = trial.base.inputs
     mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
     if torch.is_tensor(mask) and mask.ndim == 4:
-        owners = torch.from_numpy(trial.found.owners).view(shape)
-        same = (owners[:, :, None] == owners[:, None, :])[:, None]
-        binary = mask.dtype == torch.bool or bool(((mask == 0) | (mask == 1)).all() and mask.any())
-        allowed = (mask.bool() if binary else mask > -1e3).cpu()
-        if binary and (mask.dtype != torch.bool or model.config._attn_implementation == "eager"):
-            suspects["mask_not_additive"] = ""
-        real = (owners >= 0)[:, None]
-        if cells := int((allowed & ~same & real[..., None] & real[:, :, None]).any(1).sum()):
-            suspects["mask_open"] = f" The mask has {count(cells, 'open cell')} between examples."
-        blocked = ~(allowed & same | torch.eye(shape[1], dtype=torch.bool))
-        inputs["attention_mask"] = torch.zeros(blocked.shape, dtype=model.dtype).masked_fill(
-            blocked, torch.finfo(model.dtype).min
-        )
-        return inputs, suspects
+        return attempt(lambda: _mask_suspects(trial, mask.cpu())) or {}
 
+    def mark_boundaries(given: Batch) -> Batch:
+        return {**without(given, "attention_mask"), "position_ids": right_positions(trial), "use_cache": False}
+
+    has_offsets = inputs.get("cu_seq_lens_q") is not None
     restarts = torch.is_tensor(positions) and bool((positions[..., 1:] == 0).any())
     if torch.is_tensor(mask) and mask.max() > 1:
-        suspects["segment_ids_as_mask"] = ""
-    elif not restarts and inputs.get("cu_seq_lens_q") is None:
-        suspects["no_boundaries"] = ""
-    elif not restarts:
-        return inputs, {}
-    else:
-        use_cache = inputs.get("use_cache")
-        use_cache = getattr(model.config.get_text_config(), "use_cache", True) if use_cache is None else use_cache
-        checkpointing = model.training and any(vars(m).get("gradient_checkpointing") for m in model.modules())
-        suspects = {
-            code: ""
-            for code, wrong in (("mask_2d", mask is not None), ("cache", use_cache and not checkpointing))
-            if wrong
-        }
-    inputs.pop("attention_mask", None)
-    return {**inputs, "position_ids": _reset_positions(trial), "use_cache": False}, suspects
+        return {"segment_ids_as_mask": mark_boundaries}
+    if not restarts:
+        return {} if has_offsets else {"no_boundaries": mark_boundaries}
+
+    suspects: dict[str, Repair] = {}
+    if mask is not None:
+        suspects["mask_2d"] = lambda given: without(given, "attention_mask")
+    if inputs.get("use_cache") is not False:
+        suspects["cache"] = lambda given: {**given, "use_cache": False}
+    starts = {int(places[0]) for places in trial.found.places}
+    if has_wrong_positions(trial) or (has_offsets and starts - set(inputs["cu_seq_lens_q"].tolist())):
+        right = {"position_ids": right_positions(trial), **(right_offsets(trial) if has_offsets else {})}
+        suspects["boundary_missing"] = lambda given: {**given, **right}
+    return suspects
 
 
-def _reset_positions(trial: Trial) -> torch.Tensor:
-    positions = np.zeros(trial.found.ids.size, np.int64)
-    for places in trial.found.places:
-        positions[places[places >= 0]] = np.arange((places >= 0).sum())
-    return torch.from_numpy(positions).view(trial.found.ids.shape)
+def _mask_suspects(trial: Trial, mask: Tensor) -> dict[str, Repair]:
+    model, suspects = trial.subject.model, dict[str, Repair]()
+    lowest = torch.finfo(model.dtype).min
+    is_binary = _is_binary(mask)
+    owners = torch.from_numpy(trial.found.owners).view(trial.found.ids.shape)
+    across = ((owners[:, :, None] != owners[:, None, :]) & (owners[:, :, None] >= 0))[:, None]
+
+    def close(given: Batch) -> Batch:
+        now = given["attention_mask"].cpu()
+        blocked = 0 if _is_binary(now) else torch.finfo(now.dtype).min
+        return {**given, "attention_mask": now.masked_fill(across, blocked)}
+
+    def make_additive(given: Batch) -> Batch:
+        allowed = given["attention_mask"].cpu() > 0
+        return {**given, "attention_mask": torch.zeros(allowed.shape, dtype=model.dtype).masked_fill(~allowed, lowest)}
+
+    if is_binary and (mask.dtype != torch.bool or internals.attention_implementation(model.config) == "eager"):
+        suspects["mask_not_additive"] = make_additive
+    allowed = mask.bool() if is_binary else mask > -1e3
+    if (allowed & across).any():
+        suspects["mask_open"] = close
+    return suspects
 
 
-def _rerun(trial: Trial, inputs: Batch, experiment: Callable[[Trial], Any]) -> Any:
-    """Repeat an experiment with other inputs straight to the model. None if the model will not take them."""
-    subject = replace(trial.subject, forward=trial.reference.plain)
-    try:
-        return experiment(Trial(subject, trial.probes, trial.reference, inputs))
-    except Exception:  # a failed repair only means that it explains nothing
+def _is_binary(mask: Tensor) -> bool:
+    return mask.dtype == torch.bool or bool(((mask == 0) | (mask == 1)).all() and mask.any())
+
+
+def _fault_of_the_model(trial: Trial) -> str | None:
+    """For a batch whose boundaries are marked, and a model that behaves as if they were not."""
+    inputs = trial.base.inputs
+    positions = inputs.get("position_ids")
+    if getattr(inputs.get("attention_mask"), "ndim", 0) == 4:
         return None
+    if positions is not None and not has_wrong_positions(trial) and _runs_as_one_text(trial, None):
+        return "positions_ignored"
+    if not _runs_as_one_text(trial, positions):
+        return None
+    if inputs.get("cu_seq_lens_q") is not None and gives_same_logits(trial, without(inputs, *BOUNDARY_NAMES)):
+        return "boundaries_dropped"
+    if len(trial.found.ids) > 1 and uses_flash_attention(trial.subject.model) and attempt(lambda: _rows_right(trial)):
+        return "flash_rows"
+    return None
+
+
+def _runs_as_one_text(trial: Trial, positions: Any) -> bool:
+    """Whether the logits are those of each row as one example, under these position ids."""
+    ids = torch.from_numpy(trial.found.ids)
+    mask = trial.base.inputs.get("attention_mask")
+    mask = (mask != 0).long() if torch.is_tensor(mask) and mask.shape == ids.shape else torch.ones_like(ids)
+    inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
+    return gives_same_logits(trial, inputs if positions is None else {**inputs, "position_ids": positions})
+
+
+def _rows_right(trial: Trial) -> bool:
+    """Whether each row is right as a batch of its own."""
+    shape = trial.found.ids.shape
+    for row, owners in enumerate(trial.found.owners.reshape(shape)):
+        batch = {
+            name: value[row : row + 1] if getattr(value, "shape", None) == shape else value
+            for name, value in trial.base.inputs.items()
+        }
+        examples = [trial.examples[index] for index in np.unique(owners[owners >= 0])]
+        if examples and Trial(trial.alone.plain, Case("", examples), trial.alone, trial.probes, batch).diff():
+            return False
+    return True
 
 
 def _is_recurrent(module: nn.Module) -> bool:
-    """This only chooses the words. That the module leaks has been measured."""
-    names = " ".join(type(part).__name__ for part in module.modules())
-    return bool(re.search("Conv1d|Convolution|Mamba|Mixer|Delta|Recurrent|Rwkv|LSTM|GRU|Lightning|LinearAtt", names))
-
-
-def _ignores_positions(model: Any) -> bool:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
-    return (
-        bool(getattr(model.config, "alibi", False)) or "position_ids" not in inspect.signature(inner.forward).parameters
-    )
+    """This only chooses the words. That the leak starts in this module has been measured."""
+    return any(_RECURRENT.search(type(part).__name__) for part in module.modules())

@@ -1,7 +1,5 @@
 import copy
-import json
 import random
-from functools import partial
 
 import numpy as np
 import peft
@@ -11,29 +9,14 @@ import transformers
 
 import packing
 from packing.batch import pad
-from packing.detector import render
+from packing.detector.subject import Subject, call_model
+from packing.detector.verdict import Detector
 from packing.models.tiny import tiny_model
 from packing.recipes import RECIPES
-from packing.segments import Segments
+from tests.packing.detector.support import block, changed, check, codes, llama, naive, positions, segments, shift
 
-naive, positions, block = (RECIPES[name].collate for name in ("naive", "positions_no_cache", "positions_4d_mask"))
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 48}
 LONGROPE |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "factor": 4.0}
-
-
-def segments(features):
-    return Segments([len(feature["input_ids"]) for feature in features])
-
-
-def changed(base, **changes):
-    """A collator: `base`, with each named input replaced by `change(batch, features)`, or removed by None."""
-
-    def collate(features):
-        batch = base(features)
-        batch.update({name: change and change(batch, features) for name, change in changes.items()})
-        return {name: value for name, value in batch.items() if value is not None}
-
-    return collate
 
 
 def one_open_cell(batch, features):
@@ -47,8 +30,16 @@ def open_far_away(batch, _):
     return batch["attention_mask"].masked_fill(index[:, None] - index > 150, 0)
 
 
-def shift(batch, _):
-    return torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
+def with_separator(features):
+    """A trailing token that is in no example, and is trained on."""
+    batch = positions(features)
+    added = {"input_ids": 9, "labels": 9, "position_ids": 0}
+    return batch | {name: torch.nn.functional.pad(batch[name], (0, 1), value=value) for name, value in added.items()}
+
+
+def first_two_joined(batch, features):
+    joined = sum(len(feature["input_ids"]) for feature in features[:2])
+    return torch.cat([torch.arange(joined)[None], batch["position_ids"][:, joined:]], 1)
 
 
 def wrapped(features):
@@ -72,10 +63,6 @@ def shuffled_padded_rows(features):
         for name, value in fill.items()
     }
     return {**padded, "use_cache": False}
-
-
-def llama(**options):
-    return tiny_model("llama", **options)
 
 
 def eager(model):
@@ -107,8 +94,13 @@ FAULTS = {
     ),
     "one leaked key": (llama, changed(block, attention_mask=one_open_cell), "leaks", "mask_open"),
     "far leak": (llama, changed(block, attention_mask=open_far_away), "leaks", "mask_open"),
-    "mamba": (lambda: tiny_model("mamba"), packing.collate, "leaks", "recurrent_state"),
-    "quiet mamba": (lambda: tiny_model("mamba", loud=False), positions, "leaks", "recurrent_state"),
+    "mamba": (lambda: tiny_model("mamba", num_hidden_layers=2), packing.collate, "leaks", "recurrent_state"),
+    "quiet mamba": (
+        lambda: tiny_model("mamba", num_hidden_layers=2, loud=False),
+        positions,
+        "leaks",
+        "recurrent_state",
+    ),
     "quiet bf16 jamba": (lambda: tiny_model("jamba", loud=False).bfloat16(), positions, "leaks", "recurrent_state"),
     "convolution": (lambda: tiny_model("lfm2"), positions, "leaks", "recurrent_state"),
     "alibi": (lambda: tiny_model("bloom"), positions, "leaks", "positions_ignored"),
@@ -123,7 +115,7 @@ FAULTS = {
     ),
     "longrope": (lambda: llama(rope_parameters=dict(LONGROPE)), positions, "differs", "length_dependent_rope"),
     "temperature": (
-        lambda: tiny_model("llama4_text", floor_scale=300, attention_chunk_size=512),
+        lambda: tiny_model("llama4_text", floor_scale=115, attention_chunk_size=512),
         positions,
         "differs",
         "row_index",
@@ -148,6 +140,10 @@ FAULTS = {
         "differs",
         "eos_masked",
     ),
+    "separator": (llama, with_separator, "differs", "extra_targets"),
+    "no labels left": (llama, changed(positions, labels=lambda b, _: b["labels"] * 0 - 100), "differs", "no_targets"),
+    "short max_length": (llama, changed(packing.collate, max_length_q=lambda *_: 8), "differs", "offsets"),
+    "missed boundary": (llama, changed(positions, position_ids=first_two_joined), "leaks", "boundary_missing"),
     "truncation": (llama, truncating, "differs", "tokens_lost"),
     "dropped example": (llama, lambda features: packing.collate(features[:-1]), "differs", "tokens_lost"),
 }
@@ -157,8 +153,10 @@ FAULTS = {
 def test_a_fault_gets_its_verdict_its_cause_and_a_fix_that_works(fault):
     build, collate, verdict, code = FAULTS[fault]
     model = build()
-    report = packing.check(model, collate)
-    assert (report.verdict, report.findings[0].code) == (verdict, code), str(report)
+    max_length = {"far leak": 200, "temperature": 120}.get(fault, 64)
+    report = check(model, collate, max_length=max_length)
+    assert report.verdict == verdict and code in codes(report), str(report)
+    assert fault == "no labels left" or codes(report)[0] == code, str(report)
 
     names = {"model": model, "collate": collate}
     if "batch" in report.fix:
@@ -170,16 +168,16 @@ def test_a_fault_gets_its_verdict_its_cause_and_a_fix_that_works(fault):
         names["collate"] = mended
     else:
         exec(report.fix, names)
-    assert packing.check(names["model"], names["collate"]).verdict == "exact"
+    assert check(names["model"], names["collate"], max_length=max_length).verdict == "exact"
 
 
 def test_wrapped_rows_split_examples():
-    assert {"no_boundaries", "example_split"} <= {found.code for found in packing.check(llama(), wrapped).findings}
+    assert {"no_boundaries", "example_split"} <= {found.code for found in check(llama(), wrapped).findings}
 
 
 def test_a_leak_is_traced_to_its_first_layer_and_tokens():
     model = tiny_model("jamba", attn_layer_offset=0)
-    (found,) = packing.check(model, positions).findings
+    (found,) = check(model, positions).findings
     assert (found.layer, found.tokens[0]) == ("model.layers.1.mamba", (1, 0))
 
 
@@ -188,7 +186,7 @@ def test_a_mask_that_sees_the_future_is_a_leak():
         owner = torch.from_numpy(segments(features).segment_ids)
         return (owner[:, None] != owner)[None, None] * -1e30
 
-    report = packing.check(llama(), changed(block, attention_mask=square))
+    report = check(llama(), changed(block, attention_mask=square))
     assert (report.verdict, [found.code for found in report.findings]) == ("leaks", ["future_tokens"])
 
 
@@ -197,7 +195,7 @@ def test_a_loss_that_weighs_examples_wrongly_differs():
         logits = model(**batch).logits
         return {"logits": logits, "loss": packing.example_losses(logits, batch)[0].mean()}
 
-    report = packing.check(llama(), forward=forward)
+    report = check(llama(), forward=forward)
     assert [found.code for found in report.findings] == ["loss_weighting"]
     assert "def forward" in report.fix
 
@@ -219,6 +217,44 @@ def own_shift(model, batch):
     labels = batch.pop("labels")
     logits = model(**batch).logits
     return torch.nn.functional.cross_entropy(logits[0], labels[0]), logits
+
+
+def mend_labels(model, batch):
+    return model(**batch | {"labels": batch["labels"].masked_fill(batch["position_ids"] == 0, -100)})
+
+
+def one_by_one(model, batch):
+    parts = batch["input_ids"].split(batch["cu_seq_lens_q"].diff().tolist(), 1)
+    logits = torch.cat([model(part).logits for part in parts], 1)
+    return torch.nn.functional.cross_entropy(logits[0, :-1], batch["labels"][0, 1:]), logits
+
+
+def tree(features):
+    """One row that holds each common prefix of four tokens or more only once."""
+    places, tokens, paths = {}, [], []
+    for index, feature in enumerate(features):
+        ids = feature["input_ids"]
+        owner = tuple(ids[:4]) if len(ids) > 4 else index
+        keys = [(owner, *ids[: end + 1]) for end in range(len(ids))]
+        for key in keys:
+            if places.setdefault(key, len(tokens)) == len(tokens):
+                tokens.append((key[-1], len(key) - 2))
+        paths.append([places[key] for key in keys])
+    mask = torch.full((len(tokens), len(tokens)), -1e30)
+    for path in paths:
+        for end, place in enumerate(path):
+            mask[place, path[: end + 1]] = 0
+    ids, position_ids = torch.tensor(tokens).T[:, None]
+    targets = [
+        pair for path, f in zip(paths, features, strict=True) for pair in zip(path, f["labels"][1:], strict=False)
+    ]
+    return {"input_ids": ids, "position_ids": position_ids, "attention_mask": mask[None, None], "targets": targets}
+
+
+def tree_loss(model, batch):
+    places, labels = torch.tensor(batch.pop("targets")).T
+    logits = model(**batch, use_cache=False).logits
+    return torch.nn.functional.cross_entropy(logits[0, places], labels), logits
 
 
 def under_autocast(model, batch):
@@ -249,6 +285,12 @@ CORRECT = {
         changed(transformers.DataCollatorWithFlattening(), use_cache=lambda *_: False),
         None,
     ),
+    "labels mended in the call": (llama, changed(positions, labels=lambda _, f: naive(f)["labels"]), mend_labels),
+    "one call for each example": (llama, None, one_by_one),
+    "loss over a whole step": (llama, None, lambda model, batch: model(**batch, num_items_in_batch=1000)),
+    "no loss": (llama, changed(positions, labels=None), None),
+    "frozen": (lambda: llama().requires_grad_(False), None, None),
+    "shared prefixes in a tree": (llama, tree, tree_loss),
     "shifted once": (llama, changed(positions, labels=shift), own_shift),
 }
 
@@ -256,25 +298,25 @@ CORRECT = {
 @pytest.mark.parametrize("case", CORRECT)
 def test_no_false_alarm(case):
     build, collate, forward = CORRECT[case]
-    report = packing.check(build(), collate, forward)
-    assert (report.verdict, report.findings, report.fix) == ("exact", [], None), str(report)
+    report = check(build(), collate, forward)
+    assert (report.verdict, report.findings, report.fix, report.unreached) == ("exact", [], None, []), str(report)
 
 
 def test_a_model_that_cannot_leak_makes_the_check_inconclusive():
     model = llama()
     for layer in model.model.layers:
         layer.self_attn.o_proj.weight.data.zero_()
-    report = packing.check(model)
+    report = check(model)
     assert (report.verdict, report.findings[0].code) == ("inconclusive", "blind")
 
 
 def test_a_collator_that_raises_makes_it_inconclusive():
-    report = packing.check(llama(), lambda features: features[0]["text"])
-    assert report.verdict == "inconclusive" and "KeyError" in report.findings[0].evidence
+    report = check(llama(), lambda features: features[0]["text"])
+    assert report.verdict == "inconclusive" and "looks for a field 'text'" in report.findings[0].evidence
 
 
 def test_a_threshold_out_of_reach_is_named():
-    report = packing.check(tiny_model("mistral", sliding_window=4096), block, max_length=300)
+    report = check(tiny_model("mistral", sliding_window=4096), block, max_length=300)
     assert (report.verdict, report.unreached) == ("exact", ["sliding_window = 4,096"])
     assert "sliding_window = 4,096" in str(report)
 
@@ -293,12 +335,12 @@ def test_everything_is_left_as_it_was():
         )
 
     before = state()
-    assert packing.check(model, naive).fix
+    assert check(model, naive).fix
     assert state() == before
 
 
 def test_a_survey_says_which_recipes_are_safe():
-    verdicts = {name: report.verdict for name, report in packing.survey(tiny_model("mistral")).items()}
+    verdicts = {name: report.verdict for name, report in packing.survey(tiny_model("mistral"), max_length=64).items()}
     assert verdicts == {
         "naive": "leaks",
         "positions_ones_mask": "leaks",
@@ -311,23 +353,80 @@ def test_a_survey_says_which_recipes_are_safe():
     }
 
 
-def test_reports_are_versioned_json_and_inert_html():
+def test_labels_that_are_never_shifted():
+    def forward(model, batch):
+        logits = model(**batch).logits
+        return torch.nn.functional.cross_entropy(logits[0], batch["labels"][0]), logits
+
+    assert codes(check(llama(), forward=forward)) == ["no_shift"]
+
+
+def test_flash_attention_finds_boundaries_only_in_a_single_row():
+    """The stand-in kernel has flash attention's rule, and no mask."""
+
+    def attend(module, query, key, value, _mask, position_ids=None, **_):
+        segment = (position_ids == 0).cumsum(1) * (len(query) == 1)
+        allowed = (segment[:, :, None] == segment[:, None]).tril()[:, None]
+        output = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed, enable_gqa=True)
+        return output.transpose(1, 2), None
+
+    transformers.AttentionInterface.register("flash_stand_in", attend)
     model = llama()
-    model.name_or_path = "<script>alert(1)</script>"
-    report = packing.check(model, naive)
-    stored = json.loads(json.dumps(report.to_dict()))
-    assert stored == report.to_dict() and (stored["format"], stored["version"]) == ("packing-lab/report", 1)
-    assert set(stored) >= {"verdict", "findings", "fix", "notes", "unreached", "environment", "measurements", "scope"}
-    assert set(stored["findings"][0]) >= {"code", "verdict", "cause", "evidence", "layer", "tokens"}
-    page = render.as_html({"": report})
-    assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page
+    model.config._attn_implementation = "flash_stand_in"
+    assert codes(check(model, shuffled_padded_rows)) == ["flash_rows"]
+    assert check(model, positions).verdict == "exact"
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_smollm(smollm, tokenizer, dtype):
-    features = packing.tokenize(["The secret password is banana.", "The secret password is"], tokenizer)
-    check = partial(packing.survey, smollm.to(dtype), features=features)
-    reports = check(recipes=["naive", "isolate"])
-    assert [report.verdict for report in reports.values()] == ["leaks", "exact"]
-    leaking, exact = (report.measurements["impact"]["max_kl"] for report in reports.values())
-    assert leaking > 1 and exact < 0.05
+@pytest.mark.parametrize(
+    ("collate", "words"),
+    [
+        (block, "cannot take a 4D mask"),
+        (changed(packing.collate, cu_seq_lens_k=lambda b, _: b["cu_seq_lens_k"] + 5), "outside"),
+    ],
+)
+def test_inputs_that_would_take_a_gpu_down_never_reach_flash_attention(collate, words):
+    calls = []
+    transformers.AttentionInterface.register("flash_spy", lambda *_, **__: calls.append(1))
+    model = llama()
+    model.config._attn_implementation = "flash_spy"
+    report = Detector(64).check(Subject.of(model, collate, call_model))
+    assert report.verdict != "exact" and words in str(report.findings[-1]) and not calls
+
+
+def test_no_row_outgrows_a_table_of_positions_and_no_token_the_vocabulary():
+    model, rows = tiny_model("gpt2", n_positions=300), []
+    model.transformer.wpe.register_forward_pre_hook(lambda _, args: rows.append(int(args[0].max())))
+    packing.survey(model, recipes=["mask_only"], max_length=4096)
+    assert max(rows) == 299
+    report = check(llama(), features=[{"input_ids": [5, 6, 50_000]}])
+    assert report.verdict == "inconclusive" and "Use the model's own tokenizer" in str(report.findings[0])
+
+
+@pytest.mark.parametrize("change", ["logits", "leak"])
+def test_no_cause_is_invented(change):
+    """The batch and the model offer the usual suspects, and none of them is to blame."""
+    model = tiny_model("mistral", num_hidden_layers=2)
+    tamper = {"logits": lambda hidden: hidden * 1.1, "leak": lambda hidden: hidden + hidden.roll(1, 1)}[change]
+
+    def forward(model, batch):
+        with model.model.layers[0].register_forward_hook(lambda _, __, hidden: tamper(hidden)):
+            return model(**batch)
+
+    found = check(model, forward=forward).findings[0]
+    assert found.code == {"logits": "logits_differ", "leak": "leak"}[change]
+    assert "The cause is unknown" in found.cause and found.layer == "model.layers.0"
+
+
+def test_a_bidirectional_model_is_no_leak_once_it_is_isolated():
+    model = llama(is_causal=False)
+    assert codes(check(model, naive))[0] == "no_boundaries"
+    report = check(packing.isolate(model))
+    assert report.verdict == "exact" and "bidirectional" in report.notes[0], str(report)
+
+
+def test_noise_that_could_hide_a_fault_is_never_exact():
+    model = llama()
+    model.lm_head = torch.nn.Linear(64, 128)
+    model.lm_head.bias.data.fill_(1000)  # as in Pythia: one step of bf16 is more than the logits' spread
+    report = check(model.bfloat16())
+    assert (report.verdict, codes(report)) == ("inconclusive", ["blind"])

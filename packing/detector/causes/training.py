@@ -1,0 +1,83 @@
+"""Why a loss or a gradient is wrong although the logits are right."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...batch import Batch
+from ...errors import count
+from ...segments import IGNORE
+from ..experiments.gradients import GradientComparison
+from ..experiments.trial import Trial
+from ..observe import Graph, observe
+from ..overrides import overridden
+from ..report import Finding
+from .catalogue import finding
+
+_PROJECTIONS = 64
+
+
+def crossing_loss(trial: Trial) -> list[Finding]:
+    """Replace every other example and its labels, and see whether the loss then pulls differently on the rest."""
+    if len(trial.examples) < 2 or (before := _pull(trial, trial.batch)) is None:
+        return []
+    for parity in (1, 0):
+        sources = range(parity, len(trial.examples), 2)
+        after = _pull(trial, _with_other_examples(trial, sources))
+        tokens = []
+        for index, example in enumerate(trial.examples):
+            if after is not None and index not in sources and len(places := trial.found.intact(index)):
+                differs = trial.alone.compare(after[places], before[places], example).differs
+                tokens += [(index, position) for position in np.flatnonzero(differs).tolist()]
+        if tokens:
+            evidence = f"Replacing other examples changed what {count(len(tokens), 'token')} are trained towards."
+            return [finding("loss_crosses", evidence, tokens=tokens)]
+    return []
+
+
+def explain_gradients(model: Any, compared: GradientComparison, again: Callable[[], GradientComparison]) -> Finding:
+    layer = compared.last_affected.rpartition(".")[0]
+    checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", None) is True]
+    if checkpointed and model.training:
+        try:
+            with overridden(checkpointed, gradient_checkpointing=False):
+                if not again().differs:
+                    return finding("recomputation", f"{compared} Without checkpointing they are right.", layer)
+        except torch.OutOfMemoryError:
+            pass
+    return finding("gradients_differ", str(compared), layer)
+
+
+def _with_other_examples(trial: Trial, sources: range) -> Batch:
+    batch = trial.with_other_tokens(trial.own_places(sources))
+    new_ids = batch[trial.found.key].flatten()
+    changed = new_ids != torch.from_numpy(trial.found.ids.ravel())
+    if trial.targets.come_shifted:
+        new_ids, changed = new_ids.roll(-1), changed.roll(-1)
+    name = "shift_labels" if batch.get("shift_labels") is not None else "labels"
+    if trial.targets.given is not None:
+        labels = batch[name].cpu().flatten()
+        batch[name] = torch.where(changed & (labels != IGNORE), new_ids, labels).view(batch[name].shape)
+    return batch
+
+
+def _pull(trial: Trial, batch: Batch) -> Tensor | None:
+    """The gradient of the loss with respect to each token's outputs, projected on a few fixed directions."""
+    pulls = []
+
+    def backward(graph: Graph) -> None:
+        if graph.loss is None or not graph.loss.requires_grad or not all(s.requires_grad for s in graph.sources):
+            return
+        gradients = torch.autograd.grad(graph.loss, graph.sources, allow_unused=True, materialize_grads=True)
+        pull = torch.cat([gradient.flatten(0, -2) for gradient in gradients])
+        directions = torch.randn(pull.shape[1], _PROJECTIONS, generator=torch.Generator().manual_seed(0))
+        pulls.append(torch.cat([part.float() @ directions.to(pull.device) for part in pull.split(256)]).cpu())
+
+    try:
+        observe(trial.subject, batch, backward=backward)
+    except RuntimeError:  # reentrant checkpointing allows no partial backward pass
+        return None
+    return pulls[0] if pulls else None
