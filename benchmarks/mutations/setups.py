@@ -144,8 +144,9 @@ class SetUp:
             self.model.train().gradient_checkpointing_enable({"use_reentrant": options.checkpointing == "reentrant"})
         if options.style == "offsets":
             packing.isolate(self.model)
-        self._layers = next(module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList))
-        for layer in self._layers if options.style == "held" else ():
+        stacks: list[Any] = [module for module in self.model.modules() if isinstance(module, torch.nn.ModuleList)]
+        self._layers = stacks[0]
+        for layer in self._layers if options.style == "held" else []:
             layer.self_attn.register_forward_pre_hook(self._put_in_mask, with_kwargs=True)
 
     def collate(self, features: list[dict[str, list[int]]]) -> dict[str, Any]:

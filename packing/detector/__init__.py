@@ -1,8 +1,8 @@
 """The leakage detector.
 
-`probes` makes examples, `subject` runs them through the user's collator and model, and `locate` finds them in
-the batch. `experiments` show what is wrong, `causes` say why, and `fixes` tries remedies. `verdict` runs these
-in order, and fills a `report`.
+`probes` makes `cases`, a `subject` collates and runs them, `locate` finds their examples in the batch, and `observe`
+records the call. `experiments` show what is wrong, `causes` say why, and `fixes` tries remedies. `judge` puts one
+case through all that, and `verdict` decides which cases run. The result is a `report`.
 """
 
 from .api import check, survey, surveying

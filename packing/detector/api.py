@@ -10,7 +10,7 @@ from ..errors import PackingError, brief, require_choice
 from ..isolation import is_isolated
 from ..models.state import undisturbed
 from ..recipes import RECIPES
-from .cases import Case, examples_in_row, extra_inputs
+from .cases import Case, Example, examples_in_row, extra_inputs
 from .causes.catalogue import finding
 from .fixes import ISOLATE_AND_COLLATE, add_fix, fixes_for
 from .reach import NEAR, limits
@@ -129,7 +129,7 @@ def _real_cases(model: Any, features: Sequence[Any] | None, max_length: int | No
     candidates = (
         examples[:_EXAMPLES_RUN] if longest in examples[:_EXAMPLES_RUN] else [*examples[:_EXAMPLES_RUN], longest]
     )
-    chosen = []
+    chosen: list[Example] = []
     most = room // 2 if len(candidates) > 1 else room  # so that a long first example still gets a neighbour
     for example in candidates:
         if room > 1 or not chosen:

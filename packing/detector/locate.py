@@ -81,8 +81,9 @@ class _Search:
         self.flat, self.width = ids.ravel().astype(np.int64), ids.shape[1]
         self.bytes = self.flat.tobytes()
         self.free = np.ones(ids.size, bool)
-        has_labels = torch.is_tensor(labels) and labels.numel() == ids.size
-        self.labels = labels.cpu().numpy().ravel() if has_labels else self.flat
+        self.labels = self.flat
+        if torch.is_tensor(labels) and labels.numel() == ids.size:
+            self.labels = labels.cpu().numpy().ravel()
 
     def place_all(self, examples: list[Example]) -> list[np.ndarray]:
         if (in_order := self._in_order(examples)) is not None:

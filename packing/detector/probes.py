@@ -126,7 +126,7 @@ class Probes:
 def _named_tokens(model: Any, name: str) -> list[int]:
     """The ids that the config, or else the generation config, gives for "eos", "bos" or "pad"."""
     text = model.config.get_text_config()
-    tokens = []
+    tokens: list[Any] = []
     for config in (text, getattr(model, "generation_config", None)):
         value = getattr(config, f"{name}_token_id", None)
         tokens += value if isinstance(value, list) else [value]

@@ -68,6 +68,10 @@ class Report:
         for name, size in sizes.items():
             self.reach[name] = max(size, self.reach.get(name, 0))
 
+    def counted(self, **numbers: int) -> None:
+        for name, number in numbers.items():
+            self.reach[name] = self.reach.get(name, 0) + number
+
     def concluded(self) -> "Report":
         self.verdict = worst({found.verdict for found in self.findings})
         return self

@@ -69,7 +69,7 @@ def _faults_of_the_inputs(trial: Trial, sources: Collection[int], effect: Effect
         if needed:
             return needed, remaining
     # No repair helps a model that ignores boundaries, but a batch may still be shown to mark none.
-    unmarked = [code for code in ("no_boundaries", "segment_ids_as_mask") if code in suspects]
+    unmarked: list[str] = [code for code in ("no_boundaries", "segment_ids_as_mask") if code in suspects]
     return (unmarked if unmarked and _runs_as_one_text(trial, None) else []), effect
 
 

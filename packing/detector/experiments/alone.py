@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,6 +21,12 @@ from ..subject import Subject
 from .backward import sketch_backward, trained_parameters
 
 
+@dataclass(frozen=True)
+class Controls:
+    known_leak: float  # how far a naive row moves the logits. If a swap cannot see that leak, it can see none
+    is_causal: bool
+
+
 class Alone:
     """Remembers its runs, so that the recipes of a survey and the fixes of a check share them."""
 
@@ -29,8 +36,7 @@ class Alone:
         self.plain = Subject(model, lambda examples: self.inputs(*examples), self._plain_step)
         self.is_coarse = like.dtype.itemsize < 4 or uses_tf32(input_device(model))
         self._known_noise = 0.0
-        self.control_gap: float | None = None  # how far a known leak moves this model's logits, once measured
-        self.is_causal: bool | None = None
+        self.controls: Controls | None = None  # once they are measured
         self._references: dict[tuple, Reference] = {}
         self._layers: dict[tuple, dict[str, Tensor]] = {}
         self._gradients: dict[tuple, Tensor] = {}

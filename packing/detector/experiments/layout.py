@@ -7,13 +7,16 @@ import numpy as np
 import torch
 
 from ...errors import count
+from ..cases import Example
 from ..causes.catalogue import finding
-from ..locate import Located
+from ..locate import Located, locate
 from ..report import Finding
 from .labels import Targets
 
 
-def layout_faults(batch: Mapping[str, Any], found: Located, targets: Targets) -> list[Finding]:
+def layout_faults(batch: Mapping[str, Any], examples: list[Example]) -> list[Finding]:
+    found = locate(batch, examples)
+    targets = Targets(batch, found, examples)
     findings = []
     lost, split = [], []
     for example, places in enumerate(found.places):

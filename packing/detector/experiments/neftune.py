@@ -35,22 +35,23 @@ def neftune_faults(trial: Trial, alpha: float) -> list[Finding]:
     packed = _noise(trial.subject, trial.batch, alpha)
     lengths = [len(example) for example in trial.examples]
     if len(packed) == trial.found.ids.size:
-        packed = packed[trial.found.owners >= 0]
-    found = float(packed.square().mean().sqrt())
+        packed = packed[torch.from_numpy(trial.found.owners >= 0)]
+    found = _strength(packed)
 
-    alone, longest = trial.alone, max(trial.examples, key=len)
-    reruns = [
-        float(_noise(alone.plain, alone.inputs(longest), alpha, seed).square().mean().sqrt()) for seed in range(4)
-    ]
-    when_alone = reruns[0] * (len(longest) / np.mean(lengths)) ** 0.5
-    width = len(longest) if trial.found.shares_rows else trial.found.width
-    when_padded = reruns[0] * (len(longest) / width) ** 0.5
-    weakest = when_alone if trial.found.shares_rows else when_padded
-    nearest = float(np.clip(found, weakest, when_alone))
-    others = [nearest * rerun / reruns[0] for rerun in reruns[1:]]
+    # The noise's variance goes with 1 / length, so one alone run tells the strength at any length.
+    longest = max(trial.examples, key=len)
+    alone = [_strength(_noise(trial.alone.plain, trial.alone.inputs(longest), alpha, seed)) for seed in range(4)]
+    when_alone = alone[0] * (len(longest) / np.mean(lengths)) ** 0.5
+    when_padded = alone[0] * (len(longest) / trial.found.width) ** 0.5
+    nearest = when_alone if trial.found.shares_rows else float(np.clip(found, when_padded, when_alone))
+    others = [nearest * rerun / alone[0] for rerun in alone[1:]]
     if judge_number(found, nearest, torch.bfloat16, others) is not Answer.DIFFERENT:
         return []
     return [finding("neftune", f"The noise has {found / when_alone:.0%} of the strength that the examples get alone.")]
+
+
+def _strength(noise: Tensor) -> float:
+    return float(noise.square().mean().sqrt())
 
 
 def _noise(subject: Subject, batch: Any, alpha: float, seed: int = 0) -> Tensor:

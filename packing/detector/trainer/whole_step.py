@@ -249,7 +249,7 @@ def _examples_alone(model: Any) -> Iterator[None]:
 
 
 def _one_example(inputs: Batch, shape: torch.Size, row: int, places: Tensor) -> Batch:
-    own = {"use_cache": False}
+    own: Batch = {"use_cache": False}
     for name, value in inputs.items():
         if name in ("attention_mask", "use_cache", *BOUNDARY_NAMES):
             continue
