@@ -85,9 +85,11 @@ def examples_in_row(row: Mapping[str, Any], inputs: set[str]) -> list[Example]:
         raise PackingError("An example has no input_ids. Pass tokenised examples, as packing.tokenize makes them.")
     names = ("input_ids", "labels", *MASKS, "attention_mask", "position_ids", "seq_lengths")
     columns = {name: _array(row[name]) for name in names if row.get(name) is not None}
-    ids, labels = columns["input_ids"], masked_labels(columns)
-    if labels.shape != ids.shape:
-        raise PackingError(f"An example has {ids.size:,} input_ids but {labels.size:,} labels. They must match.")
+    ids = columns["input_ids"]
+    if columns.get("labels", ids).shape != ids.shape:
+        raise PackingError(f"An example has {ids.size:,} input_ids but {columns['labels'].size:,} labels.")
+    columns |= {name: columns[name][: len(ids)] for name in PER_TOKEN if name in columns}  # TRL truncates only some
+    labels = masked_labels(columns)
     extras = {name: row[name] for name in inputs if row.get(name) is not None}
     spans = example_spans(columns)
     examples = []

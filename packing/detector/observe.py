@@ -1,5 +1,6 @@
 """One observed call of the set-up: what reached the model, and what came out."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ from .subject import Subject, reseed
 _LOGIT_COLUMNS = 1024  # of each token's logits, so that a long row takes little memory
 _LAYER_COLUMNS = 64  # of each layer's output; enough to see it change
 _LAYER_TOKENS = 4096  # the layers of a larger batch are not recorded
+_NOTHING = torch.empty(0)
 _CHUNK = 128  # tokens whose logits are held in fp32 at a time
 
 
@@ -91,11 +93,16 @@ def observe(
         stack.enter_context(preserved(model))
         stack.enter_context(torch.enable_grad())
         if not backward:
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0)))
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_only_scalars, lambda saved: saved))
         recorder.attach(stack, layers=not backward)
         reseed(model, seed)
         subject.step(batch, finish)
     return recorder.run
+
+
+def _only_scalars(tensor: Tensor) -> Tensor:
+    """What is saved for a backward pass that will not run. Scalars are needed to take the loss apart."""
+    return tensor.detach() if tensor.numel() == 1 else _NOTHING
 
 
 class _Recorder:
@@ -203,7 +210,7 @@ def decoder_layers(model: Any) -> list[nn.Module]:
 
 def _thinned(values: Tensor, columns: int) -> Tensor:
     """A copy of every n-th column. A view would keep all the columns in memory."""
-    step = -(-values.shape[1] // columns)
+    step = math.ceil(values.shape[1] / columns)
     return values[:, ::step].to("cpu", torch.float32, copy=True)
 
 

@@ -17,8 +17,9 @@ from ..models import internals
 from ..models.checkpoints import device_name
 from ..models.properties import input_device
 from ..models.state import undisturbed, without_dropout
-from .cases import Case
+from .cases import Case, Example
 from .causes.catalogue import finding
+from .causes.repair import attempt
 from .experiments.alone import Alone
 from .experiments.backward import with_something_to_train
 from .experiments.gradients import NoBackwardPass
@@ -113,20 +114,33 @@ class _Check:
             report.add([finding("blind", "A naive packed row, the known leak that serves as a control, showed none.")])
 
     def _real_case(self, case: Case) -> None:
-        """A batch that is too large for the memory is halved until it fits."""
+        """A batch that is too large is halved until it fits."""
         if self.judge.is_settled and (self.judge.hasty or "impact" in self.report.measurements):
             return
         self.detector.on_progress(f"Running {case.name}")
+        smaller = _halved(case)
+        if case.batch is None and smaller and self._outgrows_the_collator(case):
+            return self._real_case(smaller)
         batch = self.subject.batch(case.examples) if case.batch is None else case.batch
         self.judge.add(case, layout_faults(batch, case.examples))
         try:
             return self.judge.run(case, batch)
         except (torch.OutOfMemoryError, MemoryError):
-            if (smaller := _halved(case)) is None:
+            if smaller is None:
                 raise
         _free_memory()
         self.report.note(f"The memory is too small for {case.name} whole, so {smaller.tokens:,} tokens of it were run.")
         return self._real_case(smaller)
+
+    def _outgrows_the_collator(self, case: Case) -> bool:
+        """We chose how many of the user's examples go together. That is no fault if the longest fits by itself."""
+
+        def fits(examples: list[Example]) -> bool:
+            faults = attempt(lambda: layout_faults(self.subject.batch(examples), examples))
+            return faults is not None and all(fault.code != "tokens_lost" for fault in faults)
+
+        must_fit = case.tokens <= (self.detector.max_length or 0)
+        return not must_fit and not fits(case.examples) and fits([max(case.examples, key=len)])
 
     def _other_probes(self) -> None:
         probes, row = self.probes, self.limits.row

@@ -20,6 +20,8 @@ from ..observe import Graph, Run, observe
 from ..subject import Subject
 from .backward import sketch_backward, trained_parameters
 
+_LAYERS_KEPT = 64  # a longer example is run again if its layers are needed
+
 
 @dataclass(frozen=True)
 class Controls:
@@ -53,8 +55,7 @@ class Alone:
         return self._reference(example).alone(example.ids)
 
     def layers(self, example: Example) -> dict[str, Tensor]:
-        self.logits(example)
-        return self._layers[example.key]
+        return self._layers.get(example.key) or self.run(self.inputs(example)).layers
 
     def whole_logits(self, example: Example, positions: np.ndarray) -> Tensor:
         key = (example.key, positions.tobytes())
@@ -98,7 +99,8 @@ class Alone:
 
     def _run_alone(self, example: Example, _: Tensor) -> Tensor:
         run = self.run(self.inputs(example))
-        self._layers.setdefault(example.key, run.layers)
+        if len(example) <= _LAYERS_KEPT:
+            self._layers.setdefault(example.key, run.layers)
         return run.logits
 
     def _plain_step(self, batch: Batch, backward: Callable[[Any], None]) -> None:

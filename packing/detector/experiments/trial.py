@@ -1,5 +1,6 @@
 """Two experiments on the logits. *Diff*: compare them with the alone run. *Swap*: replace tokens, see what moves."""
 
+import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,7 @@ from .alone import Alone
 from .backward import sketch_backward, trained_parameters
 from .labels import Targets
 
+_TRACED = 5  # examples whose layers are compared, to find where a change begins
 _IMPACT_TOKENS = 512  # of a real batch, spread evenly; their logits are kept whole
 
 
@@ -65,7 +67,7 @@ class Trial:
         self.found = locate(self.batch, case.examples)
         self.targets = Targets(self.batch, self.found, case.examples)
         real = np.flatnonzero(self.found.owners >= 0)
-        self.sampled = real[:: -(-len(real) // _IMPACT_TOKENS)] if case.real else real[:0]
+        self.sampled = real[:: math.ceil(len(real) / _IMPACT_TOKENS)] if case.real else real[:0]
         self.base = observe(subject, self.batch, targets=self.targets.readings, whole=self.sampled)
         if len(self.base.logits) != self.found.ids.size:
             raise PackingError(
@@ -74,11 +76,14 @@ class Trial:
             )
 
     def diff(self, *, lazily: bool = True) -> Effect:
+        """Unless `lazily`, each example's noise is measured and its layers are traced even if it is right."""
         effect = Effect()
         for index, example in enumerate(self.examples):
             if len(places := self.found.intact(index)):
-                logits, layers = self.alone.logits(example), self.alone.layers(example)
-                self._record(effect, index, self.base, places, Run(logits, layers=layers), slice(len(places)), lazily)
+                wanted = self.alone.logits(example)[: len(places)]
+                if self._compare(effect, index, self.base.logits[places], wanted, lazily):
+                    layers = {name: values[: len(places)] for name, values in self.alone.layers(example).items()}
+                    _trace(effect, _layers_at(self.base, places), layers)
         return effect
 
     def swap(self, sources: Collection[int]) -> Effect:
@@ -97,8 +102,8 @@ class Trial:
         if watched is None:
             watched = {index: self.found.intact(index) for index in range(len(self.examples))}
         for index, places in watched.items():
-            if len(places):
-                self._record(effect, index, run, places, self.base, places, lazily=True)
+            if len(places) and self._compare(effect, index, run.logits[places], self.base.logits[places], lazily=True):
+                _trace(effect, _layers_at(run, places), _layers_at(self.base, places))
         return effect
 
     def own_places(self, examples: Collection[int]) -> np.ndarray:
@@ -126,25 +131,21 @@ class Trial:
             for index, places in moved.items():
                 errors = token_errors(run.logits[places], self.base.logits[places])
                 effect.tokens += [(index, position) for position in np.flatnonzero(errors).tolist()]
+            for places in list(moved.values())[:_TRACED]:
+                _trace(effect, _layers_at(run, places), _layers_at(self.base, places))
         return effect
 
-    def _record(self, effect: Effect, index: int, run: Run, places: Any, other: Run, theirs: Any, lazily: bool) -> None:
-        found, wanted = run.logits[places], other.logits[theirs]
+    def _compare(self, effect: Effect, index: int, found: Tensor, wanted: Tensor, lazily: bool) -> bool:
+        """Add one example's result to the effect. Returns whether its layers are worth tracing."""
         if lazily and torch.equal(found, wanted):
             effect.by_example[index] = 0.0
-            return
+            return False
         comparison = self.alone.compare(found, wanted, self.examples[index], lazily=lazily)
+        positions = np.flatnonzero(comparison.differs[: len(found)]).tolist()
         effect.comparisons.append(comparison)
-        effect.tokens += [(index, position) for position in np.flatnonzero(comparison.differs[: len(found)]).tolist()]
+        effect.tokens += [(index, position) for position in positions]
         effect.by_example[index] = float(torch.where(found == wanted, 0, found - wanted).abs().nan_to_num(1e9).max())
-        worth_tracing = not lazily or (effect.tokens and len({example for example, _ in effect.tokens}) <= 5)
-        if worth_tracing or len(self.examples) <= 5:
-            for name, values in run.layers.items():
-                before = other.layers.get(name, values[:0])
-                # Inside the model the token axis may be another, as when shared prefixes are computed once.
-                if len(values) == len(run.logits) and len(before) == len(other.logits):
-                    change = float(token_errors(values[places], before[theirs]).max())
-                    effect.layers[name] = max(effect.layers.get(name, 0.0), change)
+        return not lazily or (bool(positions) and len({example for example, _ in effect.tokens}) <= _TRACED)
 
     def _has_path(self, batch: Batch, sources: np.ndarray, targets: np.ndarray) -> bool:
         """Whether the outputs at `targets` have a gradient with respect to the embeddings at `sources`.
@@ -173,3 +174,15 @@ class Trial:
         except (RuntimeError, IndexError):  # no backward pass; the comparison of gradients reports that
             return False
         return any(reached)
+
+
+def _layers_at(run: Run, places: np.ndarray) -> dict[str, Tensor]:
+    """Inside the model the token axis may be another, as when shared prefixes are computed once."""
+    return {name: values[places] for name, values in run.layers.items() if len(values) == len(run.logits)}
+
+
+def _trace(effect: Effect, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
+    for name, values in found.items():
+        if name in wanted and wanted[name].shape == values.shape:
+            change = float(token_errors(values, wanted[name]).max())
+            effect.layers[name] = max(effect.layers.get(name, 0.0), change)

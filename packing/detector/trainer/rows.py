@@ -36,6 +36,8 @@ class Rows:
         names = {*PER_TOKEN, "seq_lengths"} - self._unused
         given = [row for row in islice(trainer.train_dataset, _SAMPLE) if is_tokenised(row)]
         self.rows = rows = [{n: np.asarray(row[n]) for n in names if row.get(n) is not None} for row in given]
+        for row in rows:  # TRL truncates only the tokens and the labels
+            row.update({n: row[n][: len(row["input_ids"])] for n in PER_TOKEN if n in row})
         self.columns = set(rows[0]) if rows else set()
         self.labelled = [row for row in rows if "labels" in row and row["labels"].shape == row["input_ids"].shape]
 

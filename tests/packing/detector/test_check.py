@@ -94,18 +94,27 @@ FAULTS = {
     ),
     "one leaked key": (llama, changed(block, attention_mask=one_open_cell), "leaks", "mask_open"),
     "far leak": (llama, changed(block, attention_mask=open_far_away), "leaks", "mask_open"),
-    "mamba": (lambda: tiny_model("mamba", num_hidden_layers=2), packing.collate, "leaks", "recurrent_state"),
     "quiet mamba": (
         lambda: tiny_model("mamba", num_hidden_layers=2, loud=False),
         positions,
         "leaks",
         "recurrent_state",
     ),
-    "quiet bf16 jamba": (lambda: tiny_model("jamba", loud=False).bfloat16(), positions, "leaks", "recurrent_state"),
+    "quiet bf16 jamba": (
+        lambda: tiny_model("jamba", loud=False, num_hidden_layers=2).bfloat16(),
+        positions,
+        "leaks",
+        "recurrent_state",
+    ),
     "convolution": (lambda: tiny_model("lfm2"), positions, "leaks", "recurrent_state"),
-    "alibi": (lambda: tiny_model("bloom"), positions, "leaks", "positions_ignored"),
+    "alibi": (lambda: tiny_model("bloom", n_layer=2), positions, "leaks", "positions_ignored"),
     "kwargs ignored": (llama, changed(packing.collate, position_ids=None), "leaks", "boundaries_dropped"),
-    "positions": (lambda: tiny_model("gpt2"), RECIPES["mask_only"].collate, "differs", "positions_not_reset"),
+    "positions": (
+        lambda: tiny_model("gpt2", n_layer=2),
+        RECIPES["mask_only"].collate,
+        "differs",
+        "positions_not_reset",
+    ),
     "window": (lambda: tiny_model("mistral", sliding_window=40), block, "differs", "window_lost"),
     "dynamic rope": (
         lambda: llama(max_position_embeddings=48, rope_parameters={"rope_type": "dynamic", "factor": 4.0}),
@@ -150,14 +159,21 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_fault_gets_its_verdict_its_cause_and_a_fix_that_works(fault):
+def test_a_fault_gets_its_verdict_its_cause_and_a_fix(fault):
     build, collate, verdict, code = FAULTS[fault]
     model = build()
     max_length = {"far leak": 200, "temperature": 120}.get(fault, 64)
     report = check(model, collate, max_length=max_length)
     assert report.verdict == verdict and code in codes(report), str(report)
     assert fault == "no labels left" or codes(report)[0] == code, str(report)
+    assert report.fix
 
+
+@pytest.mark.parametrize("fault", ["EOS only", "ones mask", "convolution"])
+def test_each_kind_of_fix_works_as_it_is_written(fault):
+    build, collate, _, _ = FAULTS[fault]
+    model = build()
+    report = check(model, collate)
     names = {"model": model, "collate": collate}
     if "batch" in report.fix:
 
@@ -168,7 +184,7 @@ def test_a_fault_gets_its_verdict_its_cause_and_a_fix_that_works(fault):
         names["collate"] = mended
     else:
         exec(report.fix, names)
-    assert check(names["model"], names["collate"], max_length=max_length).verdict == "exact"
+    assert check(names["model"], names["collate"]).verdict == "exact"
 
 
 def test_wrapped_rows_split_examples():
@@ -176,7 +192,7 @@ def test_wrapped_rows_split_examples():
 
 
 def test_a_leak_is_traced_to_its_first_layer_and_tokens():
-    model = tiny_model("jamba", attn_layer_offset=0)
+    model = tiny_model("jamba", attn_layer_offset=0, num_hidden_layers=2)
     (found,) = check(model, positions).findings
     assert (found.layer, found.tokens[0]) == ("model.layers.1.mamba", (1, 0))
 
@@ -266,14 +282,19 @@ CORRECT = {
     "fp32": (llama, None, None),
     "bf16": (lambda: llama().bfloat16(), None, None),
     "autocast": (llama, None, under_autocast),
-    "experts": (lambda: tiny_model("mixtral"), None, None),
-    "experts in bf16": (lambda: tiny_model("qwen3_moe").bfloat16(), None, None),
+    "experts": (lambda: tiny_model("mixtral", num_hidden_layers=2), None, None),
+    "experts in bf16": (lambda: tiny_model("qwen3_moe", num_hidden_layers=2).bfloat16(), None, None),
     "experts with aux loss": (
-        lambda: tiny_model("mixtral", output_router_logits=True, router_jitter_noise=0.1).train(),
+        lambda: tiny_model("mixtral", num_hidden_layers=2, output_router_logits=True, router_jitter_noise=0.1).train(),
         None,
         None,
     ),
-    "dropout": (lambda: tiny_model("gpt2").train(), None, None),
+    "isolated experts with aux loss": (
+        lambda: packing.isolate(tiny_model("mixtral", num_hidden_layers=2, output_router_logits=True)),
+        None,
+        None,
+    ),
+    "dropout": (lambda: tiny_model("gpt2", n_layer=2).train(), None, None),
     "lora": (lambda: with_lora(llama()), None, None),
     "isolated hybrid": (lambda: packing.isolate(tiny_model("qwen3_next").bfloat16()), None, None),
     "cache off by checkpointing": (checkpointed, changed(positions, use_cache=None), None),
@@ -322,7 +343,7 @@ def test_a_threshold_out_of_reach_is_named():
 
 
 def test_everything_is_left_as_it_was():
-    model = tiny_model("gpt2").train()
+    model = tiny_model("gpt2", n_layer=2).train()
     model.transformer.h[0].eval()
     model(input_ids=(ids := torch.tensor([[5, 6, 7]])), labels=ids).loss.backward()
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import packing
+from packing.detector.subject import Subject, call_model
+from packing.detector.verdict import Detector
 from tests.packing.detector.support import block, changed, check, codes, llama, positions
 from tests.support import make_features
 
@@ -16,6 +18,11 @@ def leaks_from(index):
     return changed(block, attention_mask=mask)
 
 
+def verdict_of(model, collate, max_length=None):
+    """`check` without its search for a fix, which would run the long rows again."""
+    return Detector(max_length).check(Subject.of(model, collate, call_model)).verdict
+
+
 def positions_from_eos(batch, _):
     ids = batch["input_ids"][0]
     index = torch.arange(len(ids))
@@ -24,11 +31,11 @@ def positions_from_eos(batch, _):
 
 def test_a_leak_far_along_the_row_is_found_or_said_to_be_out_of_reach():
     model = llama(num_hidden_layers=1)
-    assert packing.check(model, leaks_from(512)).verdict == "leaks"
+    assert verdict_of(model, leaks_from(512)) == "leaks"
     report = packing.check(model, leaks_from(1500))
     assert (report.verdict, report.unreached) == ("exact", ["rows of more than 1,100 tokens"])
     assert report.reach["row_tokens"] == 1100 and "the longest row 1,100" in " ".join(str(report).split())
-    assert packing.check(model, leaks_from(1500), max_length=1600).verdict == "leaks"
+    assert verdict_of(model, leaks_from(1500), max_length=1600) == "leaks"
 
 
 def test_boundaries_that_are_cached_by_the_shape_of_the_row():
@@ -44,7 +51,8 @@ def test_a_collator_with_a_capacity_is_probed_as_far_as_it_goes():
         assert batch["input_ids"].shape[1] <= 300, "too long"
         return batch
 
-    report = packing.check(llama(), collate)
+    report = packing.check(llama(), collate, features=make_features([50] * 16))
+    assert report.reach["real_batches"] == 1
     assert (report.verdict, report.unreached) == ("exact", ["rows of more than 275 tokens"])
 
 

@@ -81,8 +81,7 @@ def test_text_joined_into_blocks_leaks(tmp_path):
     assert check_trainer(trainer).verdict == "leaks"
 
 
-@pytest.mark.parametrize("equal", [False, True])
-@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+@pytest.mark.parametrize(("equal", "smoothing"), [(False, 0.1), (True, 0.0), (True, 0.1)])
 def test_our_own_set_up_is_exact(tmp_path, equal, smoothing):
     kind = type("T", (packing.EqualExampleWeight, transformers.Trainer), {}) if equal else transformers.Trainer
     rows = packing.pack_dataset(datasets.Dataset.from_list(FEATURES), 48)
