@@ -47,15 +47,15 @@ def parser() -> ArgumentParser:
         "Test a checkpoint and a way of packing for leaks.",
         epilog="Exit code: 0 exact (in a survey, some recipe is), 1 leaks or differs, 2 could not tell.",
     )
-    check.add_argument("checkpoint", help="a Hub id, a folder or a PEFT adapter")
+    check.add_argument("checkpoint", help="a Hub id or URL, a folder or a PEFT adapter")
     how = check.add_mutually_exclusive_group()
     how.add_argument("--recipe", help="one recipe, such as positions_no_cache; default: survey them all")
     how.add_argument("--collator", metavar="MODULE:NAME", help="your collator: a function, an instance or a class")
     check.add_argument("--forward", metavar="MODULE:NAME", help="your (model, batch) -> output")
     check.add_argument("--isolate", action="store_true", help="call packing.isolate on the model first")
     check.add_argument("--train", action="store_true", help="check in train mode")
-    check.add_argument("--max-length", type=_positive, help="the longest probe")
-    check.add_argument("--data", metavar="FILE", help="also measure how far predictions move on these examples")
+    check.add_argument("--max-length", type=_positive, help="the longest row to probe")
+    check.add_argument("--data", metavar="FILE", help="also check these examples, which count toward the verdict")
     check.add_argument("--format", choices=["text", "json", "html"], help="default: by the output's extension")
     check.add_argument("--json", dest="format", action="store_const", const="json", help="--format json")
     check.add_argument("-o", "--output", metavar="FILE", help="write the report here, and the text to the screen")

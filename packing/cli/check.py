@@ -19,6 +19,7 @@ from ..recipes import RECIPES
 from .inputs import examples_of, features_of, model_of, say
 
 EXIT_CODES = {"exact": 0, "leaks": 1, "differs": 1, "inconclusive": 2}
+_run_script_once = cache(runpy.run_path)  # --collator and --forward may name the same file
 _RENDER = {"text": as_text, "json": render.as_json, "html": render.as_html}
 
 
@@ -41,10 +42,11 @@ def run(args: Namespace) -> int:
     if collate or forward:
         reports = {args.collator or args.forward: check(model, collate, forward, **options)}
     else:
-        reports = survey(model, recipes=args.recipe and [args.recipe], **options)
+        reports = survey(model, recipes=[args.recipe] if args.recipe else None, **options)
 
     suffix = Path(args.output or "").suffix.lower().lstrip(".")
-    written = _RENDER[args.format or (suffix if suffix in _RENDER else "text")](reports)
+    by_suffix = suffix if suffix in _RENDER else "text"
+    written = _RENDER[args.format or by_suffix](reports)
     if args.output:
         Path(args.output).write_text(written + "\n", encoding="utf-8")
     print(as_text(reports) if args.output else written)
@@ -70,12 +72,9 @@ def _imported(spec: str) -> Any:
         raise PackingError(f"{spec!r} must be MODULE:NAME, such as my_training:collate or train.py:collate.")
     sys.path.insert(0, os.path.dirname(os.path.abspath(module)) if module.endswith(".py") else os.getcwd())
     try:
-        found = _script(module)[name] if module.endswith(".py") else pkgutil.resolve_name(spec)
+        found = _run_script_once(module)[name] if module.endswith(".py") else pkgutil.resolve_name(spec)
     except Exception as error:  # importing runs the user's code
         raise PackingError(f"{spec} cannot be imported ({brief(error)}). Check the module and the name.") from error
     if not callable(found):
         raise PackingError(f"{spec} is a {type(found).__name__}, which cannot be called.")
     return found
-
-
-_script = cache(runpy.run_path)

@@ -12,9 +12,20 @@ from ..models.state import undisturbed
 from .report import Report
 from .subject import call_model
 
-# Faults of the model, which a batch that marks its boundaries well still shows.
-MODEL_FAULTS = {"recurrent_state", "positions_ignored", "boundaries_dropped", "flash_rows", "leak", "mask_2d", "cache"}
-MODEL_FAULTS |= {"segment_ids_as_mask", "length_dependent_rope", "row_index", "neftune"}
+# Faults that `isolate` alone may mend, since the batch does mark its boundaries.
+MODEL_FAULTS = {
+    "recurrent_state",
+    "positions_ignored",
+    "boundaries_dropped",
+    "flash_rows",
+    "leak",
+    "mask_2d",
+    "cache",
+    "segment_ids_as_mask",
+    "length_dependent_rope",
+    "row_index",
+    "neftune",
+}
 ISOLATE_AND_COLLATE = "import packing\n\nmodel = packing.isolate(model)\ncollate = packing.collate"
 
 
