@@ -16,29 +16,17 @@ VISITORS, REQUESTS = 20, 500
 
 
 class Visitor:
-    def __init__(self, address: str) -> None:
-        self.client, self.session = httpx.Client(base_url=address, timeout=600), uuid.uuid4().hex
-        self.config = self.client.get("/config").json()
-        self.components = {component["id"]: component["props"] for component in self.config["components"]}
+    """Calls the page's events as assets/scripts/gradio.js does."""
+
+    def __init__(self, address: str, headers: dict[str, str] | None = None) -> None:
+        self.client = httpx.Client(base_url=address, timeout=600, headers=headers)
 
     def panel(self, name: str, **settings: Any) -> dict[str, Any]:
-        """The finished panel, with the page's defaults for all settings but these."""
-        event = next(
-            e
-            for e in self.config["dependencies"]
-            if e["outputs"] and self.components[e["outputs"][0]].get("elem_id") == name
-        )
-        given = {f"set-{key}": value for key, value in {"view": name, **settings}.items()}
-        data = [
-            given.get(props.get("elem_id"), props.get("value"))
-            for props in map(self.components.__getitem__, event["inputs"])
-        ]
-        self.client.post(
-            "/gradio_api/queue/join", json={"data": data, "fn_index": event["id"], "session_hash": self.session}
-        ).raise_for_status()
-        with self.client.stream("GET", "/gradio_api/queue/data", params={"session_hash": self.session}) as stream:
-            messages = [json.loads(line[5:]) for line in stream.iter_lines() if line.startswith("data:")]
-        return json.loads(next(m for m in messages if m["msg"] == "process_completed")["output"]["data"][0])
+        """The finished panel, with the defaults for all settings but these."""
+        event = f"/gradio_api/call/page_{name}"
+        queued = self.client.post(event, json={"data": [json.dumps(settings)]}).raise_for_status().json()
+        last_message = self.client.get(f"{event}/{queued['event_id']}").text.rpartition("\ndata: ")[2]
+        return json.loads(json.loads(last_message)[0])
 
 
 def edit(visitor: Visitor, view: str, times: int) -> list[float]:
@@ -51,6 +39,16 @@ def edit(visitor: Visitor, view: str, times: int) -> list[float]:
             raise RuntimeError("A visitor got another's result.")
         time.sleep(0.5)
     return seconds
+
+
+def edit_mask(visitor: Visitor) -> list[float]:
+    seconds = []
+    for column in range(11):
+        start = time.perf_counter()
+        if visitor.panel("editor", flips=f"16.{column}")["facts"]["opened"] != "1 cell":
+            raise RuntimeError("The edit was not applied.")
+        seconds.append(time.perf_counter() - start)
+    return seconds[1:]  # the first also runs the examples alone
 
 
 def main() -> None:
@@ -72,11 +70,13 @@ def main() -> None:
             )
 
         together("Leak, one visitor", crowd[:1], "leak", 1)
+        edits = edit_mask(timer)
+        print(f"An edit of the mask: median {statistics.median(edits):.2f} s, worst {max(edits):.2f} s", flush=True)
         together("Leak", crowd, "leak", 1)
-        for _ in range(3):
+        for _ in range(2):
             together("Pack", crowd, "pack", REQUESTS // VISITORS)
         benchmark("alone")
-        for view, visitors, times in (("leak", crowd[:5], 3), ("pack", crowd, 20)):
+        for view, visitors, times in (("leak", crowd[:5], 1), ("pack", crowd, 20)):
             running = pool.submit(benchmark, f"beside {view}")
             together(f"{view.title()} during a benchmark", visitors, view, times)
             running.result()

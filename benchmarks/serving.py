@@ -6,8 +6,10 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+import psutil
 
 ROOT = Path(__file__).parent.parent
 
@@ -17,8 +19,7 @@ def serving(
     command: Sequence[str] = (sys.executable, "app.py"), cwd: Path = ROOT, **environment: str
 ) -> Iterator[tuple[str, int]]:
     """Gives its address and its process id."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = int(environment.get("GRADIO_SERVER_PORT") or free_port())
     address = {"GRADIO_SERVER_NAME": "127.0.0.1", "GRADIO_SERVER_PORT": str(port)}
     with subprocess.Popen(command, cwd=cwd, env={**os.environ, **address, **environment}) as server:
         try:
@@ -29,7 +30,15 @@ def serving(
                 time.sleep(0.25)
             yield f"http://127.0.0.1:{port}", server.pid
         finally:
+            with suppress(psutil.NoSuchProcess):
+                for child in psutil.Process(server.pid).children(recursive=True):
+                    child.kill()
             server.terminate()
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
 
 
 def _answers(port: int) -> bool:

@@ -12,7 +12,7 @@ from .server.hosting import Hosting
 from .server.worker import last
 from .state.rows import row_of
 from .state.settings import Settings
-from .ui.panels import explanation
+from .ui.problems import explanation
 from .views import detector
 from .views import leak as leak_view
 from .views import pack as pack_view
@@ -27,20 +27,25 @@ def add(hosting: Hosting) -> None:
             raise gr.Error(explanation(error, hosting), print_exception=False) from None
 
     def pack(text: str, capacity: int = 2048, strategy: str = "optimal", row: int = 1) -> dict[str, Any]:
-        """Pack examples, given as plain text, JSON or JSON Lines. Returns the waste, and one row in full."""
+        """Pack examples, given as plain text, JSON or JSON Lines. Returns the waste, the plan, and one row in full."""
         with clear_errors():
-            return pack_view.result(row_of(Settings(text=text, capacity=capacity, strategy=strategy, row=row), hosting))
+            return pack_view.whole_result(row_of(_settings(text, capacity, strategy, row), hosting))
 
     def leak(text: str, capacity: int = 2048, strategy: str = "optimal", row: int = 1) -> dict[str, Any]:
         """Run one packed row in five ways. Returns each token's divergence from its example alone."""
         with clear_errors():
-            return leak_view.result(Settings(text=text, capacity=capacity, strategy=strategy, row=row), hosting)[2]
+            return leak_view.result(_settings(text, capacity, strategy, row), hosting)
 
     def check(checkpoint: str = "", recipes: str = "") -> dict[str, Any]:
         """Check recipes, named with commas between them, on a checkpoint. By default all, on the app's model."""
         with clear_errors():
             names = tuple(recipes.replace(",", " ").split()) or Settings().recipes
-            return as_survey(last(detector.reports_of(Settings(checkpoint=checkpoint, recipes=names), hosting))[0])
+            return as_survey(last(detector.reports_of(Settings(checkpoint=checkpoint, recipes=names), hosting, [])))
 
     for function, section in ((pack, pack_view.SECTION), (leak, leak_view.SECTION), (check, detector.SECTION)):
         gr.api(function, api_name=function.__name__, concurrency_id=section.name, concurrency_limit=section.at_once)
+
+
+def _settings(text: str, capacity: int, strategy: str, row: int) -> Settings:
+    """A program does not read notes, so an example that is too long is an error here."""
+    return Settings(text=text or "", capacity=capacity, strategy=strategy, row=row, overflow="error")

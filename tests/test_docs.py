@@ -1,4 +1,4 @@
-"""The code in the manual and the lessons runs. A page's Python blocks run in order, as one script."""
+"""The code in the manual runs. A page's Python blocks run in order, as one script."""
 
 import re
 import runpy
@@ -11,7 +11,6 @@ import torch
 import transformers
 
 from benchmarks.serving import ROOT
-from demos.lessons.course import course
 from packing.cli.arguments import parser
 from packing.models.tiny import tiny_model
 
@@ -47,14 +46,6 @@ def test_commands_parse_and_links_lead_somewhere(page):
             assert parser().parse_args(shlex.split(line, comments=True)[1:]).command
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert all((page.parent / target).exists() for target in targets)
-
-
-@pytest.mark.parametrize("lesson", course(), ids=lambda lesson: lesson.title)
-def test_a_lessons_closing_code_prints_what_its_comments_say(lesson, capsys):
-    code = lesson.steps[-1].code
-    exec(code, {})
-    printed = re.findall(r"\w+", capsys.readouterr().out)
-    assert all(claim in " ".join(printed) for claim in re.findall(r"# (?!by )(.*)", code))
 
 
 def test_the_fine_tuning_example(workplace, monkeypatch):

@@ -1,94 +1,155 @@
 // Runs a lesson's card against the live panel: starts it, veils it until the reader has predicted, and quotes it.
 
-import { onClick } from "./dom.js";
+import { all, byId, download, isSame, make, on } from "./dom.js";
+import * as panels from "./panels.js";
+import * as storage from "./storage.js";
+import * as store from "./store.js";
 
-let panels = new Map();
-let step = null; // the card's data, and how far the reader has come with it
+let open = null; // the step on show, with its place and the inputs that it gives its panel
 
-export function follow(all, changed) {
-  panels = all;
-  if (changed.name === "lesson") begin(changed);
-  if (step) update();
+export function start() {
+  store.subscribe(follow);
+  panels.subscribe((panel) => panel.name === open?.section && update());
+  markProgress();
 }
 
-function begin(card) {
-  const wasOpen = Boolean(step);
-  step = card.data?.lesson ? { ...card.data, card: card.body, asks: Boolean(card.body.querySelector(".choice")) } : null;
-  document.body.classList.toggle("in-lesson", Boolean(step));
-  document.body.classList.toggle("predicting", Boolean(step?.asks));
-  for (const view of document.querySelectorAll(".asked")) view.classList.remove("asked");
-  panels.get(step?.section)?.root.closest("[role=tabpanel]")?.classList.add("asked");
-  document.querySelector(".pointed")?.classList.remove("pointed");
-  for (const link of document.querySelectorAll("nav [data-lesson]")) {
-    link.ariaCurrent = Number(link.dataset.lesson) === step?.lesson ? "step" : null;
+const card = () => byId("lesson").firstChild;
+const progressKey = ({ number, step }) => `step/${number}.${step}`;
+const progress = () => storage.read(progressKey(open.place)) ?? {};
+
+function follow() {
+  if (store.lesson !== (open?.place ?? null)) begin(store.lesson);
+  if (open) update();
+}
+
+function begin(place) {
+  const step = place && store.config.course[place.number - 1][place.step - 1];
+  const panel = step && panels.panels.get(step.section);
+  open = step && { ...step, place, panel, inputs: panels.inputsOf(panel, store.resolved(store.stepSettings(place))) };
+  byId("lesson").innerHTML = step?.html ?? "";
+  byId("lab").classList.toggle("in-lesson", Boolean(open));
+  byId("lesson-focus").textContent = open ? focusStyles(open) : "";
+  for (const each of panels.panels.values()) veil(each, false);
+  if (open) {
+    open.choice = progress().choice;
+    if (!card().querySelector(".choice")) storage.write(progressKey(place), { done: true });
+    card().querySelector("h2").focus({ preventScroll: true });
+    card().closest("aside").scrollTop = 0;
+    byId("lab").scrollIntoView();
+    const isAsSet = isSame(open.inputs, panels.inputsOf(panel));
+    const isKnown = panels.resultFor(panel, open.inputs) || isSame(panel.run?.inputs, open.inputs);
+    if (panel.onDemand && isAsSet && !isKnown) panels.run(panel);
   }
-  if (step || wasOpen) history.replaceState(null, "", step ? `?lesson=${step.lesson}&step=${step.step}` : location.pathname);
-  if (!step) return;
-  card.body.querySelector("h2").focus({ preventScroll: true });
-  setTimeout(start, 100, step); // once Gradio has set the controls
+  markProgress();
 }
 
-function start(begun) {
-  if (begun !== step) return;
-  const panel = panels.get(step.section);
-  const run = document.getElementById(`run-${step.section}`);
-  if (!panel) return setTimeout(start, 100, begun);
-  if (!run || panel.key === step.key) return update();
-  if (!panel.busy) return run.click();
-  document.getElementById(`cancel-${step.section}`).click();
-  setTimeout(start, 500, begun);
+/** Shows only the step's figure, without the parts that the course has not reached. */
+function focusStyles({ section, figure, hide }) {
+  const panel = `#lab [data-panel=${section}]`;
+  const others = `${panel} .content > :not([data-figure=${figure}], .problem, .note)`;
+  const parts = hide.map((name) => `#lab [data-part=${name}]:is(${panel} *, [data-for=${section}])`);
+  return `${[others, ...parts, "#lab [data-figure=architectures]"].join(", ")} { display: none; }`;
 }
 
 function update() {
-  const panel = panels.get(step.section);
-  if (panel?.key === step.key) {
-    point(panel);
-    if (!panel.busy && !step.facts) quote(panel);
-  }
-  if (step.choice !== undefined) judge();
+  const { panel, inputs, choice } = open;
+  open.facts ??= panels.resultFor(panel, inputs)?.facts;
+  for (const place of all("[data-fact]", card())) place.textContent = open.facts?.[place.dataset.fact] ?? (open.facts ? "–" : "…");
+  card().toggleAttribute("data-ready", Boolean(open.facts));
+
+  const isAsSet = isSame(inputs, panels.inputsOf(panel));
+  const asks = Boolean(card().querySelector(".choice"));
+  const quotes = asks || Boolean(card().querySelector("[data-fact]"));
+  card().querySelector(".changed").hidden = isAsSet || !quotes;
+  card().classList.toggle("asking", asks && choice === undefined);
+  veil(panel, asks && choice === undefined && isAsSet && !panel.shown?.failed);
+  sayWhatIsAwaited(quotes && !open.facts, isAsSet);
+  if (choice !== undefined) judge();
 }
 
-function point(panel) {
-  const figure = panel.body.querySelector(`[data-figure=${step.figure}]`);
-  if (!figure || panel.body.classList.contains("stale")) return;
-  figure.classList.add("pointed");
-  figure.closest("[role=tabpanel]").classList.add("asked");
-  if (step.scrolled || !figure.offsetParent) return;
-  step.scrolled = !panel.busy; // until then the panel may still grow
-  const { top, bottom } = figure.getBoundingClientRect();
-  const room = innerWidth < 800 ? innerHeight / 2 : innerHeight;
-  if (top < 0 || bottom > room) figure.scrollIntoView({ block: innerWidth < 800 || bottom - top > room ? "start" : "center" });
+function veil(panel, isVeiled) {
+  panel.root.classList.toggle("veiled", isVeiled);
+  panel.body.inert = isVeiled;
 }
 
-function quote(panel) {
-  const problem = panel.body.querySelector(".problem");
-  if (!problem) step.facts = panel.root.facts;
-  for (const place of step.card.querySelectorAll("[data-fact]")) place.textContent = panel.root.facts[place.dataset.fact] ?? "–";
-  step.card.firstChild.dataset.ready = "";
+function sayWhatIsAwaited(isAwaited, isAsSet) {
+  const line = card().querySelector(".waiting-for");
+  const isRunning = isSame(open.panel.run?.inputs, open.inputs);
+  const state = !isAwaited || (!isRunning && !isAsSet) ? "" : isRunning ? "running" : "stopped";
+  if (line.dataset.state === state) return;
+  line.dataset.state = state;
+  line.textContent = { running: "The numbers come when the run has ended.", stopped: "The run did not finish. " }[state] ?? "";
+  if (state === "stopped") line.append(make("button", "small again", "Run it again"));
 }
 
 function judge() {
-  const live = typeof step.answer === "string";
-  const right = live ? step.facts?.[step.answer] : String(step.answer);
-  const said = step.card.querySelector(".judgement");
-  said.textContent = right === undefined ? "Waiting for the detector…" : right === step.choice ? "✓ Right." : "✕ Not quite.";
-  if (right === undefined) return;
-  for (const button of step.card.querySelectorAll(".choice")) {
+  const isLive = typeof open.answer === "string";
+  const right = isLive ? open.facts?.[open.answer] : String(open.answer);
+  for (const button of all(".choice", card())) {
     button.classList.toggle("right", button.dataset.choice === right);
-    button.ariaPressed = button.dataset.choice === step.choice;
+    button.setAttribute("aria-pressed", button.dataset.choice === open.choice);
   }
-  for (const why of step.card.querySelectorAll("[data-why]")) why.hidden = why.dataset.why !== step.choice;
-  step.card.querySelector("[data-reveal]").hidden = false;
+  if (right === undefined) return;
+  card().querySelector(".judgement").textContent = right === open.choice ? "✓ Right." : "✕ Not quite.";
+  for (const why of all("[data-why]", card())) why.hidden = why.dataset.why !== open.choice;
+  card().querySelector("[data-reveal]").hidden = !open.facts;
 }
 
-onClick("[data-choice]", (button) => {
-  step.choice = button.dataset.choice;
-  document.body.classList.remove("predicting");
-  judge();
-  step.card.querySelector(".reveal").scrollIntoView({ block: "nearest" });
+function markProgress() {
+  for (const link of all("nav [data-lesson]")) {
+    const number = Number(link.dataset.lesson);
+    const isDone = store.config.course[number - 1].every((_, at) => storage.read(progressKey({ number, step: at + 1 }))?.done);
+    link.classList.toggle("done", isDone);
+    link.ariaDescription = isDone ? "Done" : null;
+    link.ariaCurrent = number === open?.place.number ? "step" : null;
+  }
+}
+
+function move(by) {
+  const places = store.config.course.flatMap((steps, at) => steps.map((_, step) => ({ number: at + 1, step: step + 1 })));
+  const next = places[places.findIndex((place) => isSame(place, open.place)) + by];
+  store.enter(next ?? null, next ? {} : { view: "summary" });
+}
+
+on("click", "[data-lesson]", ({ dataset }, event) => {
+  event.preventDefault();
+  store.enter({ number: Number(dataset.lesson), step: 1 });
 });
 
-onClick("[data-lesson]", ({ dataset }, event) => {
-  event.preventDefault();
-  panels.get("lesson").trigger("select", { lesson: Number(dataset.lesson), step: Number(dataset.step) });
+on("click", ".card .next", () => move(1));
+on("click", ".card .back", () => move(-1));
+on("click", ".card .close", () => store.enter(null));
+on("keydown", ".card", (_, { key }) => key === "Escape" && store.enter(null));
+
+on("click", ".card .again", () => {
+  store.enter({ ...open.place });
+  if (!open.facts && !open.panel.run) panels.run(open.panel);
+});
+
+on("click", ".card .fold", (button) => {
+  const isFolded = card().classList.toggle("folded");
+  button.textContent = isFolded ? "Unfold" : "Fold";
+  button.setAttribute("aria-expanded", !isFolded);
+});
+
+on("click", "[data-choice]", (button) => {
+  open.choice = button.dataset.choice;
+  storage.write(progressKey(open.place), { done: true, choice: open.choice });
+  update();
+  markProgress();
+  card().querySelector(".reveal").scrollIntoView({ block: "nearest" });
+});
+
+on("click", "[data-term]", (button) => {
+  const wasOpen = button.getAttribute("aria-expanded") === "true";
+  card().querySelector(".definition")?.remove();
+  for (const term of all("[data-term]")) term.setAttribute("aria-expanded", term === button && !wasOpen);
+  const { term } = button.dataset;
+  if (!wasOpen) button.closest("p").after(make("p", "definition", `${term}: ${store.config.glossary[term]}`));
+});
+
+on("click", "#keep-summary", () => {
+  const style = "body { max-width: 46em; margin: 2em auto; font: 14px/1.4 system-ui; } button { display: none; }";
+  const head = `<!doctype html><meta charset="utf-8"><title>Packing Lab</title><style>${style}</style>`;
+  download("summary.html", head + byId("summary").innerHTML);
 });

@@ -1,107 +1,209 @@
-// Shows what demos/panels.py sends. A panel's HTML was escaped there.
+// Asks for panels and shows them. A panel's HTML was escaped by the server.
+//
+// A result carries the settings that it was made from. Whenever they differ from the controls it is dimmed, and
+// either asked for again or, if it waits for a button, given a note that names the difference.
 
-import { download, make, onClick, setControl } from "./dom.js";
-import * as lessons from "./lessons.js";
+import { all, button, byId, download, isSame, make, notice, on, pick } from "./dom.js";
+import * as editor from "./editor.js";
+import * as gradio from "./gradio.js";
 import * as plots from "./plots.js";
+import * as rows from "./rows.js";
+import * as store from "./store.js";
 import * as tokens from "./tokens.js";
 
-const panels = new Map();
+const MOST_KEPT = 40;
+const TYPING_MS = 120;
+const RETRY_MS = 2000;
 
-export function mount(name, element, props, watch, trigger) {
-  const panel = { name, trigger, root: make("div", "panel"), bar: make("div", "status"), body: make("div", "content") };
-  panel.root.dataset.panel = name;
-  panel.bar.role = "status";
-  panel.root.append(panel.bar, panel.body);
-  element.after(panel.root);
-  panels.set(name, panel);
-  const update = () => show(panel, JSON.parse(props.value));
-  watch("value", update);
-  update();
+export const panels = new Map();
+const finished = new Map(); // results by key, oldest first
+const listeners = [];
+let pausedFor = null; // what the page is busy with, such as an upload
+
+export function start() {
+  for (const root of all("[data-panel]")) {
+    const name = root.dataset.panel;
+    const [bar, body] = root.children;
+    // `shown` is the result on show, `run` the request under way, and `stopped` why the last one ended early.
+    panels.set(name, { name, root, bar, body, ...store.config.sections[name], shown: null, run: null, stopped: null });
+  }
+  const inputs = inputsOf(panels.get("pack"), store.resolved(store.defaults()));
+  finished.set(keyOf("pack", inputs), { ...store.config.firstPanel, inputs });
+  store.subscribe((typing) => panels.forEach((panel) => follow(panel, typing)));
+  addEventListener("online", retry);
 }
 
-function show(panel, value) {
-  if (panel.cancelled) return;
-  panel.key = value.key;
-  panel.root.facts = value.facts;
-  if (value.html !== null) {
-    const reusable = plots.detach(panel.body);
-    panel.body.innerHTML = value.html;
-    panel.data = value.data;
-    tokens.attach(panel);
-    plots.attach(panel, value.figures, reusable);
-    if (!value.status) addDownloads(panel, value);
-  }
-  panel.body.classList.toggle("stale", value.html === null);
-  setStatus(panel, value.status, value.progress);
+/** The listener is called whenever a panel has changed. */
+export function subscribe(listener) {
+  listeners.push(listener);
 }
 
-function setStatus(panel, text, progress = null) {
-  panel.busy = Boolean(text);
-  panel.root.ariaBusy = panel.busy;
-  const meter = Object.assign(make("progress"), { value: progress ?? 0.05 }); // an animation would take from the timings
-  panel.bar.replaceChildren(...(text ? [meter, make("span", "", text)] : []));
-  for (const [action, disabled] of [["run", panel.busy], ["cancel", !panel.busy]]) {
-    document.getElementById(`${action}-${panel.name}`)?.toggleAttribute("disabled", disabled);
+export const inputsOf = (panel, settings = store.settings()) => pick(settings, panel.reads);
+export const resultFor = (panel, inputs) => finished.get(keyOf(panel.name, inputs));
+const keyOf = (name, inputs) => JSON.stringify([name, inputs]);
+const isOpen = (panel) => !panel.root.closest("[role=tabpanel][hidden]");
+
+function follow(panel, typing = false) {
+  const inputs = inputsOf(panel);
+  if (panel.stopped && !isSame(panel.stopped.inputs, inputs)) panel.stopped = null;
+  if (!panel.onDemand && panel.run && !isSame(panel.run.inputs, inputs)) stop(panel);
+  const isCurrent = panel.shown && !panel.shown.status && isSame(panel.shown.inputs, inputs);
+  if (isOpen(panel) && !isCurrent && !panel.run && !panel.stopped) {
+    const known = resultFor(panel, inputs);
+    if (known) show(panel, known);
+    else if (!panel.onDemand && !pausedFor) run(panel, typing ? TYPING_MS : 0);
   }
-  lessons.follow(panels, panel);
+  if (!isOpen(panel) && panel.shown?.failed && !panel.onDemand) panel.shown.inputs = null; // try again on return
+  refresh(panel);
+}
+
+export async function run(panel, delay = 0) {
+  stop(panel);
+  const current = { inputs: inputsOf(panel), controller: new AbortController(), status: "Updating" };
+  const { inputs, controller: { signal } } = current;
+  Object.assign(panel, { run: current, stopped: null });
+  if (panel.onDemand) current.status = "Waiting for a turn";
+  refresh(panel);
+  try {
+    if (delay) await new Promise((resolve) => setTimeout(resolve, delay));
+    for await (const value of gradio.call(panel.name, inputs, signal)) {
+      if (signal.aborted) return;
+      Object.assign(current, { status: value.status, progress: value.progress });
+      const result = { ...value, inputs };
+      if (!value.status && !value.failed) keep(panel, result);
+      if (value.html !== null) show(panel, result);
+      refresh(panel);
+    }
+  } catch (error) {
+    if (signal.aborted) return;
+    const isUnreachable = error instanceof gradio.Unreachable;
+    const again = panel.onDemand ? "Run it again when it is back." : "Trying again.";
+    const why = isUnreachable ? `The server cannot be reached, or is full. Your work is kept. ${again}` : error.message;
+    panel.stopped = { inputs, why, willRetry: isUnreachable && !panel.onDemand };
+    if (panel.stopped.willRetry) setTimeout(retry, RETRY_MS); // a server that comes back sends no event
+  }
+  if (panel.run === current) panel.run = null;
+  refresh(panel);
+}
+
+function stop(panel) {
+  panel.run?.controller.abort();
+  panel.run = null;
+}
+
+function retry() {
+  for (const panel of panels.values()) {
+    if (!panel.stopped?.willRetry) continue;
+    panel.stopped = null;
+    follow(panel);
+  }
+}
+
+function keep(panel, result) {
+  finished.set(keyOf(panel.name, result.inputs), result);
+  if (finished.size > MOST_KEPT) finished.delete(finished.keys().next().value);
+}
+
+export function pause(reason) {
+  pausedFor = reason;
+  panels.forEach(refresh);
+}
+
+export function resume() {
+  pausedFor = null;
+  for (const panel of panels.values()) {
+    if (panel.shown?.failed && !panel.onDemand) panel.shown.inputs = null; // an expired file may be back
+    follow(panel);
+  }
+}
+
+function show(panel, result) {
+  const focused = panel.body.contains(document.activeElement) && document.activeElement.id;
+  const reusable = plots.detach(panel.body);
+  const unfolded = all("details[id][open]", panel.body).map((details) => details.id);
+  panel.shown = result;
+  panel.body.innerHTML = result.html;
+  for (const id of unfolded) byId(id)?.setAttribute("open", "");
+  tokens.attach(panel);
+  editor.attach(panel);
+  rows.attach(panel);
+  plots.attach(panel, reusable);
+  if (!result.status) addDownloads(panel, result);
+  if (result.data.needsAttention) panel.root.closest("details").open = true;
+  if (focused) byId(focused)?.focus({ preventScroll: true });
+}
+
+function refresh(panel) {
+  const { shown, run, stopped } = panel;
+  const status = pausedFor ?? run?.status;
+  const madeFrom = run && panel.onDemand ? run.inputs : shown?.inputs; // of what is on show, or is about to be
+  const differences = panel.onDemand && madeFrom ? differencesOf(madeFrom, inputsOf(panel)) : [];
+  const isWaiting = Boolean(run?.status) && shown?.inputs !== run.inputs;
+  const isStale = Boolean(shown) && (Boolean(pausedFor) || isWaiting || !isSame(shown.inputs, inputsOf(panel)));
+
+  const parts = [];
+  if (status) { // no animation, which would take from the timings
+    parts.push(Object.assign(make("progress"), { value: run?.progress ?? 0.05 }), make("span", "", status));
+  }
+  if (stopped) parts.push(make("p", "note", stopped.why));
+  if (differences.length) {
+    const note = make("p", "note outdated", `This ${run ? "run" : "result"} is for other settings: ${differences.join("; ")}.`);
+    note.append(button("Run with the present ones", () => runNow(panel.name)));
+    parts.push(note);
+  } else if (shown?.status && !run && !stopped && panel.onDemand) {
+    parts.push(make("p", "note", "What is shown is incomplete."));
+  }
+  panel.bar.replaceChildren(...parts);
+  panel.root.classList.toggle("stale", isStale);
+  panel.root.setAttribute("aria-busy", Boolean(status));
+  if (panel.onDemand) {
+    byId(`run-${panel.name}`).disabled = Boolean(status) && !differences.length;
+    byId(`cancel-${panel.name}`).disabled = !run;
+  }
+  for (const listener of listeners) listener(panel);
+}
+
+/** In words, such as "Seed was 0". */
+function differencesOf(before, now) {
+  const { titles, choices } = store.config;
+  const words = Object.keys(before)
+    .filter((name) => !isSame(before[name], now[name]))
+    .map((name) => {
+      const value = before[name];
+      if (typeof value === "number") return `${titles[name]} was ${value}`;
+      const isNameable = typeof value === "string" && name !== "text" && !name.startsWith("own_");
+      if (isNameable) return `${titles[name]} was “${choices[name]?.[value] ?? (value || "the default")}”`;
+      return `${titles[name]} changed`;
+    });
+  return [...new Set(words)];
 }
 
 function addDownloads(panel, { files, data }) {
   const offered = data.format ? { [`${panel.name}.json`]: null } : files;
-  const holder = make("div", "downloads");
-  for (const [name, content] of Object.entries(offered)) {
-    const button = make("button", "small", `Download ${name}`);
-    button.onclick = () => download(name, content ?? JSON.stringify(data));
-    holder.append(button);
-  }
-  if (holder.children.length) panel.body.append(holder);
+  const buttons = Object.entries(offered).map(([name, content]) =>
+    button(`Download ${name}`, () => download(name, content ?? JSON.stringify(data))),
+  );
+  if (buttons.length) panel.body.appendChild(make("div", "downloads")).append(...buttons);
 }
 
-onClick("[id^=run-]", (button) => {
-  const panel = panels.get(button.id.slice("run-".length));
-  Object.assign(panel, { cancelled: false, key: null });
-  panel.body.classList.add("stale");
-  setStatus(panel, "Waiting for a turn");
+const runNow = (name) => run(panels.get(name));
+
+on("click", "[data-run]", ({ dataset }) => runNow(dataset.run));
+
+on("keydown", "#set-checkpoint", (_, { key }) => key === "Enter" && runNow("detector"));
+
+on("click", "[data-cancel]", ({ dataset }) => {
+  const panel = panels.get(dataset.cancel);
+  const isPartial = panel.shown?.status;
+  stop(panel);
+  panel.stopped = { inputs: inputsOf(panel), why: isPartial ? "Cancelled. What is shown is incomplete." : "Cancelled." };
+  refresh(panel);
 });
 
-onClick("[id^=cancel-]", (button) => {
-  const panel = panels.get(button.id.slice("cancel-".length));
-  Object.assign(panel, { cancelled: true, key: null });
-  setStatus(panel, null);
-  panel.bar.append(make("span", "", "Cancelled. What is shown is incomplete."));
-});
-
-document.addEventListener("outdated", ({ detail: name }) => {
-  const panel = panels.get(name);
-  if (!panel?.key || panel.busy || document.body.classList.contains("in-lesson")) return;
-  panel.bar.replaceChildren(make("p", "note", "The settings have changed since this result. Run it again."));
-});
-
-document.addEventListener("keydown", ({ key, target }) => {
-  if (key === "Enter" && target.closest("#set-checkpoint")) document.getElementById("run-detector").click();
-  if (key === "Escape" && target.closest(".card")) document.querySelector(".card .close").click();
-});
-
-onClick("[data-capacity]", (button) => setControl("capacity", button.dataset.capacity));
-
-onClick("[data-copy]", async (button) => {
-  getSelection().selectAllChildren(button.previousSibling);
-  await navigator.clipboard?.writeText(button.previousSibling.textContent);
-  button.textContent = navigator.clipboard ? "Copied" : "Selected";
-});
-
-onClick("[data-theme]", () => document.body.classList.toggle("dark"));
-
-onClick("[data-checkpoint]", (button) => {
-  setControl("checkpoint", button.dataset.checkpoint);
-  document.querySelector("#set-checkpoint :is(input, textarea)").focus();
-});
-
-document.addEventListener("input", ({ target }) => {
-  if (!target.matches("[data-filter]")) return;
-  const plain = (text) => text.toLowerCase().replace(/[^a-z0-9]/g, "");
-  const figure = target.closest("figure");
-  const lines = [...figure.querySelectorAll("tbody tr")];
-  for (const line of lines) line.hidden = !plain(line.firstChild.textContent).includes(plain(target.value));
-  figure.querySelector("[data-no-match]").hidden = lines.some((line) => !line.hidden);
+/** A download that is too large to come with its panel. It is made from the settings of the result on show. */
+on("click", "[data-download]", async (target) => {
+  const { shown } = panels.get(target.closest("[data-panel]").dataset.panel);
+  const result = await gradio.ask(target.dataset.download, shown.inputs).catch(() => ({ failed: true }));
+  if (result.failed) return notice("The download could not be made: the server cannot be reached, or the upload has expired.");
+  for (const [name, content] of Object.entries(result.files)) download(name, content);
 });

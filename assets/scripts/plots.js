@@ -1,7 +1,8 @@
-// Draws Plotly figures in the page's theme, each when it first comes near the screen.
+// Draws Plotly figures in the page's theme, each when it first comes near the screen. cursors.js makes them readable.
 
-import { make, setControl } from "./dom.js";
-import * as tokens from "./tokens.js";
+import * as cursors from "./cursors.js";
+import { all, make } from "./dom.js";
+import * as gradio from "./gradio.js";
 
 const library = new Promise((resolve) => {
   document.head.append(Object.assign(make("script"), { src: new URL("../plotly.js", import.meta.url), onload: resolve }));
@@ -14,7 +15,7 @@ const AXIS = {
   title: { font: { size: 11, color: "var(--muted)" }, standoff: 6 },
 };
 const THEME = {
-  font: { family: "Inter, system-ui, sans-serif", size: 11, color: "var(--ink)" },
+  font: { family: "IBM Plex Sans, system-ui, sans-serif", size: 11, color: "var(--ink)" },
   paper_bgcolor: "var(--paper)",
   plot_bgcolor: "var(--paper)",
   margin: { l: 36, r: 8, t: 8, b: 36 },
@@ -26,36 +27,32 @@ const THEME = {
   yaxis: AXIS,
 };
 
-const CLICKS = {
-  rows: (point) => setControl("row", point.y),
-  heads: (point) => (setControl("layer", point.y), setControl("head", point.x)),
-};
-
-const sightings = new IntersectionObserver(
-  (entries) => entries.forEach(({ target, isIntersecting }) => ((target.near = isIntersecting), draw(target))),
-  { rootMargin: "200px" },
-);
+const sightings = new IntersectionObserver((entries) => {
+  for (const { target, isIntersecting } of entries) {
+    target.isNear = isIntersecting;
+    draw(target);
+  }
+}, { rootMargin: "1000px" });
 const sizes = new ResizeObserver((entries) => entries.forEach(({ target }) => draw(target)));
-new MutationObserver(() => document.querySelectorAll(".plot").forEach(draw)).observe(document.body, {
-  attributeFilter: ["class"],
-});
+gradio.onThemeChange(() => all(".plot").forEach(draw));
 
 /** The plots of a panel that is about to be replaced. Updating one is quicker than drawing it, and does not flicker. */
 export function detach(body) {
-  return new Map([...body.querySelectorAll(".plot")].map((plot) => [plot.dataset.plot, plot]));
+  return new Map(all(".plot", body).map((plot) => [plot.dataset.plot, plot]));
 }
 
-export function attach(panel, figures, reusable) {
-  for (const place of panel.body.querySelectorAll(".plot")) {
+export function attach(panel, reusable) {
+  for (const place of all(".plot", panel.body)) {
     const name = place.dataset.plot;
+    const figure = panel.shown.figures[name];
     const plot = reusable.get(name) ?? place;
     if (reusable.delete(name)) place.replaceWith(plot);
-    const { height } = figures[name].layout;
-    Object.assign(plot, { figure: figures[name], panel, drawn: null });
-    Object.assign(plot.style, height ? { height: `${height}px` } : { aspectRatio: 1 });
+    Object.assign(plot, { id: `plot-${panel.name}-${name}`, figure, panel, drawnFor: null });
+    plot.classList.toggle("square", !figure.layout.height);
+    if (figure.layout.height) plot.style.height = `${figure.layout.height}px`;
+    sightings.unobserve(plot); // observing anew reports it again, once the words are on screen
     sightings.observe(plot);
     sizes.observe(plot);
-    setTimeout(draw, 0, plot); // the words go on screen first
   }
   for (const plot of reusable.values()) {
     sightings.unobserve(plot);
@@ -66,9 +63,9 @@ export function attach(panel, figures, reusable) {
 
 async function draw(plot) {
   await library;
-  const state = `${plot.clientWidth} ${document.body.classList.contains("dark")}`;
-  if (!plot.near || !plot.clientWidth || plot.drawn === state) return;
-  plot.drawn = state;
+  const state = `${plot.clientWidth} ${gradio.isDark()}`;
+  if (!plot.isNear || !plot.clientWidth || plot.drawnFor === state) return;
+  plot.drawnFor = state;
   const style = getComputedStyle(plot);
   const size = { width: plot.clientWidth, height: plot.clientHeight };
   const layout = { ...plot.figure.layout, ...size, dragmode: false, template: { layout: THEME } };
@@ -79,16 +76,9 @@ async function draw(plot) {
   };
   const text = JSON.stringify({ data: plot.figure.data, layout, config });
   await Plotly.react(plot, JSON.parse(text.replace(/var\((--[\w-]+)\)/g, (_, name) => style.getPropertyValue(name))));
-  // Plotly names its patterns by the page's address, which changes with each step of a lesson.
-  for (const node of plot.querySelectorAll("[style*='url('], [clip-path]")) {
+  // Plotly names its patterns by the page's address, which changes with each view and each step of a lesson.
+  for (const node of all("[style*='url('], [clip-path]", plot)) {
     for (const found of node.attributes) found.value = found.value.replace(/url\((["']?)[^#]*#/, "url($1#");
   }
-  if (!plot.listening) listen(plot);
-}
-
-function listen(plot) {
-  plot.listening = true;
-  const kind = plot.figure.layout.meta;
-  if (kind === "tokens") return tokens.link(plot);
-  if (CLICKS[kind]) plot.on("plotly_click", ({ points }) => CLICKS[kind](points[0]));
+  if (!plot.hasCursor) cursors.add(plot);
 }

@@ -1,148 +1,202 @@
 // A row's tokens: the strip, what each can attend to, and its predictions. None of this asks the server.
+//
+// A strip is one of three kinds. "row" shows the packed row as it is, "labels" adds each token's position id and
+// label, and in "choose" a token is chosen for its predictions. It holds one window of a long row at a time.
 
-import { make } from "./dom.js";
+import { all, button, byId, clamp, make } from "./dom.js";
+import * as store from "./store.js";
 
-const tooltip = document.body.appendChild(make("div", "lab-tooltip"));
-let leak = null; // the panel that has the predictions
-let wanted = null; // a token clicked in Pack, to select once Leak has the same row
+const WINDOW = 256; // tokens
+const attached = new Map(); // panels that show a row, by name
 
-const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +| +$/g, (s) => "·".repeat(s.length));
-const exampleOf = (row, index) => row.examples[row.seq_idx[index]];
-const named = (row, index) => `“${visible(row.tokens[index])}” (example ${exampleOf(row, index)})`;
+export const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +| +$/g, (s) => "·".repeat(s.length));
+const numberOf = (row, index) => (row.is_shared?.[index] ? null : row.examples[row.seq_idx[index]]);
+export const colourOf = (row, index) => (numberOf(row, index) ? `var(--example-${(numberOf(row, index) - 1) % 8})` : "var(--edge)");
+export const named = (row, index) => `“${visible(row.captions[index])}” (${numberOf(row, index) ? `example ${numberOf(row, index)}` : "shared"})`;
+const rowOf = (panel) => panel.shown.data.row;
+const stripsOf = (panel) => all("[data-tokens]", panel.body);
+
+export function start() {
+  store.subscribe(() => attached.forEach(showChosen));
+}
 
 export function attach(panel) {
-  const strip = panel.body.querySelector("[data-tokens]");
-  panel.strip = strip;
-  if (!strip) return;
-  const { row } = panel.data;
-  const labelled = strip.dataset.tokens === "labels";
-  row.examples.forEach((example, segment) => {
-    const [start, end] = row.cu_seqlens.slice(segment, segment + 2);
-    const group = strip.appendChild(make("div", "segment"));
-    group.style.setProperty("--c", `var(--example-${(example - 1) % 8})`);
-    group.style.containIntrinsicHeight = `auto ${Math.ceil((end - start) / 14) * 60}px`;
-    const name = group.appendChild(make("span", "name", `Example ${example}`));
-    if (labelled) name.dataset.under = "position\nlabel";
-    for (let index = start; index < end; index++) {
-      const token = group.appendChild(make("span", "token", visible(row.tokens[index])));
-      token.dataset.index = index;
-      if (labelled) token.dataset.under = `${row.position_ids[index]}\n${row.labels[index]}`.replace("-", "−");
-      if (row.labels[index] < 0) token.classList.add("no-loss");
+  attached.delete(panel.name);
+  if (!rowOf(panel)) return;
+  attached.set(panel.name, panel);
+  for (const strip of stripsOf(panel)) build(panel, strip);
+  showChosen(panel);
+}
+
+/** The token whose predictions are shown: the visitor's choice, or else the server's. */
+export function chosen(panel) {
+  const suggested = Number(panel.body.querySelector("[data-selected]")?.dataset.selected ?? 0);
+  return clamp(store.settings().token ?? suggested, 0, rowOf(panel).captions.length - 1);
+}
+
+function build(panel, strip) {
+  const total = rowOf(panel).captions.length;
+  const chooses = strip.dataset.tokens === "choose";
+  const ariaLabel = chooses ? "Tokens. Arrow keys choose one." : "Tokens. Arrow keys move, and Enter opens predictions.";
+  Object.assign(strip, { id: `${panel.name}-${strip.dataset.tokens}`, tabIndex: 0, role: "group", ariaLabel });
+  strip.line = Object.assign(make("p", "reach"), { ariaLive: "polite" });
+  strip.after(strip.line);
+  if (total > WINDOW) strip.before(windowSlider(panel, strip, total));
+  fill(panel, strip, 0);
+  describe(panel, strip, null);
+
+  const indexAt = ({ target }) => (target.dataset.index ? Number(target.dataset.index) : null);
+  strip.onpointerover = (event) => indexAt(event) !== null && light(panel, indexAt(event));
+  strip.onpointerleave = () => light(panel, panel.pinned ?? null);
+  strip.onclick = (event) => indexAt(event) !== null && pick(panel, indexAt(event));
+  strip.onkeydown = (event) => {
+    const now = chooses ? chosen(panel) : (panel.pinned ?? -1);
+    const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -WINDOW, PageDown: WINDOW }[event.key];
+    if (event.key === "Enter" && !chooses && now >= 0 && !rowOf(panel).previous) openPredictions(now);
+    if (event.key === "Escape" && !chooses) light(panel, (panel.pinned = null));
+    if (!step) return;
+    event.preventDefault();
+    pick(panel, clamp(now + step, 0, total - 1));
+  };
+  panel.pinned = null;
+}
+
+function windowSlider(panel, strip, total) {
+  const label = make("label", "window");
+  strip.slider = Object.assign(make("input"), { type: "range", min: 0, max: total - WINDOW, value: 0 });
+  strip.slider.oninput = () => fill(panel, strip, Number(strip.slider.value));
+  label.append(make("span"), strip.slider);
+  return label;
+}
+
+function fill(panel, strip, first) {
+  const row = rowOf(panel);
+  const last = Math.min(first + WINDOW, row.captions.length) - 1;
+  const parts = [];
+  strip.first = first;
+  strip.tokens = [];
+  for (let index = first; index <= last; index++) {
+    const token = make("span", "token", visible(row.captions[index]));
+    token.dataset.index = index;
+    token.style.setProperty("--c", colourOf(row, index));
+    if (strip.dataset.tokens === "labels") addNumbers(token, row, index);
+    if (index === first || row.seq_idx[index] !== row.seq_idx[index - 1]) {
+      const name = make("span", "name", row.titles[row.seq_idx[index]]);
+      parts.push(make("span", "opening"));
+      parts.at(-1).style.setProperty("--c", colourOf(row, index));
+      parts.at(-1).append(name, token);
+    } else {
+      parts.push(token);
     }
-  });
-  Object.assign(strip, { tabIndex: 0, role: "group", ariaLabel: "Tokens. Arrow keys move, and Enter opens predictions." });
-  strip.after(Object.assign(make("p", "reach"), { ariaLive: "polite" }));
-  strip.onpointerover = ({ target }) => target.dataset.index && light(panel, Number(target.dataset.index));
-  strip.onpointerleave = strip.onblur = () => light(panel, null);
-  strip.onclick = ({ target }) => target.dataset.index && open(panel, Number(target.dataset.index));
-  strip.onkeydown = (event) => press(panel, event);
-  panel.cursor = Number(strip.dataset.selected ?? 0);
-  if (panel.data.runs) select((leak = panel), wantedIn(row) ?? panel.cursor);
+    strip.tokens.push(token);
+  }
+  strip.replaceChildren(...parts);
+  if (!strip.slider) return;
+  const [from, to, total] = [first + 1, last + 1, row.captions.length].map((number) => number.toLocaleString("en"));
+  strip.slider.value = first;
+  strip.slider.previousSibling.textContent = `Tokens ${from} to ${to} of ${total}`;
 }
 
-function wantedIn(row) {
-  const [segment, position] = [row.examples.indexOf(wanted?.example), wanted?.position];
-  if (wanted) setTimeout(() => leak.strip?.focus({ preventScroll: true }), 100);
-  wanted = null;
-  return segment < 0 ? null : Math.min(row.cu_seqlens[segment] + position, row.cu_seqlens[segment + 1] - 1);
+function addNumbers(token, row, index) {
+  const label = make("small", "", String(row.labels[index]).replace("-", "−"));
+  label.dataset.part = "labels";
+  token.append(make("small", "", row.position_ids[index]), label);
+  token.classList.toggle("no-loss", row.labels[index] < 0);
 }
 
-function press(panel, event) {
-  const step = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
-  if (!step && event.key !== "Enter") return;
-  event.preventDefault();
-  panel.cursor = Math.max(0, Math.min(panel.data.row.tokens.length - 1, panel.cursor + (step ?? 0)));
-  light(panel, panel.cursor);
-  tokenAt(panel, panel.cursor).scrollIntoView({ block: "nearest" });
-  if (!step || panel.data.runs) open(panel, panel.cursor);
+/** Bring a token into the strip's window, and into the part of it that is scrolled into view. */
+function reveal(panel, strip, index) {
+  if (!strip.tokens[index - strip.first]) {
+    fill(panel, strip, clamp(index - WINDOW / 2, 0, rowOf(panel).captions.length - WINDOW));
+  }
+  const token = strip.tokens[index - strip.first];
+  const [box, around] = [token.getBoundingClientRect(), strip.getBoundingClientRect()];
+  if (box.top < around.top || box.bottom > around.bottom) strip.scrollTop += box.top - around.top - 20;
+  return token;
 }
 
-function tokenAt({ strip, data: { row } }, index) {
-  return strip.children[row.seq_idx[index]].children[row.position_ids[index] + 1];
+/** A click, a tap or an arrow key. It keeps what pointing shows for a moment. */
+export function pick(panel, index) {
+  if (panel.body.querySelector("[data-selected]")) store.change({ token: index });
+  else panel.pinned = index;
+  for (const strip of stripsOf(panel)) reveal(panel, strip, index);
+  light(panel, index);
 }
 
-/** Light up what one token can attend to, in the strip and on the panel's plots. */
-function light(panel, index) {
-  const { strip, body, data: { row } } = panel;
-  for (const plot of body.querySelectorAll(".plot")) mark(plot, row, index);
-  if (!strip) return;
-  for (const lit of strip.querySelectorAll(".lit")) lit.classList.remove("lit");
-  strip.classList.toggle("lighting", index !== null);
-  strip.nextSibling.replaceChildren();
-  if (index === null) return;
-  const token = tokenAt(panel, index);
-  for (const lit of [token, token.parentNode]) lit.classList.add("lit");
-  const own = row.position_ids[index] + 1;
-  const leaked = index + 1 - own;
-  strip.nextSibling.append(`${named(row, index)} should see ${own} ${own > 1 ? "tokens" : "token"}, itself included. `);
-  if (leaked) strip.nextSibling.append(make("b", "leaks", `A naive row shows it ${leaked} more, outlined.`));
-}
-
-function mark(plot, row, index) {
-  plot.querySelector(".mark")?.remove();
-  if (index === null || plot.figure?.layout.meta !== "tokens" || !plot._fullLayout) return;
-  const { xaxis, yaxis, _size: area } = plot._fullLayout;
-  const span = (axis, from, to) => [axis._offset + axis.l2p(from - 0.5), Math.max(2, axis.l2p(to + 1) - axis.l2p(from))];
-  const square = plot.figure.data[0].type === "heatmap";
-  const first = plot.dataset.plot === "block" ? index - row.position_ids[index] : 0;
-  const [left, width] = span(xaxis, square ? first : index, index);
-  const [top, height] = square ? span(yaxis, index, index) : [area.t, area.h];
-  const box = Object.entries({ left, width, top, height }).map(([side, pixels]) => `${side}: ${pixels}px`);
-  plot.appendChild(make("div", "mark")).style.cssText = box.join(";");
-}
-
-/** Make a plot whose axes are tokens name them, and light them up, when pointed at. */
-export function link(plot) {
-  plot.on("plotly_hover", ({ points: [point], event }) => {
-    const { row } = plot.panel.data;
-    const square = point.data.type === "heatmap";
-    light(plot.panel, square ? point.y : point.x);
-    tooltip.textContent = square ? describeCell(row, point) : `${named(row, point.x)}: ${point.y.toPrecision(3)}`;
-    const left = Math.max(4, Math.min(event.clientX + 14, innerWidth - 290));
-    tooltip.style.cssText = `display: block; left: ${left}px; top: ${event.clientY + 14}px`;
-  });
-  plot.on("plotly_unhover", () => {
-    tooltip.style.display = "none";
-    if (!plot.panel.strip?.matches(":hover")) light(plot.panel, null); // it may fire after the pointer has moved on
-  });
-  plot.on("plotly_click", ({ points: [point] }) => plot.panel.data.runs && select(plot.panel, point.x));
-}
-
-function describeCell(row, { x, y, z, data }) {
-  const crosses = row.seq_idx[x] !== row.seq_idx[y];
-  const weighted = data.meta === "percent";
-  const amount = weighted ? Math.abs(z - 100) : z;
-  const verb = weighted ? `gives ${amount}% of its attention to` : amount ? "can read" : "cannot read";
-  return `${named(row, y)} ${verb} ${named(row, x)}${crosses && amount ? ": a leak" : ""}`;
-}
-
-function open(panel, index) {
-  const { row, runs } = panel.data;
-  if (runs) return select(panel, index);
-  if (document.body.classList.contains("in-lesson")) return light(panel, index); // the lesson decides when to reveal
-  wanted = { example: exampleOf(row, index), position: row.position_ids[index] };
-  if (leak?.key === panel.key && !leak.busy && leak.data.runs) select(leak, wantedIn(leak.data.row) ?? leak.cursor);
-  document.querySelector("[role=tab][data-tab-id=leak]").click();
-  document.getElementById("views").scrollIntoView();
-}
-
-function select(panel, index) {
-  const { row, runs } = panel.data;
-  panel.cursor = index;
-  panel.strip.querySelector(".selected")?.classList.remove("selected");
-  tokenAt(panel, index).classList.add("selected");
-  const columns = Object.values(runs).map((run) => {
-    const column = make("div", run.kl[index] > 0.01 && !run.matches_alone ? "run moved" : "run");
-    column.append(make("h4", "", run.title));
-    run.top_tokens[index].forEach((word, rank) => {
-      const chance = 100 * run.top_probabilities[index][rank];
-      const guess = column.appendChild(make("div", "guess"));
-      guess.append(make("span", "", visible(word)), make("span", "", `${chance.toFixed(chance < 1 ? 1 : 0)}%`));
-      guess.style.setProperty("--share", `${chance}%`);
+/** Light up what one token can attend to, in the strips and on the panel's plots. Null lights none. */
+export function light(panel, index) {
+  const row = rowOf(panel);
+  for (const plot of all(".plot", panel.body)) plot.markToken?.(index);
+  const reachOf = index === null ? () => "" : reachFrom(row, index);
+  for (const strip of stripsOf(panel)) {
+    strip.tokens.forEach((token, offset) => {
+      const reach = reachOf(strip.first + offset);
+      if (token.dataset.reach !== reach) token.dataset.reach = reach;
     });
-    const same = run.matches_alone || run.kl[index] < 1e-4;
-    column.append(make("small", "", run === runs.alone ? "the reference" : same ? "✓ as alone" : `✕ KL ${run.kl[index]}`));
-    return column;
-  });
+    describe(panel, strip, index);
+  }
+}
+
+/** How each token stands to this one: "lit" itself, "unseen", "leaked" by a naive row, or "" if rightly read. */
+function reachFrom(row, index) {
+  const path = new Set(); // in a tree, the tokens that lead to this one
+  for (let at = row.previous?.[index] ?? -1; at >= 0; at = row.previous[at]) path.add(at);
+  return (at) => {
+    if (at === index) return "lit";
+    if (at > index || (row.previous && !path.has(at))) return "unseen";
+    return !row.previous && row.seq_idx[at] !== row.seq_idx[index] ? "leaked" : "";
+  };
+}
+
+function describe(panel, strip, index) {
+  const chooses = strip.dataset.tokens === "choose";
+  if (index === null) {
+    const hint = chooses ? "" : "Point at a token, tap it, or use the arrow keys, to see what it can read.";
+    return strip.line.replaceChildren(make("span", "hint", hint));
+  }
+  const row = rowOf(panel);
+  const own = row.position_ids[index] + 1;
+  const leaked = row.cu_seqlens?.[row.seq_idx[index]];
+  const parts = [`${named(row, index)} should see ${own} ${own > 1 ? "tokens" : "token"}, itself included. `];
+  if (leaked) parts.push(make("b", "leaks", `A naive row shows it ${leaked} more, outlined. `));
+  if (index === panel.pinned && !store.lesson && !row.previous) parts.push(button("See its predictions", () => openPredictions(index)));
+  strip.line.replaceChildren(...parts);
+}
+
+function openPredictions(token) {
+  store.change({ view: "leak", part: "leak", token });
+  byId("views").scrollIntoView();
+  byId("tab-part-leak").focus({ preventScroll: true });
+}
+
+function showChosen(panel) {
+  if (!panel.body.querySelector("[data-selected]")) return;
+  const index = chosen(panel);
+  for (const strip of stripsOf(panel)) {
+    strip.querySelector(".selected")?.classList.remove("selected");
+    reveal(panel, strip, index).classList.add("selected");
+  }
+  const { row, runs } = panel.shown.data;
+  if (!runs) return;
+  const columns = Object.entries(runs).map(([name, run]) => predictions(name, run, index));
   panel.body.querySelector(".predictions").replaceChildren(make("p", "", `After ${named(row, index)}:`), ...columns);
+}
+
+function predictions(name, run, index) {
+  const column = make("div", run.differs[index] ? "run moved" : "run");
+  column.dataset.part = name;
+  column.append(make("h4", "", run.title));
+  run.top_tokens[index].forEach((word, rank) => {
+    const chance = 100 * run.top_probabilities[index][rank];
+    const guess = column.appendChild(make("div", "guess"));
+    guess.append(make("span", "", visible(word)), make("span", "", `${chance.toFixed(chance < 1 ? 1 : 0)}%`));
+    guess.style.setProperty("--share", `${chance}%`);
+  });
+  const note = column.appendChild(make("small"));
+  const distance = make("span", "", `, KL ${run.kl[index]?.toPrecision(2)}`);
+  distance.dataset.part = "kl";
+  if (name === "alone") note.append("the reference");
+  else if (run.differs[index]) note.append("✕ not as alone", distance);
+  else note.append(run.can_tell ? "✓ as alone" : "? cannot tell");
+  return column;
 }

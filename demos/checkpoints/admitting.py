@@ -1,87 +1,99 @@
-"""What a visitor named or uploaded -> a checkpoint that the app may load."""
+"""Bringing a visitor's checkpoint onto this server's disk, as a safe copy, for as long as it is needed."""
 
 import re
 import shutil
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import huggingface_hub as hub
 
 from packing import PackingError
-from packing.errors import require_choice
 from packing.models.checkpoints import explained
-from packing.models.tiny import decoder_architectures
 
-from ..server.hosting import Hosting
-from ..state.settings import Settings
-from .holding import OFFERED, TINY, Checkpoint, default
-from .safe_copy import Files, is_wanted, vet
+from ..state.uploads import Upload
+from .checkpoint import OFFERED, Checkpoint
+from .safe_copy import Files, is_wanted, make_safe_copy
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_HUB_SECONDS = 10
 _MOST_KEPT = 3
-_kept: dict[Hashable, TemporaryDirectory[str]] = {}  # vetted copies, oldest first
-_keeping = threading.Lock()
 
 
-def admit(settings: Settings, hosting: Hosting) -> Checkpoint:
-    name = (settings.checkpoint or "").strip()
-    if settings.uploads:
-        uploads = tuple(sorted(map(str, settings.uploads)))
-        return _vetted("your uploaded checkpoint", uploads, lambda: _uploaded(uploads), hosting)
-    if name in ("", hosting.model):
-        return default(hosting)
-    if name.startswith(TINY):
-        require_choice("architecture", name.removeprefix(TINY), decoder_architectures())
-    if name.startswith(TINY) or name in OFFERED:
-        return Checkpoint(name, name)
-    if hosting.public:
-        return _vetted(name, name, lambda: _on_hub(name), hosting)
-    stamps = [file.stat().st_mtime for file in Path(name).expanduser().glob("*") if file.exists()]
-    return Checkpoint(name, name, stamp=max(stamps, default=0.0))
+@dataclass
+class _Copy:
+    users: int = 0
+    is_made: bool = False
+    making: threading.Lock = field(default_factory=threading.Lock)  # so a slow download holds up no other copy
 
 
-def _vetted(name: str, key: Hashable, files: Callable[[], Files], hosting: Hosting) -> Checkpoint:
-    def base(source: str, folder: Path) -> str:
-        """What an adapter should name as its base model."""
-        if not hosting.public or source in (hosting.model, *OFFERED):
-            return source
-        vet(_on_hub(source), folder, hosting, None)
+_copies: dict[str, _Copy] = {}  # by folder, least recently used first
+_bookkeeping = threading.Lock()
+
+
+@contextmanager
+def on_disk(checkpoint: Checkpoint | None) -> Iterator[None]:
+    """Within the block, `checkpoint.source` can be loaded. A copy that made room for others is made again."""
+    if checkpoint is None or not checkpoint.is_copy:
+        yield
+        return
+    with _bookkeeping:
+        copy = _copies[checkpoint.source] = _copies.pop(checkpoint.source, _Copy())
+        copy.users += 1
+    try:
+        with copy.making:
+            if not copy.is_made:
+                _make(checkpoint)
+                copy.is_made = True
+        yield
+    finally:
+        with _bookkeeping:
+            copy.users -= 1
+            _delete_unneeded()
+
+
+def _delete_unneeded() -> None:
+    newest = [folder for folder, copy in _copies.items() if copy.is_made][-_MOST_KEPT:]
+    for folder, copy in list(_copies.items()):
+        if not copy.users and folder not in newest:
+            del _copies[folder]
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _make(checkpoint: Checkpoint) -> None:
+    hosting = checkpoint.hosting
+
+    def admit_base(name: str, folder: Path) -> str:
+        """Returns what an adapter should name as its base model."""
+        if not hosting.public or name in (hosting.model, *OFFERED):
+            return name
+        with explained(name):
+            make_safe_copy(_on_hub(name), folder, hosting, None)
         return str(folder)
 
-    with _keeping:
-        if key not in _kept:
-            folder = TemporaryDirectory(prefix="packing-lab-")
-            try:
-                with explained(name):
-                    vet(files(), Path(folder.name), hosting, base)
-            except PackingError as error:
-                folder.cleanup()
-                raise PackingError(str(error).replace(folder.name, name)) from None
-            _kept[key] = folder
-        _kept[key] = _kept.pop(key)
-        while len(_kept) > _MOST_KEPT:
-            _kept.pop(next(iter(_kept))).cleanup()
-        return Checkpoint(name, _kept[key].name, stranger=hosting.public)
+    with explained(checkpoint.name):
+        files = _uploaded(checkpoint.uploads) if checkpoint.uploads else _on_hub(checkpoint.name)
+        make_safe_copy(files, Path(checkpoint.source), hosting, admit_base)
 
 
-def _uploaded(paths: Sequence[str]) -> Files:
-    files = {Path(path).name: Path(path) for path in paths}
-    if not all(file.exists() for file in files.values()):
-        raise PackingError("The uploaded files have expired. Upload them again.")
-    return Files({name: file.stat().st_size for name, file in files.items()}, lambda n, to: shutil.copy(files[n], to))
+def _uploaded(uploads: Sequence[Upload]) -> Files:
+    paths = {upload.name: upload.path() for upload in uploads}
+    sizes = {name: path.stat().st_size for name, path in paths.items()}
+    return Files(sizes, lambda name, folder: shutil.copy(paths[name], folder / name))
 
 
 def _on_hub(name: str) -> Files:
-    """Without the owner's token or cache, and at one commit, so that what is fetched is what was measured."""
+    """Uses neither the owner's token nor their cache. All files come from the commit whose sizes were checked."""
     if not _HUB_ID.fullmatch(name) or ".." in name:
         raise PackingError("This server takes a public model's id, such as distilbert/distilgpt2, or uploaded files.")
     api = hub.HfApi(token=False)
-    about = api.model_info(name, files_metadata=True)
+    about = api.model_info(name, files_metadata=True, timeout=_HUB_SECONDS)
 
     def size(file: str) -> int:
-        return int(api.get_hf_file_metadata(url=hub.hf_hub_url(name, file, revision=about.sha)).size or 2**60)
+        url = hub.hf_hub_url(name, file, revision=about.sha)
+        return int(api.get_hf_file_metadata(url=url, timeout=_HUB_SECONDS).size or 2**60)
 
     def fetch(file: str, folder: Path) -> None:
         api.hf_hub_download(name, file, revision=about.sha, local_dir=folder, cache_dir=folder / ".cache")

@@ -1,52 +1,37 @@
-"""The models that the app holds: its own for good, and one other at a time. Only model work may touch them."""
+"""Keeps the default model loaded, and at most one more. Only a job of the worker may touch a model."""
 
 import gc
-import os
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
+import huggingface_hub as hub
 import torch
 
 from packing import PackingError, isolate
-from packing.models.checkpoints import device_name, load_model, load_tokenizer, pick_device
+from packing.batch import Feature
+from packing.models.checkpoints import device_name, load_model, load_tokenizer, pick_device, pick_dtype
 from packing.models.state import twin
 from packing.models.tiny import tiny_model
+from packing.reference import Reference
 
 from ..server.hosting import Hosting, on_zero_gpu
-from ..server.worker import THREAD, stop_if_overdue
-
-OFFERED = {"distilbert/distilgpt2": "learned positions", "EleutherAI/pythia-70m": "partial RoPE"}
-TINY = "tiny:"  # followed by an architecture: a random model that needs no download
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    name: str
-    source: str
-    resident: bool = False  # the app's own model
-    stranger: bool = False
-    stamp: float = 0.0  # when a folder last changed, so that new weights are loaded anew
-
-    def located(self) -> str:
-        if self.source != self.name and not os.path.isdir(self.source):
-            raise PackingError(f"The copy of {self.name} made room for others. Load it in the Detector again.")
-        return self.source
-
-
-def default(hosting: Hosting) -> Checkpoint:
-    return Checkpoint(hosting.model, hosting.model, resident=True)
+from ..server.worker import model_work, stop_if_overdue
+from .admitting import on_disk
+from .checkpoint import OFFERED, TINY, Checkpoint, named
 
 
 class Loaded:
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.source.startswith(TINY):
+    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
+        if checkpoint.is_tiny:
             self.model = tiny_model(checkpoint.source.removeprefix(TINY)).to(pick_device())
         else:
-            self.model = load_model(checkpoint.located())
-        for module in self.model.modules() if checkpoint.stranger else ():
-            module.register_forward_pre_hook(stop_if_overdue)
+            self.model = load_model(checkpoint.source, dtype=dtype)
+        if checkpoint.is_untrusted:
+            for module in self.model.modules():
+                module.register_forward_pre_hook(stop_if_overdue)
+        self._reference_of = lru_cache(2)(lambda row: Reference(self.model))
 
     @cached_property
     def isolated(self) -> Any:
@@ -56,37 +41,69 @@ class Loaded:
     def made_on(self) -> str:
         return f"{device_name(self.model.device)} · {str(self.model.dtype).removeprefix('torch.')}"
 
-
-_held: dict[Checkpoint, Loaded] = {}
-
-
-def loaded(checkpoint: Checkpoint) -> Loaded:
-    if checkpoint not in _held:
-        if not checkpoint.resident:
-            release()
-        _held[checkpoint] = Loaded(checkpoint)
-    return _held[checkpoint]
+    def reference(self, features: Sequence[Feature]) -> Reference:
+        """The alone runs of the last two rows are kept, so that an edit of the mask costs one pass."""
+        return self._reference_of(tuple(tuple(feature["input_ids"]) for feature in features))
 
 
-def release() -> None:
-    for checkpoint in [each for each in _held if not each.resident]:
-        del _held[checkpoint]
+_held: dict[tuple[Checkpoint, torch.dtype], Loaded] = {}
+
+
+def for_training(checkpoint: Checkpoint) -> Loaded:
+    """In the precision in which this machine would train it: bf16 on a recent GPU."""
+    return _loaded(checkpoint, "auto")
+
+
+def for_comparing(checkpoint: Checkpoint) -> Loaded:
+    """In fp32 if it fits, because the rounding of bf16 can be as large as a leak."""
+    if pick_dtype("auto", pick_device()) != torch.float32:
+        with suppress(PackingError):  # a fault other than its size is raised again below
+            return _loaded(checkpoint, "float32")
+    return for_training(checkpoint)
+
+
+def _loaded(checkpoint: Checkpoint, dtype: str) -> Loaded:
+    key = checkpoint, pick_dtype(dtype, pick_device())
+    if key not in _held:
+        if not checkpoint.is_default:
+            _release_others()
+        _held[key] = Loaded(checkpoint, dtype)
+    return _held[key]
+
+
+def _release_others() -> None:
+    for checkpoint, dtype in list(_held):
+        if not checkpoint.is_default:
+            del _held[checkpoint, dtype]
     gc.collect()
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
+@model_work()
+def free_memory(_: None) -> Iterator[None]:
+    _release_others()
+    yield None
+
+
+@model_work()
+def _warm_up(checkpoint: Checkpoint) -> Iterator[None]:
+    _ = for_comparing(checkpoint).isolated
+    yield None
+
+
 @lru_cache(8)
 def tokenizer_of(checkpoint: Checkpoint) -> Any:
-    if checkpoint.source.startswith(TINY):
-        raise PackingError("A tiny random model has no tokenizer, so it cannot read examples. Check a real checkpoint.")
-    return load_tokenizer(checkpoint.located())
+    if checkpoint.is_tiny:
+        raise PackingError("A tiny random model has no tokenizer, so it cannot read examples. Choose another model.")
+    with on_disk(checkpoint):
+        return load_tokenizer(checkpoint.source)
 
 
 def preload(hosting: Hosting) -> None:
     """A failure is left for the first view that needs the model to meet and explain."""
-    if on_zero_gpu():  # models must go to the GPU at start-up, and cannot run until a job has it
-        with suppress(PackingError):
-            loaded(default(hosting))
-    else:
-        THREAD.submit(lambda: loaded(default(hosting)).isolated)
+    if on_zero_gpu():  # a download inside a GPU call would use up the visitor's lease
+        for name in (hosting.model, *OFFERED):
+            with suppress(Exception):
+                hub.snapshot_download(name, allow_patterns=["config.json", "model*.safetensors*"])
+    _warm_up.start(named("", hosting))

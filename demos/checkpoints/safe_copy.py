@@ -64,8 +64,8 @@ def is_wanted(name: str) -> bool:
     return name in _JSON_BYTES or bool(_WEIGHTS.fullmatch(name))
 
 
-def vet(files: Files, folder: Path, hosting: Hosting, base: Callable[[str, Path], str] | None) -> None:
-    """Fill `folder`, or raise. `base` vets an adapter's base model; without it, adapters are refused."""
+def make_safe_copy(files: Files, folder: Path, hosting: Hosting, base: Callable[[str, Path], str] | None) -> None:
+    """Fill `folder`, or raise. `base` admits an adapter's base model; without it, adapters are refused."""
     folder.mkdir(exist_ok=True)
     adapter = _ADAPTER in files.sizes and "config.json" not in files.sizes
     weights = [name for name in files.sizes if _WEIGHTS.fullmatch(name) and name.startswith("adapter") == adapter]
@@ -105,7 +105,8 @@ def vet(files: Files, folder: Path, hosting: Hosting, base: Callable[[str, Path]
         config = _plain_config(read("config.json"))
         if config.get("model_type") not in CONFIG_MAPPING:
             raise PackingError(
-                "Its model_type is not in transformers, and its own code is never run here. Use `packing check`."
+                "Its model_type is not in transformers, and its own code is never run here. "
+                "Run `packing check` on your machine."
             )
         write("config.json", config)
         if hosting.public:
@@ -130,7 +131,7 @@ def _plain_config(value: Any) -> Any:
         return value
     if value.get("quantization_config"):
         raise PackingError(
-            "It is quantised, which can load kernels from elsewhere. Use `packing check` on your machine."
+            "It is quantised, which can load kernels from elsewhere. Run `packing check` on your machine."
         )
     for key, item in value.items():  # few parameters can still ask for huge activations
         if isinstance(item, int) and any(re.search(name, key) and item > most for name, most in _LARGEST.items()):
@@ -142,11 +143,16 @@ def _plain_lora(given: dict[str, Any]) -> dict[str, Any]:
     unusual = [key for key, value in given.items() if value and key not in _LORA | _LORA_IGNORED]
     for key in ("target_modules", "modules_to_save"):  # anything else is run as a regular expression
         names = given.get(key) or []
-        unusual += [key] * (not isinstance(names, list) or not all(re.fullmatch(r"[\w.]+", str(n)) for n in names))
-    unusual += ["peft_type"] * (given.get("peft_type") != "LORA") + ["r"] * (given.get("r") not in range(1, 513))
+        if not isinstance(names, list) or not all(re.fullmatch(r"[\w.]+", str(name)) for name in names):
+            unusual.append(key)
+    if given.get("peft_type") != "LORA":
+        unusual.append("peft_type")
+    if given.get("r") not in range(1, 513):
+        unusual.append("r")
     if unusual:
         raise PackingError(
-            f"Only plain LoRA adapters are loaded here, and this one's {unusual[0]} is not. Use `packing check`."
+            f"Only plain LoRA adapters are loaded here, and this one's {unusual[0]} is unusual. "
+            "Run `packing check` on your machine."
         )
     return {key: given[key] for key in _LORA & given.keys()} | {"peft_type": "LORA", "task_type": "CAUSAL_LM"}
 

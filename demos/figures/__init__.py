@@ -1,1 +1,1 @@
-"""Pure builders of Plotly figures, as plain dicts. Colours are CSS variables, and no label holds users' text."""
+"""Builders of figures, most as Plotly dicts. Colours are CSS variables, and no label holds users' text."""

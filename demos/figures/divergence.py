@@ -1,6 +1,6 @@
 """What a real model does with a packed row."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,70 +8,58 @@ from packing.measure.attention_maps import Attention
 from packing.segments import Segments
 
 from ..ui.markup import colour
-from .parts import HEAT, LEAK, Figure, axis, boundaries, example_axis, figure, grid, square
+from .parts import ACCENT, EMPTY, HEAT, INK, LEAK, MUTED, Figure, axis, boundaries, example_axis, figure, grid, square
 
 
-def by_token(values: Mapping[str, np.ndarray], segments: Segments, examples: Sequence[int], floor: float) -> Figure:
-    """A strip of bars for each recipe, all on one scale, which reaches at least `floor` so that noise looks flat."""
-    top = 1.05 * max(floor, *(float(each.max()) for each in values.values()))
+def by_token(heights: np.ndarray, top: float, segments: Segments, examples: Sequence[int]) -> Figure:
+    """A strip with a bar for each token."""
     colours = [colour(examples[segment]) for segment in segments.segment_ids]
-    traces, layout, titles = [], {}, []
-    for index, (title, heights) in enumerate(values.items()):
-        suffix, upper = str(index + 1) if index else "", 1 - (index + 0.24) / len(values)
-        bars = {"y": heights.tolist(), "yaxis": f"y{suffix}", "marker": {"color": colours, "line": {"width": 0}}}
-        traces.append({"type": "bar", "hoverinfo": "none", **bars})
-        lower = max(0, 1 - (index + 0.96) / len(values))
-        layout[f"yaxis{suffix}"] = {"domain": [lower, upper], "range": [0, top], "nticks": 3, "showgrid": False}
-        layout[f"yaxis{suffix}"] |= {"zeroline": True, "zerolinecolor": "var(--muted)", "zerolinewidth": 2}
-        place = {"x": 0, "y": upper, "xref": "paper", "yref": "paper", "xanchor": "left", "yanchor": "bottom"}
-        titles.append(
-            {
-                "text": f"<b>{title}</b>, up to {heights.max():.2g}",
-                "showarrow": False,
-                "bgcolor": "var(--paper)",
-                **place,
-            }
-        )
-    across = example_axis(
-        "tokens of example…", segments, examples, anchor=f"y{len(values)}" if len(values) > 1 else "y"
-    )
+    bars = {
+        "type": "bar",
+        "y": heights.tolist(),
+        "hoverinfo": "skip",
+        "marker": {"color": colours, "line": {"width": 0}},
+    }
+    up = {"range": [0, 1.05 * top], "nticks": 3, "showgrid": False, "zeroline": True, "zerolinecolor": MUTED}
     return figure(
-        traces,
-        50 + 84 * len(values),
-        xaxis=across,
+        [bars],
+        76,
+        xaxis=example_axis("", segments, examples),
+        yaxis=up,
+        margin={"b": 18, "t": 2},
         shapes=boundaries(segments),
-        annotations=titles,
         bargap=0.1,
         meta="tokens",
-        **layout,
     )
 
 
 def weights(found: Attention, segments: Segments, examples: Sequence[int]) -> Figure:
+    """A cell is 100 plus the weight in percent, or 100 minus it where it crosses a boundary."""
     percent = np.nan_to_num(found.weights * 100).round()
     crossing = segments.segment_ids[:, None] != segments.segment_ids
     scale = [[0, LEAK], [0.375, "var(--leak-soft)"], *([0.5 + at / 2, tone] for at, tone in HEAT)]  # type: ignore[operator]
     cells = grid(100 + np.where(crossing, -percent, percent))
     trace = {"type": "heatmap", "z": cells, "colorscale": scale, "zmin": 0, "zmax": 200, "showscale": False}
-    return square([{**trace, "hoverinfo": "none", "meta": "percent"}], segments, examples)
+    traced = {"type": "rect", "xref": "paper", "x0": 0, "x1": 1, "y0": found.token - 0.5, "y1": found.token + 0.5}
+    drawn = square([{**trace, "hoverinfo": "skip", "meta": "percent"}], segments, examples)
+    drawn["layout"]["shapes"].append({**traced, "line": {"color": ACCENT, "width": 1}})
+    return drawn
 
 
-def shares(found: Attention) -> Figure:
+def effects(found: Attention) -> Figure:
+    most = max(float(np.abs(found.effects).max()), 0.01)
     trace = {
         "type": "heatmap",
-        "z": np.nan_to_num(found.shares).astype(float).round(3).tolist(),
-        "colorscale": [[0, "var(--empty)"], [1, LEAK]],
-        "zmin": 0,
-        "zmax": 1,
+        "z": found.effects.T.astype(float).round(3).tolist(),
+        "colorscale": [[0, ACCENT], [0.5, EMPTY], [1, LEAK]],
+        "zmin": -most,
+        "zmax": most,
         "xgap": 1,
         "ygap": 1,
-        "colorbar": {"tickformat": ".0%", "thickness": 8, "outlinewidth": 0},
-        "hovertemplate": "Layer %{y}, head %{x}: %{z:.0%}<extra></extra>",
+        "colorbar": {"thickness": 8, "outlinewidth": 0},
+        "hovertemplate": "Layer %{x}, head %{y}: %{z:+.2f}<extra></extra>",
     }
-    box = {"x0": found.head - 0.5, "x1": found.head + 0.5, "y0": found.layer - 0.5, "y1": found.layer + 0.5}
-    outline = {"type": "rect", **box, "line": {"color": "var(--ink)", "width": 2}}
-    axes = {
-        "xaxis": axis("head", showgrid=False, tickformat="d"),
-        "yaxis": axis("layer", showgrid=False, tickformat="d"),
-    }
-    return figure([trace], None, shapes=[outline], meta="heads", **axes)
+    box = {"x0": found.layer - 0.5, "x1": found.layer + 0.5, "y0": found.head - 0.5, "y1": found.head + 0.5}
+    outline = {"type": "rect", **box, "line": {"color": INK, "width": 2}}
+    across, down = (axis(title, showgrid=False, tickformat="d") for title in ("layer", "head"))
+    return figure([trace], 240, shapes=[outline], meta="heads", xaxis=across, yaxis=down)

@@ -7,7 +7,7 @@ import numpy as np
 from packing.segments import Segments
 
 from ..ui.markup import colour
-from .parts import ACCENT, EMPTY, LEAK, PAPER, Figure, axis, categories, figure, square
+from .parts import ACCENT, EMPTY, LEAK, MUTED, PAPER, Figure, axis, categories, figure, square
 
 MOST_TOKENS = 256  # drawn along a side; a longer row is sampled
 
@@ -18,11 +18,12 @@ def stride(segments: Segments) -> int:
 
 def mask(segments: Segments, examples: Sequence[int], isolated: bool) -> Figure:
     tokens = np.arange(0, segments.total, stride(segments))
-    colours = [EMPTY, LEAK, *(colour(number) for number in range(1, 9))]
-    own = 2 + (np.asarray(examples)[segments.segment_ids[tokens]] - 1) % 8
+    colours = [EMPTY, LEAK, *(colour(number) for number in range(1, 9))]  # closed, leaking, then each example's
+    numbers = np.asarray(examples)[segments.segment_ids[tokens]]
+    own = 2 + (numbers - 1) % 8
     cells = np.where(segments.mask(tokens), own[:, None], segments.mask(tokens, isolated=isolated))
-    gaps = dict.fromkeys(("xgap", "ygap"), int(len(tokens) <= 64))
-    trace = categories(cells, colours, dx=stride(segments), dy=stride(segments), hoverinfo="none", **gaps)
+    gap = 1 if len(tokens) <= 64 else 0
+    trace = categories(cells, colours, dx=stride(segments), dy=stride(segments), hoverinfo="skip", xgap=gap, ygap=gap)
     label = {"text": "<b>leak</b>", "font": {"color": PAPER}, "bgcolor": LEAK, "showarrow": False}
     middle = int(segments.offsets[max(1, len(segments) // 2)])
     label |= {"x": (middle - 1) / 2, "y": (middle + segments.total - 1) / 2}
@@ -30,12 +31,26 @@ def mask(segments: Segments, examples: Sequence[int], isolated: bool) -> Figure:
     return square([trace], segments, examples, annotations=labels)
 
 
+def tree_mask(tree: Segments, examples: Sequence[int]) -> Figure:
+    """Among the distinct tokens. A cell has the colour of the example that owns its column, or grey if several do."""
+    step = -(-tree.distinct // MOST_TOKENS)
+    tokens = np.arange(0, tree.distinct, step)
+    colours = [EMPTY, MUTED, *(colour(number) for number in range(1, 9))]
+    numbers = np.asarray(examples)[tree.segment_ids[tree.distinct_tokens[tokens]]]
+    is_shared = np.bincount(tree.sources)[tokens] > 1
+    cells = tree.tree_mask(tokens) * np.where(is_shared, 1, 2 + (numbers - 1) % 8)
+    trace = categories(cells, colours, dx=step, dy=step, hoverinfo="skip", meta="tree")
+    own_tokens = tree.lengths - tree.shared
+    has_some = own_tokens > 0
+    return square([trace], Segments(own_tokens[has_some]), np.asarray(examples)[has_some].tolist())
+
+
 def tiles(segments: Segments, examples: Sequence[int], size: int) -> Figure:
     computed = segments.tiles(size)
     cells = np.tri(len(computed), dtype=np.uint8) + computed
     place = {"dx": size, "dy": size, "x0": (size - 1) / 2, "y0": (size - 1) / 2, "xgap": 1, "ygap": 1}
     trace = categories(cells, [PAPER, EMPTY, ACCENT], hoverinfo="skip", **place)
-    return square([trace], segments, examples)
+    return square([{**trace, "meta": "tiles"}], segments, examples)
 
 
 def memory(lengths: Sequence[int], mask_bytes: Sequence[int], offset_bytes: Sequence[int]) -> Figure:

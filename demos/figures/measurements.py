@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from packing.measure.throughput import Race
+from packing.measure.throughput import Race, Timing
 from packing.planning.waste import Outlook
 
 from .parts import ACCENT, INK, LEAK, MUTED, Figure, axis, figure
@@ -25,7 +25,7 @@ def rates(race: Race) -> Figure:
         "x": medians,
         "error_x": {**spread, "color": INK, "thickness": 1},
         "marker": {
-            "color": [LEAK if not t.correct else ACCENT if t.arm == "isolate" else MUTED for t in ran],
+            "color": [_arm_colour(timing) for timing in ran],
             "pattern": {"shape": ["" if timing.correct else "/" for timing in ran], "fillmode": "overlay"},
         },
         "hovertemplate": "%{x:,.0f} tokens a second<extra></extra>",
@@ -41,7 +41,13 @@ def rates(race: Race) -> Figure:
     }
     down = {"categoryarray": [timing.title for timing in race.timings], "range": [len(race.timings) - 0.5, -0.5]}
     across = axis("real tokens a second", rangemode="tozero", tickformat=",")
-    return figure([bars, predicted] if race.baseline.rate else [bars], 320, xaxis=across, yaxis=down, showlegend=True)
+    return figure([bars, predicted] if race.baseline.rate else [bars], 250, xaxis=across, yaxis=down, showlegend=True)
+
+
+def _arm_colour(timing: Timing) -> str:
+    if timing.correct is False:
+        return LEAK
+    return ACCENT if timing.arm in ("isolate", "autopack") else MUTED
 
 
 def losses(curves: Mapping[str, Sequence[float]], titles: Mapping[str, str], steps: int) -> Figure:

@@ -6,10 +6,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..server.hosting import Hosting
 from ..state.samples import samples
-from ..state.settings import Settings
-from ..views import SECTIONS
+from ..state.settings import CHOICES
+from ..views.challenges import STARTS
+
+_FOLDER = Path(__file__).parent
+_CARRIED_OVER = ("section", "figure", "hide", "set")
 
 
 @dataclass(frozen=True)
@@ -18,18 +20,23 @@ class Step:
     text: str
     section: str
     figure: str
-    set: dict[str, Any]
+    set: dict[str, Any] = field(default_factory=dict)
+    hide: list[str] = field(default_factory=list)  # parts of the figure that the course has not reached
     question: str = ""
     choices: list[dict[str, str]] = field(default_factory=list)  # each has `text`, `why`, and maybe `when`
     answer: int | str = 0  # the right choice's number, or a fact: the choice whose `when` equals it is right
     reveal: str = ""
     code: str = ""
+    prints: str = ""  # what the code prints
     holds: dict[str, Any] = field(default_factory=dict)  # what the text takes for granted: fact -> value or range
 
-    def settings(self, hosting: Hosting) -> Settings:
-        values = {"model": hosting.model, "view": SECTIONS[self.section].view, **self.set}
-        sample = samples()[values.pop("sample", "secret")]
-        return Settings(**{"text": sample.text, "capacity": sample.capacity, **values})
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that differ from the defaults. `source` names the sample."""
+        given = STARTS.get(self.set.get("challenge", ""), {}) | self.set
+        sample = given.pop("sample", "secret")
+        place = {"view": "leak", "part": self.section} if self.section in CHOICES["part"] else {"view": self.section}
+        return {"source": sample, "capacity": samples()[sample].capacity, "timed": "small", **place, **given}
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,27 @@ class Lesson:
 
 @cache
 def course() -> list[Lesson]:
-    """A step keeps the section, figure and settings of the one before, unless it gives its own."""
+    """A step keeps the section, figure, hidden parts and settings of the one before, unless it gives its own."""
     lessons = []
-    for path in sorted(Path(__file__).parent.glob("*.toml")):
-        given, steps = tomllib.loads(path.read_text(encoding="utf-8")), []
-        kept: dict[str, Any] = {"set": {}}
+    for path in sorted(_FOLDER.glob("[0-9]*.toml")):
+        given, steps = _read(path), []
+        kept: dict[str, Any] = {}
         for entry in given["step"]:
-            kept |= {name: entry[name] for name in ("section", "figure", "set") if name in entry}
+            kept |= {name: entry[name] for name in _CARRIED_OVER if name in entry}
             steps.append(Step(**entry | kept))
         lessons.append(Lesson(given["title"], steps))
     return lessons
+
+
+@cache
+def glossary() -> dict[str, str]:
+    return _read(_FOLDER / "glossary.toml")
+
+
+@cache
+def summary_text() -> dict[str, Any]:
+    return _read(_FOLDER / "summary.toml")
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return tomllib.loads(path.read_text(encoding="utf-8"))

@@ -11,12 +11,19 @@ PASTE_CHARACTERS = 1_000_000  # also the most for one example of a file
 TURNS = 500  # in one conversation: finding the assistant's tokens renders it once for each turn
 CAPACITY = 32_768
 QUEUE = 256
+LINK_BYTES = 100 * 1024  # of examples in a link. A file up to this size is also kept in the browser, not on the server.
 
 
 @dataclass(frozen=True)
 class Hosting:
     public: bool = False
     model: str = DEFAULT_MODEL
+
+    @property
+    def address(self) -> str | None:
+        """Of a Space's page on the Hub. Links lead there, because only in its frame do visitors count as logged in."""
+        space = os.environ.get("SPACE_ID")
+        return f"https://huggingface.co/spaces/{space}" if space else None
 
     @property
     def data_bytes(self) -> int:

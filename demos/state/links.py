@@ -1,68 +1,132 @@
-"""Settings <-> a link's query. A stored format: add parameters freely, and never change or remove one."""
+"""Settings <-> a link. A stored format: add parameters freely, and never change or remove one.
 
-from collections.abc import Mapping
+The query holds the settings. The fragment holds the examples and the edits of the mask, as compressed JSON. A browser
+sends no fragment with its request for the page, so no proxy limits its length or logs it.
+"""
+
+import base64
+import json
+import zlib
+from dataclasses import asdict, dataclass, field
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode
 
 from packing import PackingError
 from packing.errors import require_choice
+from packing.examples.reading import parse_columns
 
-from ..checkpoints.holding import OFFERED
-from ..server.hosting import CAPACITY, Hosting
+from ..checkpoints.checkpoint import OFFERED
+from ..server.hosting import CAPACITY, LINK_BYTES, Hosting
 from .samples import sample_named, samples
-from .settings import CHOICES, Settings, whole
+from .settings import CHOICES, OWN, Settings, whole
 
 VERSION = 1
-LONGEST = 7000  # characters; servers and proxies commonly stop at 8 KB
-_TEXTS = ("text", "columns", "layer", "head", "checkpoint")
-_FLAGS = ("paragraphs", "chat")
-_NUMBERS = {"capacity": CAPACITY, "row": 10**9, "seed": 2**31}
+_FLAGS = ("paragraphs", "chat", "per_turn", "share_prefixes", "reset_positions", "boundary_labels")
+_NUMBERS = {  # the least and the most
+    "capacity": (1, CAPACITY),
+    "row": (1, 10**9),
+    "seed": (0, 2**31),
+    "token": (0, CAPACITY),
+    "layer": (0, 9999),
+    "head": (0, 9999),
+}
+_IN_FRAGMENT = ("text", "file", "columns", "flips", "shifts")
+_MOST_UNPACKED = 8 * LINK_BYTES  # JSON may write a byte as six
+_MISSING = {
+    "examples": f"the examples, which are over {LINK_BYTES // 1024} KB",
+    "checkpoint": "the uploaded checkpoint",
+    "model": "the checkpoint that was chosen as the model",
+}
+
+
+@dataclass
+class Opened:
+    settings: dict[str, Any] = field(default_factory=dict)  # only those that the link names
+    problems: list[str] = field(default_factory=list)
 
 
 def encode(settings: Settings, hosting: Hosting) -> tuple[str, list[str]]:
-    """The query, and what it leaves out. It spells out defaults too, as a later release may change them."""
-    query = {name: getattr(settings, name) for name in (*CHOICES, *_NUMBERS, *_TEXTS)}
-    query |= {name: int(bool(getattr(settings, name))) for name in _FLAGS}
-    query |= {"v": VERSION, "recipes": ",".join(settings.recipes or ()), "model": settings.chosen(hosting).name}
-    left_out = ["uploaded files"] if settings.file or settings.uploads else []
-    if query["model"] not in (hosting.model, *OFFERED):
-        left_out.append("your checkpoint as the chosen model")
-        del query["model"]
-    query = {name: value for name, value in query.items() if value not in (None, "")}
-    if len(urlencode(query, errors="replace")) > LONGEST:
-        text = query.pop("text", None)
-        if sample := sample_named(text):
-            query["sample"] = sample
-        else:
-            left_out.append("the examples, which are too long for a link")
-    return urlencode(query, errors="replace"), left_out
+    """What follows the page's address, and what it leaves out. Defaults are spelled out, as they may change."""
+    values = asdict(settings)
+    query = {"v": VERSION} | {name: values[name] for name in (*CHOICES, *_NUMBERS, "checkpoint")}
+    query |= {name: int(values[name]) for name in _FLAGS}
+    query["recipes"] = ",".join(settings.recipes)
+    fragment = {name: values[name] for name in ("columns", "flips", "shifts") if values[name]}
+    missing = []
+
+    if settings.file and settings.file.content and len(settings.file.read()) <= LINK_BYTES:
+        fragment["file"] = values["file"]
+    elif settings.file or len(settings.text.encode(errors="replace")) > LINK_BYTES:
+        missing.append("examples")
+    elif sample := sample_named(settings.text):
+        query["sample"] = sample
+    else:
+        fragment["text"] = settings.text
+    if settings.checked == "uploaded":
+        missing.append("checkpoint")
+    if settings.model == OWN:  # opening a link must not load a model of the sender's choosing
+        missing.append("model")
+    else:
+        query["model"] = settings.model or hosting.model
+    query["missing"] = ",".join(missing)
+
+    link = "?" + urlencode({name: value for name, value in query.items() if value not in (None, "")}, errors="replace")
+    if fragment:
+        link += "#with=" + base64.urlsafe_b64encode(zlib.compress(json.dumps(fragment).encode(), 9)).decode().strip("=")
+    return link, [_MISSING[name] for name in missing]
 
 
-def decode(query: Mapping[str, str], hosting: Hosting) -> tuple[dict[str, Any], list[str]]:
-    """The settings that a link names, and what in it could not be used."""
-    found: dict[str, Any] = {}
-    problems = []
-    for name, text in query.items():
+def decode(link: str, hosting: Hosting) -> Opened:
+    query, _, fragment = link.removeprefix("?").partition("#")
+    opened = Opened()
+    for name, text in [*parse_qsl(query), *parse_qsl(fragment)]:
         try:
-            found |= _decoded(name, text, hosting)
+            opened.settings |= _decoded(name, text, hosting)
         except PackingError as error:
-            problems.append(str(error))
-    return found, problems
+            opened.problems.append(str(error))
+    if "v" in dict(parse_qsl(query)) and not {"text", "file"} & opened.settings.keys():
+        opened.settings |= {"text": "", "columns": {}}  # never the sample in place of the sender's examples
+        opened.problems = opened.problems or ["The link holds no examples. Ask its sender for them."]
+    return opened
 
 
 def _decoded(name: str, text: str, hosting: Hosting) -> dict[str, Any]:
     if name == "v" and text != str(VERSION):
         raise PackingError("The link is from a newer version of Packing Lab, so some of it may be missing.")
+    if name == "missing":
+        things = "; ".join(_MISSING[each] for each in text.split(",") if each in _MISSING)
+        raise PackingError(f"Missing from this link: {things}. Ask its sender for what you need.")
+    if name == "with":
+        return _unpacked(text)
     if name == "sample":
         require_choice(name, text, samples())
         return {"text": samples()[text].text}
+    if name == "columns":
+        return {name: parse_columns([text]) or {}}
+    if name == "model":
+        require_choice(name, text, [hosting.model, *OFFERED])
+        return {name: "" if text == hosting.model else text}
+    if name == "recipes":
+        for recipe in text.split(","):
+            require_choice("recipe", recipe, CHOICES[name])
+        return {name: text.split(",")}
+    if name in CHOICES:
+        require_choice(name, text, CHOICES[name])
+        return {name: text}
     if name in _NUMBERS:
-        return {name: whole(name, text, int(name != "seed"), _NUMBERS[name])}
+        return {name: whole(name, text, *_NUMBERS[name])}
     if name in _FLAGS:
         return {name: text == "1"}
-    if choices := [hosting.model, *OFFERED] if name == "model" else CHOICES.get(name):
-        values = text.split(",") if name == "recipes" else [text]
-        for value in values:
-            require_choice(name, value, choices)
-        return {name: values if name == "recipes" else text}
-    return {name: text} if name in _TEXTS else {}
+    return {name: text} if name in ("text", "checkpoint") else {}
+
+
+def _unpacked(text: str) -> dict[str, Any]:
+    try:
+        compressed = base64.urlsafe_b64decode(text + "==")
+        given = json.loads(zlib.decompressobj().decompress(compressed, _MOST_UNPACKED))
+        checked = asdict(Settings.from_json(json.dumps(given)))
+    except (ValueError, zlib.error, RecursionError):
+        raise PackingError("The link is cut short or damaged, so its examples are missing. Ask for it again.") from None
+    if checked["file"]:
+        checked["file"]["id"] = ""  # a link names no file on the server
+    return {name: checked[name] for name in _IN_FRAGMENT if name in given}

@@ -1,142 +1,131 @@
-"""A visitor's settings -> examples -> tokens -> plan -> the chosen row. Every view starts here."""
+"""Tokens -> the plan -> the chosen row. Every view of the visitor's examples starts here."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from packing import PackingError, collate, plan_rows
+from packing.batch import Feature
+from packing.dataset.overflow import OVERFLOWS, Tally, fit
 from packing.errors import count, require_choice
-from packing.examples.formats import Options
-from packing.examples.reading import Examples, parse_columns, read_bytes, read_paste
-from packing.examples.tokenizing import Tokenizing
-from packing.planning import STRATEGIES, Plan
+from packing.planning import Plan
+from packing.planning.prefixes import PrefixTree
+from packing.planning.sharing import plan_sharing
 from packing.segments import Segments
 
-from ..checkpoints import holding
-from ..server.hosting import CAPACITY, MB, PASTE_CHARACTERS, TURNS, Hosting
+from ..checkpoints.checkpoint import chosen
+from ..server.hosting import CAPACITY, Hosting
+from .examples import Data, data_of
 from .settings import Settings, whole
-
-Feature = dict[str, np.ndarray]
-_PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
 class OverCapacity(PackingError):
-    def __init__(self, message: str, enough: int) -> None:
-        super().__init__(message)
-        self.enough = enough
+    def __init__(self, lengths: np.ndarray, capacity: int) -> None:
+        over, longest = np.flatnonzero(lengths > capacity), int(lengths.max())
+        others = f", as are {count(len(over) - 1, 'other')}" if len(over) > 1 else ""
+        fix = f"Raise the capacity to {longest:,}, or shorten" if longest <= CAPACITY else "Shorten"
+        super().__init__(
+            f"Example {over[0] + 1} has {lengths[over[0]]:,} tokens and is over the capacity of {capacity:,}{others}. "
+            f"{fix} what is too long."
+        )
+        self.longest = longest
 
 
-@dataclass(frozen=True, eq=False)
-class Data:
-    features: list[Feature]
-    description: str
-    notes: list[str]
-    tokenizer: Any
+@dataclass(frozen=True)
+class Packed:
+    """The plan, and the segments that it indexes: whole examples, or what is kept of those that are too long."""
 
-    @cached_property
-    def lengths(self) -> np.ndarray:
-        return np.array([len(feature["input_ids"]) for feature in self.features])
+    plan: Plan
+    examples: np.ndarray  # for each segment, the index of its example
+    starts: np.ndarray  # where in the example it starts
+    lengths: np.ndarray
+    left_out: str | None  # a sentence on what was dropped or cut
+    distinct_tokens: int  # in all rows together; fewer than the tokens only if prefixes are shared
 
-    def words(self, ids: Iterable[int]) -> list[str]:
-        """Each token as text, or by its id if it is only part of a character."""
-        ids, size = [int(each) for each in ids], len(self.tokenizer)
-        known = {each: self.tokenizer.decode([each])[:100] if each < size else "\ufffd" for each in set(ids)}
-        return [f"#{each}" if "\ufffd" in known[each] else known[each] for each in ids]
+    def feature(self, data: Data, segment: int) -> Feature:
+        kept = slice(self.starts[segment], self.starts[segment] + self.lengths[segment])
+        return {name: values[kept] for name, values in data.features[self.examples[segment]].items()}
+
+    def numbers(self, row: np.ndarray) -> list[int]:
+        """The examples in a row of the plan, counted from 1 as on the page."""
+        return (self.examples[row] + 1).tolist()
 
 
 @dataclass(frozen=True)
 class Row:
     data: Data
-    plan: Plan
-    number: int  # from 1, as are the examples' numbers on the page
+    packed: Packed
+    number: int  # from 1
     features: list[Feature]
 
-    @property
+    @cached_property
     def examples(self) -> list[int]:
-        return (self.plan[self.number - 1][: len(self.features)] + 1).tolist()
+        return self.packed.numbers(self.packed.plan[self.number - 1][: len(self.features)])
 
     @cached_property
     def segments(self) -> Segments:
         return Segments([len(feature["input_ids"]) for feature in self.features])
 
+    @cached_property
+    def tree(self) -> Segments:
+        return Segments.sharing([feature["input_ids"] for feature in self.features])
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return np.concatenate([feature["input_ids"] for feature in self.features]).tolist()
+
     def to_dict(self) -> dict[str, Any]:
         batch = collate(self.features)
-        lists = {name: batch[name][0].tolist() for name in ("input_ids", "labels", "position_ids", "seq_idx")}
-        lists |= {"tokens": self.data.words(lists["input_ids"]), "cu_seqlens": batch["cu_seq_lens_q"].tolist()}
-        return {"number": self.number, "examples": self.examples, **lists}
-
-
-def data_of(settings: Settings, hosting: Hosting) -> Data:
-    how = settings.columns or "", bool(settings.paragraphs), bool(settings.chat), settings.chosen(hosting)
-    if settings.file:
-        return _uploaded(str(settings.file), hosting.data_bytes, *how)
-    text = settings.text or ""
-    if len(text) > PASTE_CHARACTERS:
-        raise PackingError(f"The box takes {PASTE_CHARACTERS:,} characters, and has {len(text):,}. Upload a file.")
-    return _pasted(text, *how)
+        return {
+            "number": self.number,
+            "examples": self.examples,
+            **{name: batch[name][0].tolist() for name in ("input_ids", "labels", "position_ids", "seq_idx")},
+            "tokens": self.data.words(self.ids),
+            "captions": self.data.captions(self.ids),
+            "titles": [self.data.title(number - 1) for number in self.examples],
+            "cu_seqlens": batch["cu_seq_lens_q"].tolist(),
+        }
 
 
 def capacity_of(settings: Settings) -> int:
     return whole("capacity", settings.capacity, 1, CAPACITY)
 
 
+def capacity_for(tokens: int) -> int:
+    """The first power of two that holds them."""
+    return 1 << (tokens - 1).bit_length()
+
+
+def pack(data: Data, capacity: int, settings: Settings) -> Packed:
+    require_choice("overflow", settings.overflow, OVERFLOWS)
+    options = capacity, settings.choice("strategy"), settings.overflow
+    return _packed_sharing(data, *options) if settings.share_prefixes else _packed(data.lengths.tobytes(), *options)
+
+
 def row_of(settings: Settings, hosting: Hosting) -> Row:
     """A row past the last is the last, as an edit may leave fewer rows."""
-    data = data_of(settings, hosting)
-    require_choice("strategy", settings.strategy, STRATEGIES)
-    plan = _plan(data.lengths.tobytes(), capacity_of(settings), settings.strategy)
-    number = min(whole("row", settings.row, 1, 10**9), len(plan))
-    return Row(data, plan, number, [data.features[index] for index in plan[number - 1]])
+    data = data_of(settings, chosen(settings, hosting))
+    packed = pack(data, capacity_of(settings), settings)
+    number = min(whole("row", settings.row, 1, 10**9), len(packed.plan))
+    return Row(data, packed, number, [packed.feature(data, segment) for segment in packed.plan[number - 1]])
 
 
-@lru_cache(16)
-def _plan(packed_lengths: bytes, capacity: int, strategy: str) -> Plan:
-    lengths = np.frombuffer(packed_lengths, np.int64)
-    if len(over := np.flatnonzero(lengths > capacity)):
-        others = f", as are {count(len(over) - 1, 'other')}" if len(over) > 1 else ""
-        fix = f"Raise the capacity to {lengths.max():,}, or shorten" if lengths.max() <= CAPACITY else "Shorten"
-        raise OverCapacity(
-            f"Example {over[0] + 1} has {lengths[over[0]]:,} tokens and is over the capacity of {capacity:,}{others}. "
-            f"{fix} what is too long.",
-            1 << (int(lengths.max()) - 1).bit_length(),
-        )
-    return plan_rows(lengths, capacity, strategy, seed=None)  # unshuffled, so that rows stay put while one types
+@lru_cache(32)
+def _packed(lengths_as_bytes: bytes, capacity: int, strategy: str, overflow: str) -> Packed:
+    lengths, tally = np.frombuffer(lengths_as_bytes, np.int64), Tally()
+    too_long = lengths > capacity
+    if (overflow == "error" and too_long.any()) or (overflow == "drop" and too_long.all()):
+        raise OverCapacity(lengths, capacity)
+    examples, starts, kept = fit(lengths, capacity, overflow, tally)
+    plan = plan_rows(kept, capacity, strategy, seed=None)  # unshuffled, so that rows stay put while one types
+    return Packed(plan, examples, starts, kept, tally.losses(), int(kept.sum()))
 
 
-@lru_cache(24)
-def _pasted(text: str, columns: str, paragraphs: bool, chat: bool, checkpoint: holding.Checkpoint) -> Data:
-    return _tokenised(read_paste(text, Options(parse_columns([columns]), paragraphs)), chat, checkpoint)
-
-
-@lru_cache(3)
-def _uploaded(path: str, most: int, columns: str, paragraphs: bool, chat: bool, checkpoint: holding.Checkpoint) -> Data:
-    file = Path(path)
-    if file.stat().st_size > most:
-        raise PackingError(f"{file.name} is over {most // MB} MB. Upload a part of it, or use `packing stats`.")
-    examples = read_bytes(file.read_bytes(), file.name, Options(parse_columns([columns]), paragraphs, None, most))
-    examples.description = f"{file.name}, in place of the text box. {examples.description}"
-    return _tokenised(examples, chat, checkpoint)
-
-
-def _tokenised(examples: Examples, chat: bool, checkpoint: holding.Checkpoint) -> Data:
-    for number, example in enumerate(examples, 1):
-        if len(example.get("messages", ())) > TURNS or len(str(example)) > 2 * PASTE_CHARACTERS:
-            raise PackingError(f"Example {number} has over {TURNS} turns or a million characters. Split it.")
-    tokenizer, notes = holding.tokenizer_of(checkpoint), list(examples.notes)
-    template = None if tokenizer.chat_template else _PLAIN_CHAT
-    if template and (chat or any("messages" in example for example in examples)):
-        notes.append(f"No chat template is loaded for {checkpoint.name}, so each turn is written as “role: text”.")
-    try:
-        stream = Tokenizing(tokenizer, chat=chat, chat_template=template).run(examples, notes.append)
-        features = [{name: np.asarray(feature[name]) for name in ("input_ids", "labels")} for feature in stream]
-    except BaseException as error:
-        if type(error).__name__ != "PanicException":  # Rust's, which has no name to import and is no Exception
-            raise
-        raise PackingError(f"The tokenizer of {checkpoint.name} fails on this text. Choose another model.") from None
-    if empty := [number for number, feature in enumerate(features, 1) if not len(feature["input_ids"])]:
-        raise PackingError(f"Example {empty[0]} has no tokens. Remove it.")
-    return Data(features, examples.description, notes, tokenizer)
+@lru_cache(4)
+def _packed_sharing(data: Data, capacity: int, strategy: str, overflow: str) -> Packed:
+    plain = _packed(data.lengths.tobytes(), capacity, strategy, overflow)
+    tree = PrefixTree.of(plain.feature(data, segment)["input_ids"] for segment in range(len(plain.lengths)))
+    plan, distinct_tokens = plan_sharing(tree, capacity, strategy, seed=None)
+    return replace(plain, plan=plan, distinct_tokens=distinct_tokens)

@@ -46,11 +46,13 @@ def samples() -> dict[str, Sample]:
         "secret": Sample("A secret password", stored("secret.txt"), 32),
         "questions": Sample("Prompts and completions", stored("questions.jsonl"), 64),
         "chat": Sample("Chat messages", stored("chat.jsonl"), 96),
+        "system": Sample("A shared system prompt", stored("system.jsonl"), 128),
+        "pairs": Sample("Preference pairs", stored("pairs.jsonl"), 96),
         "logs": Sample("Logs of 200–300 tokens", _logs([15 + day * 5 % 7 for day in range(24)]), 2048),
         "skewed": Sample("Mostly short, a few long", _logs(skewed), 512),
     }
 
 
 def sample_named(text: str | None) -> str | None:
-    """Links name the long samples, so a sample's text never changes."""
+    """Links name the samples, so a sample's text never changes."""
     return next((name for name, sample in samples().items() if sample.text == text), None)

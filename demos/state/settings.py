@@ -1,68 +1,113 @@
-"""Everything that a visitor can set. Each field is a control on the page, and lessons and links set the same fields."""
+"""Everything that a visitor can set. The browser owns the settings, and sends them with each request."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic import TypeAdapter
 
 from packing import PackingError
 from packing.errors import require_choice
 from packing.recipes import RECIPES
 
-from ..checkpoints import holding
-from ..server.hosting import Hosting
 from .samples import samples
+from .uploads import Upload
 
-VIEWS = ("pack", "leak", "speed", "train", "stats", "detector")
-DATA = ("text", "file", "columns", "paragraphs", "chat", "model", "own")  # the fields that decide the tokens
-ROW = (*DATA, "capacity", "strategy", "row")  # and those that decide the chosen row
+OWN = "own"  # as the model: the checkpoint that the visitor took over from the Detector
+
+# Which settings decide what. Each group adds to the one before.
+SOURCE = ("text", "file", "format", "columns", "paragraphs", "chat", "per_turn")
+TOKENS = (*SOURCE, "model", "own_checkpoint", "own_uploads")
+PLAN = (*TOKENS, "capacity", "strategy", "overflow")
+ROW = (*PLAN, "row")
+
 CHOICES = {
-    "view": {name: name.title() for name in VIEWS},
+    "view": {name: name.title() for name in ("pack", "leak", "speed", "train", "stats", "detector", "summary")},
+    "part": {"leak": "Five ways to pack", "editor": "Break it yourself", "attention": "Where it comes through"},
+    "format": {"": "Recognise it", "text": "Plain text", "jsonl": "JSON Lines", "json": "JSON", "csv": "CSV"}
+    | {"tsv": "TSV", "parquet": "Parquet"},
     "strategy": {"optimal": "Optimal", "bfd": "Best-fit decreasing", "sequential": "In order"},
+    "overflow": {"drop": "Drop", "truncate": "Truncate", "split": "Split"},
     "attention": {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"},
+    "challenge": {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"},
     "timed": {"small": "A small random Llama", "chosen": "The chosen model"},
-    "effort": {"quick": "Quick, about 15 s", "full": "Full, about a minute"},
+    "effort": {"quick": "Quick, about 15 s", "full": "Full, up to a minute"},
     "neighbours": {"related": "Related neighbours", "shuffled": "Shuffled neighbours"},
+    "checked": {"named": "A named checkpoint", "uploaded": "Uploaded files"},
     "recipes": {name: recipe.title for name, recipe in RECIPES.items()},
 }
 
 
 @dataclass(frozen=True)
 class Settings:
+    """A number is typed `Any`, because its box may hold anything. `whole` checks it where it is used."""
+
     view: str = "pack"
+    part: str = "leak"  # of the Leak view
+
     text: str = samples()["secret"].text
-    file: str | None = None  # an upload, which takes the place of the text
-    columns: str = ""
+    file: Upload | None = None  # takes the place of the text
+    format: str = ""  # blank to recognise it
+    columns: dict[str, str] = field(default_factory=dict)  # field -> column
     paragraphs: bool = False
     chat: bool = False
-    model: str | None = None  # None for the app's own
-    own: holding.Checkpoint | None = None  # the visitor's checkpoint, once the Detector has loaded it
-    capacity: int = samples()["secret"].capacity
+    per_turn: bool = False
+
+    model: str = ""  # blank for the app's default
+    own_checkpoint: str = ""
+    own_uploads: tuple[Upload, ...] = ()
+
+    capacity: Any = samples()["secret"].capacity
     strategy: str = "optimal"
-    row: int = 1
+    overflow: str = "drop"
+    share_prefixes: bool = False
+    row: Any = 1
+
+    token: Any = None  # its place in the row; None for the one that shows a leak best
     attention: str = "naive"
-    layer: str = ""  # blank for the one that reads other examples most
-    head: str = ""
+    layer: Any = None  # None for the highest in the ranking
+    head: Any = None
+
+    flips: str = ""  # the cells of the mask that the visitor switched, as "line.column" with "_" between
+    shifts: tuple[int, ...] = ()  # by how many tokens the visitor moved each boundary
+    reset_positions: bool = True
+    boundary_labels: bool = True
+    challenge: str = ""
+
     timed: str = "small"
     effort: str = "full"
     neighbours: str = "related"
-    seed: int = 0
-    checkpoint: str = ""  # blank for the app's own
-    uploads: tuple[str, ...] | None = None
+    seed: Any = 0
+
+    checked: str = "named"
+    checkpoint: str = ""  # blank for the app's default
+    uploads: tuple[Upload, ...] = ()
     recipes: tuple[str, ...] = tuple(RECIPES)
 
-    def chosen(self, hosting: Hosting) -> holding.Checkpoint:
-        if self.own and self.model == self.own.name:
-            return self.own
-        if self.model in (None, hosting.model):
-            return holding.default(hosting)
-        require_choice("model", self.model, [hosting.model, *holding.OFFERED])
-        return holding.Checkpoint(str(self.model), str(self.model))
+    @classmethod
+    def from_json(cls, text: str) -> "Settings":
+        try:
+            return _VALIDATOR.validate_python(json.loads(text))
+        except (ValueError, RecursionError):
+            raise PackingError("The settings cannot be read. Reload the page, or use “Forget my work”.") from None
+
+    def choice(self, name: str) -> str:
+        """The value of a setting that has a list of choices, checked against it."""
+        require_choice(name, getattr(self, name), CHOICES[name])
+        return getattr(self, name)
+
+
+_VALIDATOR = TypeAdapter(Settings)
 
 
 def whole(what: str, value: Any, least: int, most: int) -> int:
-    """A number box may hold anything, or nothing."""
     try:
         if float(value) == int(value) and least <= int(value) <= most:
             return int(value)
     except (TypeError, ValueError, OverflowError):
         pass
     raise PackingError(f"The {what} must be a whole number from {least:,} to {most:,}.")
+
+
+def whole_or_none(what: str, value: Any, least: int, most: int) -> int | None:
+    return None if value in (None, "") else whole(what, value, least, most)

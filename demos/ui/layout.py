@@ -1,157 +1,163 @@
-"""Where the controls and panels stand on the page. `page` wires them."""
+"""The page's HTML: where the controls and panels stand. The browser fills in their values."""
 
-from dataclasses import dataclass, field
 from typing import Any
 
-import gradio as gr
+from markupsafe import Markup
 
-from packing.models.checkpoints import pick_device
-
-from .. import lessons
-from ..checkpoints.holding import OFFERED
+from ..checkpoints.checkpoint import OFFERED
+from ..lessons.cards import menu
+from ..lessons.summary import summary
 from ..server.hosting import MB, Hosting
 from ..state.samples import samples
-from ..state.settings import CHOICES, Settings
-from ..views import architectures, pack
-from .markup import tag
-from .panels import Panel, component
+from ..state.settings import CHOICES, OWN
+from ..views import architectures
+from .controls import box, chips, field, file_picker, options, select, switch
+from .markup import join, tag
 
-TEXT_HINT = "One per line, as plain text or JSON."
-_WAITING = {
-    "leak": "The model runs when this view is opened.",
-    "speed": "Does packing really train faster? Time real training steps on examples as long as yours, in six ways.",
-    "train": "Would you notice a leak while training? Train one tiny model three ways, and see what each has learned.",
-    "detector": "Does your checkpoint keep packed examples apart? Test each recipe against the examples run alone.",
-}
+_ABOUT = "Packing joins short examples into one row, to save padding. Done wrong, they read each other."
 
 
-@dataclass
-class Layout:
-    controls: dict[str, Any] = field(default_factory=dict)  # by the name of the setting
-    parts: dict[str, Any] = field(default_factory=dict)  # all else, by its element's id
-
-    def control(self, name: str, kind: Any, label: str, **options: Any) -> None:
-        if name in CHOICES:
-            options["choices"] = [(title, value) for value, title in CHOICES[name].items()]
-        default = getattr(Settings(), name)
-        options.setdefault("value", list(default) if isinstance(default, tuple) else default)
-        self.controls[name] = kind(label=label, elem_id=f"set-{name}", interactive=True, **options)
-
-    def panel(self, name: str, value: str | None = None) -> None:
-        waiting = Panel(tag("p.lead.waiting", _WAITING[name]) if name in _WAITING else None)
-        self.parts[name] = component(name, value or waiting.encoded())
-
-    def button(self, name: str, title: str, **options: Any) -> None:
-        self.parts[name] = gr.Button(title, elem_id=name, size="md", min_width=110, **options)
-
-    def run_and_cancel(self, name: str, title: str) -> None:
-        self.button(f"run-{name}", title, variant="primary", scale=0)
-        self.button(f"cancel-{name}", "Cancel", scale=0)
-
-
-def model_choices(hosting: Hosting, *more: str) -> list[tuple[str, str]]:
-    names = dict.fromkeys([hosting.model, *OFFERED, *more])
-    return [
-        (name.rstrip("/").rpartition("/")[2] + (f" ({OFFERED[name]})" if name in OFFERED else ""), name)
-        for name in names
-    ]
-
-
-def lay_out(hosting: Hosting) -> Layout:
-    page = Layout()
-    page.panel("menu", lessons.menu().encoded())
-    with gr.Row(elem_id="body", equal_height=False):
-        with gr.Column(elem_id="side", scale=0, min_width=300):
-            page.panel("lesson")
-            _examples(page, hosting)
-        with gr.Column(elem_id="views", min_width=300), gr.Tabs(selected="pack") as page.parts["tabs"]:
-            for name, title in CHOICES["view"].items():
-                with gr.Tab(title, id=name, elem_id=f"view-{name}", render_children=True) as page.parts[f"view-{name}"]:
-                    _VIEWS[name](page, hosting)
-    page.controls["view"] = gr.Textbox("pack", visible="hidden", elem_id="set-view")
-    page.controls["own"] = gr.State()
-    return page
-
-
-def _examples(page: Layout, hosting: Hosting) -> None:
-    choices = [(sample.title, name) for name, sample in samples().items()]
-    page.parts["sample"] = gr.Dropdown(choices, value="secret", label="Sample", elem_id="sample", filterable=False)
-    page.control("text", gr.Textbox, "Examples", info=TEXT_HINT, lines=10, max_lines=10, autoscroll=False)
-    with gr.Row():
-        page.control("capacity", gr.Number, "Capacity", info="Tokens in a row", min_width=110)
-        page.control("row", gr.Number, "Row", info="The one to look into", min_width=110)
-    page.control("strategy", gr.Radio, "Strategy")
-    with gr.Accordion("Upload a file, or change the model", open=False, elem_id="more"):
-        formats = f"JSON(L), CSV, Parquet, text; {hosting.data_bytes // MB} MB"
-        page.control("file", gr.File, formats, height=130)
-        page.control(
-            "columns",
-            gr.Textbox,
-            "Columns",
-            placeholder="prompt=query, completion=reply",
-            info="Only if they are not recognised",
-        )
-        page.control("paragraphs", gr.Checkbox, "Blank lines separate plain-text examples")
-        page.control("chat", gr.Checkbox, "Put prompts through the chat template")
-        page.controls["model"] = gr.Dropdown(
-            model_choices(hosting),
-            value=hosting.model,
-            label="Model",
-            elem_id="set-model",
-            filterable=False,
-            interactive=True,
-        )
-    page.button("share", "Make a link to this")
-    page.parts["link"] = gr.Textbox(
-        label="Link", elem_id="link", visible="hidden", buttons=["copy"], max_lines=1, interactive=False
+def page(hosting: Hosting) -> Markup:
+    header = tag(
+        "header",
+        tag("h1", tag("span.logo", tag("i"), tag("i"), tag("i")), "Packing Lab"),
+        tag("p", _ABOUT),
+        tag("button.small", "Make a link", id="share"),
+        tag("button.small", "Light / dark", id="theme"),
+    )
+    views = {
+        "pack": _panel("pack"),
+        "leak": _leak(),
+        "speed": _speed(),
+        "train": _train(),
+        "stats": _panel("stats"),
+        "detector": _detector(hosting),
+        "summary": summary(),
+    }
+    return join(
+        [
+            header,
+            menu(),
+            tag("div", id="link", aria_live="polite"),
+            tag("div", id="notices", role="alert"),
+            tag(
+                "div",
+                tag("aside", tag("div", id="lesson"), tag("div", _examples(hosting), _packing(hosting), id="controls")),
+                tag("div", _tabs("view", views), id="views"),
+                id="body",
+            ),
+        ]
     )
 
 
-def _pack(page: Layout, hosting: Hosting) -> None:
-    page.panel("pack", next(pack.SECTION.panels(Settings(), hosting)))
+def _tabs(setting: str, contents: dict[str, Markup]) -> Markup:
+    tabs, pages = [], []
+    for value, content in contents.items():
+        name = f"{setting}-{value}"
+        title = CHOICES[setting][value]
+        tabs.append(tag("button", title, role="tab", id=f"tab-{name}", value=value, aria_controls=name))
+        pages.append(tag("div", content, role="tabpanel", id=name, aria_labelledby=f"tab-{name}", hidden=""))
+    return join([tag("div", *tabs, role="tablist", data_tabs=setting), *pages])
 
 
-def _leak(page: Layout, hosting: Hosting) -> None:
-    page.panel("leak")
-    with gr.Row(elem_id="attention-controls"):
-        page.control("attention", gr.Radio, "Attention under", scale=2)
-        for name in ("layer", "head"):
-            page.control(name, gr.Textbox, name.title(), placeholder="most leaking", min_width=110, max_lines=1)
-    page.panel("attention")
+def _panel(name: str, invitation: str | None = None) -> Markup:
+    content = tag("div.content", invitation and tag("p.lead.waiting", invitation))
+    return tag("div.panel", tag("div.status", role="status"), content, data_panel=name)
 
 
-def _speed(page: Layout, hosting: Hosting) -> None:
-    with gr.Row(elem_classes="actions"):
-        page.control("effort", gr.Radio, "Length of the run", show_label=False, container=False)
-        page.run_and_cancel("speed", "Time it")
-    with gr.Accordion("What is timed", open=False):
-        page.control("timed", gr.Radio, "Model to time", value="chosen" if pick_device().type == "cuda" else "small")
-    page.panel("speed")
+def _actions(name: str, title: str, *controls: Any) -> Markup:
+    run = tag("button.button.primary", title, id=f"run-{name}", data_run=name)
+    cancel = tag("button.button", "Cancel", id=f"cancel-{name}", data_cancel=name, disabled="")
+    return tag("div.actions", *controls, run, cancel)
 
 
-def _train(page: Layout, hosting: Hosting) -> None:
-    with gr.Row(elem_classes="actions"):
-        page.control("neighbours", gr.Radio, "Neighbours in a row", container=False)
-        page.run_and_cancel("train", "Train")
-    with gr.Accordion("Seed", open=False):
-        page.control("seed", gr.Number, "Seed of the task, the weights and the order")
-    page.panel("train")
+def _examples(hosting: Hosting) -> Markup:
+    sample_titles = {name: sample.title for name, sample in samples().items()}
+    sources = [tag("optgroup", *options(sample_titles), label="Samples"), tag("optgroup", label="Yours", id="drafts")]
+    text_box = tag("textarea", id="set-text", data_setting="text", rows=10, spellcheck="false", aria_label="Their text")
+    formats = f"One a line, as text or JSON. A file may also be CSV or Parquet, up to {hosting.data_bytes // MB} MB."
+    return tag(
+        "section.group",
+        field("Examples", tag("select", *sources, id="source")),
+        text_box,
+        tag("p", id="file-in-use", hidden=""),
+        tag("small", formats),
+        tag(
+            "div.line",
+            file_picker("file", "Upload a file"),
+            tag("button.button", "Remove these", id="remove-draft", hidden=""),
+        ),
+        tag(
+            "details",
+            tag("summary", "How they are read"),
+            _panel("reading"),
+            select("format"),
+            switch("paragraphs"),
+            switch("chat"),
+            switch("per_turn"),
+            id="reading",
+        ),
+    )
 
 
-def _detector(page: Layout, hosting: Hosting) -> None:
-    kinds = "A public Hub id" if hosting.public else "A Hub id or a folder"
-    with gr.Row(elem_classes="actions"):
-        hint = f"{kinds}. Blank for {hosting.model.rpartition('/')[2]}."
-        page.control("checkpoint", gr.Textbox, "Checkpoint", placeholder=hint, container=False, max_lines=1)
-        page.run_and_cancel("detector", "Check")
-    with gr.Accordion("Upload a checkpoint, or choose recipes", open=False):
-        about = "config.json, safetensors and tokenizer.json, or a LoRA adapter's files"
-        page.control("uploads", gr.File, about, file_count="multiple", height=150)
-        page.control("recipes", gr.CheckboxGroup, "Recipes")
-    page.panel("detector")
-    page.button("adopt", "Use this checkpoint in the other views")
-    page.panel("architectures", architectures.panel().encoded())
+def _packing(hosting: Hosting) -> Markup:
+    models = {"": _short(hosting.model)}
+    models |= {name: f"{_short(name)} ({kind})" for name, kind in OFFERED.items() if name != hosting.model}
+    settings = tag(
+        "section.group",
+        tag("div.line", box("capacity", "number", "tokens", min=1), box("row", "number", "to look into", min=1)),
+        tag("div.line", select("strategy"), select("overflow")),
+        switch("share_prefixes"),
+        select("model", models | {OWN: "Your checkpoint"}),
+    )
+    kept = tag("small", "Your work is kept in this browser. ", tag("button.link", "Forget my work", id="forget"))
+    return join([settings, kept])
 
 
-_VIEWS = {"pack": _pack, "leak": _leak, "speed": _speed, "train": _train, "detector": _detector}
-_VIEWS["stats"] = lambda page, hosting: page.panel("stats")
+def _leak() -> Markup:
+    switches = switch("reset_positions"), switch("boundary_labels")
+    editor_controls = tag("div.actions", *switches, data_part="switches", data_for="editor")
+    head_controls = tag(
+        "div.actions",
+        chips("attention"),
+        *(box(name, "number", min=0, placeholder="strongest") for name in ("layer", "head")),
+    )
+    parts = {
+        "leak": _panel("leak"),
+        "editor": join([editor_controls, _panel("editor")]),
+        "attention": join([head_controls, _panel("attention")]),
+    }
+    return _tabs("part", parts)
+
+
+def _speed() -> Markup:
+    invitation = "Does packing really train faster? Time real training steps on examples as long as yours."
+    return join([_actions("speed", "Time it", chips("effort"), select("timed")), _panel("speed", invitation)])
+
+
+def _train() -> Markup:
+    invitation = "Would you notice a leak while training? Train one tiny model three ways, and see what each learns."
+    actions = _actions("train", "Train", chips("neighbours"), box("seed", "number", min=0))
+    return join([actions, _panel("train", invitation)])
+
+
+def _detector(hosting: Hosting) -> Markup:
+    invitation = "Does your checkpoint keep packed examples apart? Test each recipe against the examples run alone."
+    kinds = "a public Hub id" if hosting.public else "a Hub id or a folder"
+    name_box = box("checkpoint", "text", kinds, placeholder=hosting.model, spellcheck="false")
+    uploads = tag(
+        "div",
+        file_picker("uploads", "Add files", multiple=True),
+        tag("small", "config.json, safetensors and tokenizer.json, or a LoRA adapter's files"),
+        tag("ul", id="upload-list"),
+        data_if_checked="uploaded",
+    )
+    sources = chips("checked"), tag("div", name_box, data_if_checked="named"), uploads
+    recipes = tag("details", tag("summary", "Choose recipes"), chips("recipes", "checkbox"))
+    return join(
+        [_actions("detector", "Check", *sources), recipes, _panel("detector", invitation), architectures.html()]
+    )
+
+
+def _short(model: str) -> str:
+    return model.rstrip("/").rpartition("/")[2]

@@ -1,12 +1,13 @@
 """HTML from small parts. Every string is escaped unless it is `Markup` already, so users' text stays text."""
 
+import json
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from markupsafe import Markup
 
 
-def tag(name: str, *children: Any, **attributes: Any) -> Markup:
+def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
     """`name` may carry classes, as in "p.note". Attributes that are None or False are left out."""
     element, *classes = name.split(".")
     given = {"class": " ".join(classes) or None, **attributes}
@@ -31,16 +32,26 @@ def notes(lines: Iterable[str]) -> Markup:
     return join(tag("p.note", line) for line in lines)
 
 
+def setter(title: Any, kind: str = "small", /, **settings: Any) -> Markup:
+    """A button that changes settings."""
+    return tag(f"button.{kind}", title, data_set=json.dumps(settings))
+
+
+def part(name: str, *children: Any) -> Markup:
+    """Something that a lesson hides until it has been explained."""
+    return tag("span", *children, data_part=name)
+
+
 def figure(name: str, title: str, caption: Any, *children: Any) -> Markup:
     """`name` is what a lesson points at."""
     return tag("figure", tag("figcaption", tag("h3", title), tag("p", caption)), *children, data_figure=name)
 
 
-def plot(name: str, description: str, heading: Any = None) -> Markup:
+def plot(name: str, description: str, heading: Any = None, part: str | None = None) -> Markup:
     """Where the panel's figure of that name is drawn."""
-    return tag(
-        "div.cell", heading and tag("h4", heading), tag("div.plot", data_plot=name, role="img", aria_label=description)
-    )
+    label = f"{description}. Arrow keys read its values."
+    place = tag("div.plot", data_plot=name, role="group", aria_label=label, tabindex=0)
+    return tag("div.cell", heading and tag("h4", heading), place, data_part=part)
 
 
 def side_by_side(*children: Any) -> Markup:
@@ -52,9 +63,15 @@ def tiles(*entries: tuple[str, str]) -> Markup:
 
 
 def table(head: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
-    body = (tag("tr", tag("th", row[0], scope="row"), *(tag("td", cell) for cell in row[1:])) for row in rows)
-    header = tag("thead", tag("tr", *(tag("th", cell, scope="col") for cell in head)))
-    return tag("div.scroll", tag("table", header, tag("tbody", *body)), tabindex=0)
+    """Each cell carries its column's title, so that a phone can show a row as a list."""
+
+    def line(row: Sequence[Any]) -> Markup:
+        titles = (Markup.escape(title).striptags() for title in head[1:])
+        cells = (tag("td", cell, data_title=title) for cell, title in zip(row[1:], titles, strict=True))
+        return tag("tr", tag("th", row[0], scope="row"), *cells)
+
+    header = tag("thead", tag("tr", *(tag("th", title, scope="col") for title in head)))
+    return tag("div.scroll", tag("table", header, tag("tbody", *map(line, rows))), tabindex=0)
 
 
 def verdict(kind: str, text: str | None = None) -> Markup:
@@ -64,6 +81,11 @@ def verdict(kind: str, text: str | None = None) -> Markup:
 
 def code(text: str) -> Markup:
     return tag("div.code", tag("pre", text, tabindex=0), tag("button.small", "Copy", data_copy=""))
+
+
+def origin(*children: Any) -> Markup:
+    """The small print: what a result was made with."""
+    return tag("p.origin", *children)
 
 
 def example(number: int) -> Markup:

@@ -1,5 +1,6 @@
-"""One module for each view: what it computes from the settings, and the panel that shows it."""
+"""One module for each panel: what it computes from the settings, and how it shows that."""
 
-from . import attention, detector, leak, pack, speed, stats, train
+from . import attention, detector, editor, leak, pack, reading, speed, stats, train
 
-SECTIONS = {view.SECTION.name: view.SECTION for view in (pack, leak, attention, speed, train, stats, detector)}
+_MODULES = (reading, pack, leak, editor, attention, speed, train, stats, detector)
+SECTIONS = {section.name: section for section in (*(module.SECTION for module in _MODULES), pack.DOWNLOAD)}

@@ -2,41 +2,31 @@
 
 import csv
 
+from markupsafe import Markup
+
 from packing.recipes import RECIPES
 
 from .. import ASSETS
-from ..checkpoints.holding import TINY
-from ..ui.markup import figure, table, tag, verdict
-from ..ui.panels import Panel
+from ..checkpoints.checkpoint import TINY
+from ..ui.markup import figure, setter, table, tag, verdict
+
+_SHOWN = ("positions_4d_mask", "positions_no_cache", "flattening_collator", "isolate")
 
 
-def panel() -> Panel:
+def html() -> Markup:
     method, *lines = (ASSETS / "architectures.tsv").read_text(encoding="utf-8").splitlines()
     records = list(csv.DictReader(lines, delimiter="\t"))
-    names = [
-        name
-        for name in RECIPES
-        if name in ("positions_no_cache", "positions_4d_mask", "flattening_collator", "isolate")
-    ]
-    rows = (
-        [
-            tag(
-                "button.link",
-                record["architecture"],
-                data_checkpoint=TINY + record["architecture"],
-                title="Put it in the box above",
-            ),
-            *(verdict(record[name]) for name in names),
-        ]
-        for record in records
-    )
-    search = tag("label.search", "Search by model_type, as in config.json", tag("input", type="search", data_filter=""))
-    html = figure(
+
+    def line(record: dict[str, str]) -> list[Markup]:
+        name = setter(record["architecture"], "link", checked="named", checkpoint=TINY + record["architecture"])
+        return [name, *(verdict(record[recipe]) for recipe in _SHOWN)]
+
+    return figure(
         "architectures",
         "Is my model affected?",
-        f"{len(records)} architectures under the recipes that can work. {method.lstrip('# ')}",
-        search,
-        table(["Architecture", *(RECIPES[name].title for name in names)], rows),
+        f"{len(records)} architectures under the recipes that can work. Choose a name to put it in the box above. "
+        + method.lstrip("# "),
+        tag("label.field", "Search by model_type, as in config.json", tag("input", type="search", data_filter="")),
+        table(["Architecture", *(RECIPES[name].title for name in _SHOWN)], map(line, records)),
         tag("p.note", "No architecture matches. Check your checkpoint above instead.", data_no_match="", hidden=""),
     )
-    return Panel(html)

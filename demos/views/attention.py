@@ -1,75 +1,139 @@
-"""The lower part of Leak: the model's real attention on the chosen row."""
+"""Leak, where it comes through: the heads that carry another example into one prediction."""
 
 from collections.abc import Iterator
+from typing import Any
 
-from packing.errors import require_choice
+import torch
+from markupsafe import Markup
+
+from packing.batch import Feature
 from packing.measure.attention_maps import Attention, attention
+from packing.measure.divergence import diverge, packed_logits
 from packing.recipes import RECIPES
 
 from ..checkpoints import holding
+from ..checkpoints.checkpoint import Checkpoint, chosen
 from ..figures import divergence
 from ..server.hosting import Hosting
-from ..server.worker import last, model_work
-from ..state.rows import Feature, row_of
-from ..state.settings import CHOICES, ROW, Settings, whole
-from ..ui.markup import figure, join, plot, side_by_side, tag
+from ..server.worker import model_work
+from ..state.rows import Row, row_of
+from ..state.settings import ROW, Settings, whole_or_none
+from ..ui.markup import figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag
 from ..ui.panels import Panel, Section
-from .leak import require_runnable, shortened
+from .leak import MOST_TOKENS
+from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, require_runnable, shortened
+from .notes import on_row
+
+_RULE = (
+    "Heads are ranked by how much their reading of other examples raises this prediction: attention times its "
+    "gradient, an estimate in log-odds. A head that only parks its attention somewhere scores little."
+)
 
 
-@model_work(gpu_seconds=15)
-def _measure(
-    checkpoint: holding.Checkpoint, features: list[Feature], row_tokens: int, recipe: str, choice: list[int | None]
+@model_work(gpu_seconds)
+def _trace(
+    checkpoint: Checkpoint, features: list[Feature], row_tokens: int, recipe: str, choice: dict[str, Any]
 ) -> Iterator[tuple[Attention, str]]:
-    loaded = holding.loaded(checkpoint)
+    loaded = holding.for_comparing(checkpoint)
     require_runnable(loaded.model, features, row_tokens)
-    yield attention(loaded.model, features, RECIPES[recipe], *choice), loaded.made_on
+    if choice["token"] is None:
+        alone = torch.cat([loaded.reference(features).alone(feature["input_ids"]) for feature in features])
+        naive = packed_logits(loaded.model, features, RECIPES["naive"].collate)
+        choice["token"] = most_telling(features, diverge(naive, alone, features), diverge(alone, alone, features))
+    yield attention(loaded.model, features, RECIPES[recipe], **choice), loaded.made_on
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
-    yield Panel(status="Reading the attention weights")
-    require_choice("mask", settings.attention, CHOICES["attention"])
-    given = {"layer": settings.layer, "head": settings.head}
-    choice = [whole(what, text, 0, 9999) if (text or "").strip() else None for what, text in given.items()]
-    full = row_of(settings, hosting)
-    row, checkpoint = shortened(full)[0], settings.chosen(hosting)
-    found, made_on = last(_measure(checkpoint, row.features, full.segments.total, settings.attention, choice))
-    facts = {
-        "share": f"{found.shares[found.layer, found.head]:.0%}",
-        "mean_share": f"{found.shares.mean():.0%}",
-    }
-    parked = (
-        f" Of that, {100 * found.first_token_shares.mean():.0f} points go to the row's very first token, "
-        "where heads park attention that they have no use for."
-    )
-    html = figure(
-        "attention",
-        "The model's real attention",
-        f"Over all heads, {facts['mean_share']} of the later examples' attention crosses a boundary."
-        + (parked if found.shares.any() else ""),
-        side_by_side(
-            plot(
-                "weights",
-                "Attention weights",
-                f"Layer {found.layer}, head {found.head}: {facts['share']} crosses, in red",
-            ),
-            plot(
-                "shares",
-                "Share that crosses a boundary, by layer and head",
-                "Every head's share. Click one to open it.",
+    yield Panel(status="Tracing the prediction back through the attention heads")
+    whole_row, checkpoint = row_of(settings, hosting), chosen(settings, hosting)
+    row, said = shortened(whole_row, MOST_TOKENS)
+    choice = {name: whole_or_none(name, getattr(settings, name), 0, 10**6) for name in ("token", "layer", "head")}
+    if choice["token"] is not None:
+        choice["token"] = min(choice["token"], row.segments.total - 1)
+    recipe, row_tokens = settings.choice("attention"), whole_row.segments.total
+    found, made_on = _trace.result(checkpoint, row.features, row_tokens, recipe, choice, notes=said)
+
+    facts = _facts(row, found)
+    html = [
+        _lead(row, found),
+        on_row(row, MOST_TOKENS),
+        notes(said),
+        figure(
+            "attention",
+            "Which heads carry it",
+            f"Choose the token whose prediction to trace. {_RULE}",
+            tag("div.tokens", data_tokens="choose", data_selected=found.token),
+            side_by_side(
+                plot("weights", "Attention weights", f"Layer {found.layer}, head {found.head}: red crosses a boundary"),
+                tag("div.cell", tag("h4", "The strongest heads"), _ranking(row, found)),
             ),
         ),
-    )
-    figures = {"weights": divergence.weights(found, row.segments, row.examples), "shares": divergence.shares(found)}
+        figure(
+            "heads",
+            "Every head",
+            "Red raises the prediction, and blue lowers it. Choose a cell to open its head. "
+            f"Over all heads, {facts['mean_share']} of the later examples' attention crosses a boundary.",
+            plot("effects", "The effect of each head on the prediction"),
+        ),
+        origin(f"{checkpoint.name} · {made_on} · eager attention."),
+    ]
+    figures = {"weights": divergence.weights(found, row.segments, row.examples), "effects": divergence.effects(found)}
     data = {
         "format": "packing-lab/attention",
         "version": 1,
         "row": row.to_dict(),
-        "shares": figures["shares"]["data"][0]["z"],
+        "token": found.token,
+        "shares": found.shares.astype(float).round(3).tolist(),
+        "effects": found.effects.astype(float).round(3).tolist(),
     }
-    yield Panel(
-        join([html, tag("p.origin", f"{checkpoint.name} · {made_on} · eager attention.")]), figures, data, facts
+    yield Panel(join(html), figures, data, facts)
+
+
+def _facts(row: Row, found: Attention) -> dict[str, str]:
+    head = found.layer, found.head
+    return {
+        "layer": str(found.layer),
+        "head": str(found.head),
+        "heads": f"{found.effects.size:,}",
+        "predicted": row.data.text([found.predicted]).strip(),
+        "source": row.data.text([row.ids[found.sources[head]]]).strip(),
+        "weight": f"{found.source_weights[head]:.0%}",
+        "mean_share": f"{found.shares.mean():.0%}",
+    }
+
+
+def _lead(row: Row, found: Attention) -> Markup:
+    prediction = join(
+        ["After “", tag("bdi", lead_up_to(row, found.token)), "” the model says ", quoted(row, found.predicted), ". "]
+    )
+    if not found.ranking(1):
+        return lead(prediction, "No head brings that in from another example.")
+    layer, head = found.ranking(1)[0]
+    return lead(
+        prediction,
+        f"Layer {layer}, head {head} does most for it, giving {found.source_weights[layer, head]:.0%} to ",
+        tag("b.leaks", _source(row, found.sources[layer, head])),
+        ".",
     )
 
 
-SECTION = Section("attention", "leak", show, (*ROW, "attention", "layer", "head"), at_once=4)
+def _ranking(row: Row, found: Attention) -> Markup:
+    lines = [
+        [
+            setter(f"Layer {layer}, head {head}", "link", layer=layer, head=head),
+            _source(row, found.sources[layer, head]),
+            f"{found.source_weights[layer, head]:.0%}",
+            f"+{found.effects[layer, head]:.2f}",
+        ]
+        for layer, head in found.ranking(6)
+    ]
+    return table(["", "Source token", "Attention", "Effect"], lines) if lines else tag("p", "None has an effect.")
+
+
+def _source(row: Row, token: int) -> Markup:
+    caption = row.data.captions(row.ids)[token].strip()
+    name = f"“{caption}”" if caption else quoted(row, row.ids[token])
+    return join([tag("bdi", name), f" in example {row.examples[row.segments.segment_ids[token]]}"])
+
+
+SECTION = Section("attention", show, (*ROW, "token", "attention", "layer", "head"), at_once=4)

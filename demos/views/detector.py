@@ -1,12 +1,13 @@
 """Detector: the common recipes checked on a visitor's checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from markupsafe import Markup
 
 from packing import PackingError
+from packing.batch import Feature
 from packing.detector import Report, render
 from packing.detector.api import surveying
 from packing.detector.report import SCOPE, VERDICTS, details
@@ -14,48 +15,55 @@ from packing.errors import count, require_choice
 from packing.recipes import RECIPES
 
 from ..checkpoints import holding
-from ..checkpoints.admitting import admit
+from ..checkpoints.admitting import on_disk
+from ..checkpoints.checkpoint import Checkpoint, checked
 from ..figures import findings
 from ..server.hosting import Hosting
 from ..server.worker import model_work
-from ..state.rows import Feature, data_of
-from ..state.settings import DATA, Settings
-from ..ui.markup import code, figure, join, lead, notes, plot, side_by_side, table, tag, verdict
+from ..state.examples import data_of
+from ..state.settings import OWN, SOURCE, Settings
+from ..ui.markup import code, figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag, verdict
 from ..ui.panels import Panel, Section
+from ..ui.problems import explanation
 
 Reports = Mapping[str, Report]
 
 
-@model_work(gpu_seconds=120)
-def _survey(checkpoint: holding.Checkpoint, recipes: list[str], features: list[Feature] | None) -> Iterator[Reports]:
-    for reports in surveying(holding.loaded(checkpoint).model, recipes, features, None, lambda _: None):
+def _gpu_seconds(checkpoint: Checkpoint, recipes: list[str], *_: Any) -> int:
+    """A tiny model, as in every lesson, costs the visitor no quota. The most fits an anonymous visitor's day."""
+    if checkpoint.is_tiny:
+        return 0
+    loading = 30 if checkpoint.is_copy else 10
+    return loading + 5 * len(recipes)
+
+
+@model_work(_gpu_seconds)
+def _survey(checkpoint: Checkpoint, recipes: list[str], features: list[Feature] | None) -> Iterator[Reports]:
+    for reports in surveying(holding.for_training(checkpoint).model, recipes, features, None, lambda _: None):
         yield {name: replace(r, environment={**r.environment, "model": checkpoint.name}) for name, r in reports.items()}
 
 
-def reports_of(settings: Settings, hosting: Hosting) -> Iterator[tuple[Reports, list[str]]]:
-    """The reports so far, starting with none, and any notes. The last has the fixes."""
+def reports_of(settings: Settings, hosting: Hosting, said: list[str]) -> Iterator[Reports]:
+    """The reports so far, starting with none. The last has the fixes. Notes are added to `said`."""
     if not settings.recipes:
         raise PackingError("Choose at least one recipe to check.")
     for name in settings.recipes:
         require_choice("recipe", name, RECIPES)
-    checkpoint, features, said = admit(settings, hosting), None, []
-    try:
-        features = data_of(replace(settings, own=checkpoint, model=checkpoint.name), hosting).features[:16]
-    except PackingError as error:
-        said = (
-            []
-            if checkpoint.source.startswith(holding.TINY)
-            else [f"The effect on your examples is not measured. {error}"]
-        )
-    yield {}, said
-    for reports in _survey(checkpoint, [name for name in RECIPES if name in settings.recipes], features):
-        yield reports, said
+    checkpoint, features = checked(settings, hosting), None
+    with on_disk(checkpoint):
+        try:
+            features = None if checkpoint.is_tiny else data_of(settings, checkpoint).features[:16]
+        except PackingError as error:
+            said.append(f"The effect on your examples is not measured. {explanation(error, hosting)}")
+        yield {}
+        yield from _survey.run(checkpoint, [name for name in RECIPES if name in settings.recipes], features, notes=said)
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Fetching and inspecting the checkpoint")
-    names = [name for name in RECIPES if name in (settings.recipes or ())]
-    for reports, said in reports_of(settings, hosting):
+    names = [name for name in RECIPES if name in settings.recipes]
+    said: list[str] = []
+    for reports in reports_of(settings, hosting, said):
         waiting = [name for name in names if name not in reports]
         status = f"Checking “{RECIPES[waiting[0]].title}”" if waiting else "Verifying the fix"
         html = [lead(f"Checked {len(reports)} of {count(len(names), 'recipe')}."), notes(said), _table(names, reports)]
@@ -69,11 +77,12 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         _lead(reports, environment["model"]),
         notes(said),
         _table(names, reports),
+        _adoption(checked(settings, hosting)),
         figure("fix", "The fix", "Applied, checked again, and found exact.", code(fix)) if fix else Markup(),
         figure(
             "evidence", "The evidence", "Probes are short examples of random tokens, made to expose faults.", *evidence
         ),
-        tag("p.origin", " · ".join(f"{name} {value}" for name, value in environment.items()), ". ", SCOPE),
+        origin(" · ".join(f"{name} {value}" for name, value in environment.items()), ". ", SCOPE),
     ]
     facts = {}
     for name, report in reports.items():
@@ -81,6 +90,17 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         facts[f"{name}_cause"] = report.findings[0].cause if report.findings else VERDICTS[report.verdict]
     files = {"report.html": render.as_html(reports), "report.json": render.as_json(reports)}
     yield Panel(join(html), figures, facts=facts, files=files)
+
+
+def _adoption(checkpoint: Checkpoint) -> Markup:
+    """A button for the checkpoint of this result, whatever the controls say by now. It needs a tokenizer."""
+    try:
+        holding.tokenizer_of(checkpoint)
+    except PackingError:
+        return Markup()
+    uploads = [asdict(upload) for upload in checkpoint.uploads]
+    own = {"own_checkpoint": "" if uploads else checkpoint.name, "own_uploads": uploads}
+    return tag("p", setter("Use this checkpoint in the other views", "button", model=OWN, view="leak", **own))
 
 
 def _lead(reports: Reports, model: str) -> Markup:
@@ -134,4 +154,5 @@ def _evidence(name: str, report: Report, figures: dict[str, Any], opened: bool) 
     return tag("details", heading, side_by_side(*plots), tag("ul", *(tag("li", line) for line in lines)), open=opened)
 
 
-SECTION = Section("detector", "detector", show, (*DATA, "checkpoint", "uploads", "recipes"), at_once=1, on_demand=True)
+_READS = (*SOURCE, "checked", "checkpoint", "uploads", "recipes")
+SECTION = Section("detector", show, _READS, at_once=2, on_demand=True)

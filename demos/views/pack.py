@@ -1,6 +1,8 @@
-"""Pack: the padded batch beside the packed rows, and one row's tokens and masks. Needs no weights."""
+"""Pack: one row with its two masks, then its labels, a kernel's tiles, and the padded batch. Needs no weights."""
 
+import json
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,16 @@ from packing.errors import count
 from packing.planning.waste import BATCH_SIZE, padded_slots
 from packing.segments import IGNORE, Segments
 
+from ..checkpoints.checkpoint import chosen
 from ..figures import masks
 from ..figures.rows import MOST_ROWS, rows
 from ..server.hosting import Hosting
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
-from ..ui.markup import figure, join, lead, notes, plot, side_by_side, tag, tiles
+from ..ui.markup import figure, join, lead, notes, origin, part, plot, side_by_side, tag, tiles
 from ..ui.panels import Panel, Section
+from . import tree
+from .notes import on_examples
 
 _ROW_LENGTHS = (512, 2048, 8192, 32_768, 131_072)
 _MOST_BARS = 2000
@@ -24,57 +29,88 @@ _MOST_BARS = 2000
 
 def result(row: Row) -> dict[str, Any]:
     """A stored format: add fields freely, and never change or remove one."""
-    lengths, plan = row.data.lengths, row.plan
+    lengths, plan = row.packed.lengths, row.packed.plan
     tokens = int(lengths.sum())
-    waste = {
-        "padded_to_capacity": 1 - tokens / (len(lengths) * plan.capacity),
-        "padded_to_longest": 1 - tokens / padded_slots(lengths),
-        "packed": 1 - plan.efficiency,
+    return {
+        "format": "packing-lab/pack",
+        "version": 1,
+        "read": row.data.description,
+        "notes": [*row.data.notes, *filter(None, [row.packed.left_out])],
+        "capacity": plan.capacity,
+        "examples": len(lengths),
+        "tokens": tokens,
+        "distinct_tokens": row.packed.distinct_tokens,
+        "rows": len(plan),
+        "lower_bound": plan.lower_bound,
+        "waste": {
+            "padded_to_capacity": 1 - tokens / (len(lengths) * plan.capacity),
+            "padded_to_longest": 1 - tokens / padded_slots(lengths),
+            "packed": 1 - plan.efficiency,
+        },
+        "row": row.to_dict() | {"leaking_pairs": row.segments.leaking_pairs},
     }
-    sizes = {"examples": len(lengths), "tokens": tokens, "rows": len(plan), "lower_bound": plan.lower_bound}
-    about = {"format": "packing-lab/pack", "version": 1, "read": row.data.description, "notes": row.data.notes}
-    chosen = row.to_dict() | {"leaking_pairs": row.segments.leaking_pairs}
-    return {**about, "capacity": plan.capacity, **sizes, "waste": waste, "row": chosen}
+
+
+def whole_result(row: Row) -> dict[str, Any]:
+    """`result` with every row of the plan, which is too large to send with each edit."""
+    packed = row.packed
+    plan = [
+        {
+            "examples": packed.numbers(each),
+            "starts": packed.starts[each].tolist(),
+            "lengths": packed.lengths[each].tolist(),
+        }
+        for each in packed.plan
+    ]
+    return result(row) | {"plan": plan}
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+    if settings.file:
+        yield Panel(status=f"Reading {settings.file.name}")
     row = row_of(settings, hosting)
-    data, segments = result(row), row.segments
+    past_the_end = [] if row.number == settings.row else [f"There is no row {settings.row}, so this is the last."]
+    said = join([on_examples(row.data, row.packed, settings, hosting), notes(past_the_end)])
+    small_print = join(
+        [
+            origin(f"{row.data.description} Tokenised for {chosen(settings, hosting).name}; no model was run."),
+            tag("div.downloads", tag("button.small", "Download pack.json", data_download=DOWNLOAD.name)),
+        ]
+    )
+    if settings.share_prefixes:
+        without_sharing = row_of(replace(settings, share_prefixes=False), hosting).packed.plan
+        yield tree.panel(row, len(without_sharing), said, small_print)
+        return
+    data = result(row)
+    facts = _facts(row, data)
+    figures: dict[str, Any] = {}
+    drawings = [_masks(row, facts, figures), _labels(facts), _kernel(row, facts, figures), _batches(row, facts)]
+    yield Panel(join([_lead(data, facts), said, *drawings, small_print]), figures, {"row": data["row"]}, facts)
+
+
+def _download(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+    yield Panel(files={"pack.json": json.dumps(whole_result(row_of(settings, hosting)))})
+
+
+def _facts(row: Row, data: dict[str, Any]) -> dict[str, str]:
+    segments = row.segments
     facts = {name: f"{data[name]:,}" for name in ("examples", "tokens", "rows", "lower_bound", "capacity")}
     facts |= {f"waste_{name}": f"{min(share, 0.99):.0%}" for name, share in data["waste"].items()}
-    facts |= {
+    return facts | {
         "fewer_rows": f"{data['examples'] / data['rows']:.1f}×",
         "gain_over_longest": f"{1 / (1 - data['waste']['padded_to_longest']):.1f}×",
+        "row_examples": f"{len(segments):,}",
         "row_tokens": f"{segments.total:,}",
         "cu_seqlens": str(data["row"]["cu_seqlens"]),
         "leaking": f"{segments.leaking_pairs:,}",
         "leaking_share": f"{segments.leaking_pairs / (segments.leaking_pairs + segments.allowed_pairs):.0%}",
         "targets": f"{sum(label != IGNORE for label in data['row']['labels']):,}",
     }
-    past_the_end = [] if row.number == settings.row else [f"There is no row {settings.row}, so this is the last."]
-    figures: dict[str, Any] = {}
-    html = [
-        _lead(data, facts),
-        notes([*row.data.notes, *past_the_end]),
-        _batches(row, facts, figures),
-        figure(
-            "tokens",
-            f"Row {row.number:,} of {facts['rows']}, as the model gets it",
-            "Each token with its position id and its label; −100 means no loss. "
-            "Point at a token to see what it can attend to, and click it for the model's predictions.",
-            tag("div.tokens", data_tokens="labels"),
-            tag("p.offsets", tag("code", "cu_seqlens = ", facts["cu_seqlens"], tabindex=0)),
-        ),
-        _masks(row, facts, figures),
-        _kernel(row, facts, figures),
-        tag("p.origin", f"{row.data.description} Tokenised for {settings.chosen(hosting).name}; no model was run."),
-    ]
-    yield Panel(join(html), figures, data, facts)
 
 
 def _lead(data: dict[str, Any], facts: dict[str, str]) -> Markup:
     if data["examples"] == 1:
-        return lead("There is one example, so there is nothing to pack. Add another on a new line.")
+        return lead("There is one example, so there is nothing to pack.")
     if data["rows"] == data["examples"]:
         return lead("No two examples share a row, so packing gains nothing here. Raise the capacity.")
     return lead(
@@ -86,87 +122,124 @@ def _lead(data: dict[str, Any], facts: dict[str, str]) -> Markup:
     )
 
 
-def _batches(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
-    lengths, plan = row.data.lengths, row.plan
-    lines = min(len(lengths), MOST_ROWS)
-    page = max(1, min(MOST_ROWS, _MOST_BARS // len(row.features)))
-    first = (row.number - 1) // page * page
-    packed = plan[first : first + page]
-    figures["padded"] = rows(list(np.arange(lines)[:, None]), 1, lengths, plan.capacity, lines)
-    figures["packed"] = rows(packed, first + 1, lengths, plan.capacity, lines, row.number)
-    least = (
-        "No plan has fewer rows." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
-    )
-    part = (
-        " Only some rows are drawn; the numbers cover all." if lines < len(lengths) or len(packed) < len(plan) else ""
-    )
-    return figure(
-        "rows",
-        "Padded and packed",
-        f"Numbered bars are examples, and hatching is unused room. Click a packed row to open it.{part}",
-        side_by_side(
-            tag(
-                "div.cell",
-                tiles(
-                    (facts["waste_padded_to_capacity"], "wasted, padded to capacity"),
-                    (facts["waste_padded_to_longest"], f"to the longest of each {BATCH_SIZE}"),
-                ),
-                plot("padded", "One padded row for each example"),
-            ),
-            tag(
-                "div.cell",
-                tiles(
-                    (facts["waste_packed"], "wasted, packed"),
-                    (count(len(plan), "row"), least),
-                ),
-                plot("packed", "The packed rows"),
-            ),
-        ),
-    )
-
-
 def _masks(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
     figures["naive"] = masks.mask(row.segments, row.examples, isolated=False)
     figures["block"] = masks.mask(row.segments, row.examples, isolated=True)
-    stride = masks.stride(row.segments)
-    sampled = f" One token in {stride} is drawn; the counts cover all." if stride > 1 else ""
-    leaks = tag(
-        "span.leaks" if row.segments.leaking_pairs else "span",
-        f"{facts['leaking']} leaking cells, {facts['leaking_share']} of those open",
-    )
+    caption = "A filled cell lets the token of its line read the token of its column."
+    if (stride := masks.stride(row.segments)) > 1:
+        caption += f" One token in {stride} is drawn; the counts cover all."
+    leaks = f"{facts['leaking']} leaking cells, {facts['leaking_share']} of those open"
+    naive_title = join(["Naive mask: ", tag("span.leaks" if row.segments.leaking_pairs else "span", leaks)])
     return figure(
         "masks",
-        "Who can read whom",
-        f"A filled cell lets the token of its line read the token of its column.{sampled}",
-        side_by_side(
-            plot("naive", "The naive causal mask", join(["Naive mask: ", leaks])),
-            plot("block", "The block-diagonal mask", "Block-diagonal mask: no leaking cell"),
+        f"Row {row.number:,} of {facts['rows']}: who can read whom",
+        part("masks", caption),
+        tag("div.tokens", data_tokens="row"),
+        tag(
+            "div",
+            side_by_side(
+                plot("naive", "The naive causal mask", naive_title),
+                plot("block", "The block-diagonal mask", "Block-diagonal mask: no leaking cell"),
+            ),
+            data_part="masks",
         ),
+    )
+
+
+def _labels(facts: dict[str, str]) -> Markup:
+    caption = ["Under each token is its position id. ", part("labels", "Below that is its label; −100 means no loss.")]
+    return figure(
+        "tokens",
+        "The row as the model gets it",
+        join(caption),
+        tag("div.tokens", data_tokens="labels"),
+        tag("p.offsets", tag("code", "cu_seqlens = ", facts["cu_seqlens"], tabindex=0), data_part="offsets"),
     )
 
 
 def _kernel(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
     segments = row.segments
-    size = 128 if 1024 <= segments.total <= 8192 else max(2, 1 << (segments.total // 24).bit_length())
+    size = _tile_size(segments.total)
     computed = segments.tiles(size)
     causal = len(computed) * (len(computed) + 1) // 2
-    longer = [Segments(np.resize(segments.lengths, -(-n * len(segments) // segments.total))) for n in _ROW_LENGTHS]
-    mask_bytes, offset_bytes = [2 * n * n for n in _ROW_LENGTHS], [each.offsets.nbytes for each in longer]
+    mask_bytes = [2 * length * length for length in _ROW_LENGTHS]
+    offset_bytes = [_repeated(segments, length).offsets.nbytes for length in _ROW_LENGTHS]
     figures["tiles"] = masks.tiles(segments, row.examples, size)
     figures["memory"] = masks.memory(_ROW_LENGTHS, mask_bytes, offset_bytes)
-    facts |= {"tiles_computed": f"{computed.sum():,}", "tiles_causal": f"{causal:,}"}
-    facts |= {"tiles_skipped": f"{1 - computed.sum() / causal:.0%}"}
-    facts |= {"mask_32k": f"{mask_bytes[3] / 2**30:.0f} GB", "offsets_32k": f"{offset_bytes[3]:,} bytes"}
+    at_32k = _ROW_LENGTHS.index(32_768)
+    facts |= {
+        "tiles_computed": f"{computed.sum():,}",
+        "tiles_causal": f"{causal:,}",
+        "tiles_skipped": f"{1 - computed.sum() / causal:.0%}",
+        "mask_32k": f"{mask_bytes[at_32k] / 2**30:.0f} GB",
+        "offsets_32k": f"{offset_bytes[at_32k]:,} bytes",
+    }
+    caption = [
+        f"Attention is computed in tiles, here {size} × {size}. Given cu_seqlens, a kernel computes the blue ones and "
+        "skips the grey ones. ",
+        part("memory", "Memory is for a 16-bit mask, and for rows of examples like these."),
+    ]
     return figure(
         "kernel",
         "No mask at all: what a variable-length kernel does",
-        f"Attention is computed in tiles, here {size} × {size}. Given cu_seqlens, a kernel does the dark ones and "
-        "skips the grey ones. Memory is for a 16-bit mask, and for rows of examples like these.",
+        join(caption),
         side_by_side(
             plot("tiles", "Tiles computed and skipped", f"{facts['tiles_computed']} of {causal:,} tiles computed"),
-            plot("memory", "Memory against the row's length", "Memory to describe the boundaries"),
+            plot("memory", "Memory against the row's length", "Memory to describe the boundaries", part="memory"),
         ),
     )
 
 
-SECTION = Section("pack", "pack", show, ROW, at_once=8)
+def _tile_size(row_tokens: int) -> int:
+    """A real kernel's 128 where that makes a readable picture, and else a power of two that does."""
+    if 1024 <= row_tokens <= 8192:
+        return 128
+    return max(2, 1 << (row_tokens // 24).bit_length())
+
+
+def _repeated(segments: Segments, tokens: int) -> Segments:
+    """A row of about that many tokens, with examples of the same lengths."""
+    examples = -(-tokens * len(segments) // segments.total)
+    return Segments(np.resize(segments.lengths, examples))
+
+
+def _batches(row: Row, facts: dict[str, str]) -> Markup:
+    plan = row.packed.plan
+    rows_on_a_page = max(1, min(MOST_ROWS, _MOST_BARS // len(row.features)))
+    first = (row.number - 1) // rows_on_a_page * rows_on_a_page
+    packed = plan[first : first + rows_on_a_page]
+    padded = np.sort(np.concatenate(packed)[:MOST_ROWS])[:, None]
+    caption = "Numbered bars are examples, and hatching is unused room."
+    if len(padded) < len(row.packed.lengths):
+        caption += " Only some rows are drawn; the numbers cover all."
+    bound = "No plan has fewer." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
+    padded_side = tag(
+        "div.cell",
+        tiles(
+            (facts["waste_padded_to_capacity"], "wasted, padded to capacity"),
+            (
+                part("longest", facts["waste_padded_to_longest"]),
+                part("longest", f"to the longest of each {BATCH_SIZE}"),
+            ),
+        ),
+        rows(list(padded), 1, row.packed),
+        data_part="padded",
+    )
+    packed_side = tag(
+        "div.cell",
+        tiles((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
+        rows(packed, first + 1, row.packed, row.number),
+        tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
+        data_part="packed",
+    )
+    return figure(
+        "rows",
+        "Padded and packed",
+        join([caption, part("packed", " Choose a packed row to open it.")]),
+        side_by_side(padded_side, packed_side),
+    )
+
+
+_READS = (*ROW, "share_prefixes")
+SECTION = Section("pack", show, _READS, at_once=8)
+DOWNLOAD = Section("plan", _download, _READS, at_once=2)

@@ -1,38 +1,53 @@
-"""Speed: real training steps on the examples' lengths, batched in six ways."""
+"""Speed: real training steps on the examples' lengths, batched in several ways."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 from markupsafe import Markup
 
 from packing import PackingError
-from packing.errors import count, require_choice
-from packing.measure.throughput import Race, Timing, fill_rows, race, random_features, trial_rate
+from packing.batch import Feature
+from packing.errors import count
+from packing.measure.arms import MAIN_ARMS
+from packing.measure.throughput import Race, Timing, fill_rows, race, trial_rate
 from packing.models.checkpoints import pick_device, pick_dtype
-from packing.models.properties import context_length
+from packing.models.properties import context_length, ordinary_tokens
 from packing.models.tiny import small_llama
 
 from ..checkpoints import holding
+from ..checkpoints.checkpoint import Checkpoint, chosen
 from ..figures.measurements import rates
 from ..server.hosting import Hosting
 from ..server.worker import model_work
-from ..state.rows import row_of
-from ..state.settings import CHOICES, DATA, Settings
-from ..ui.markup import figure, join, lead, plot, table, tag, verdict
+from ..state.rows import Row, row_of
+from ..state.settings import PLAN, Settings
+from ..ui.markup import figure, join, lead, notes, origin, plot, table, tag, verdict
 from ..ui.panels import Panel, Section
+from .notes import on_examples
 
-_SECONDS = {"quick": 14, "full": 55}
-_ROUND_COST = 9  # one round of all arms, in passes over the same tokens without padding
+_SECONDS = {"cpu": {"quick": 14, "full": 55}, "cuda": {"quick": 8, "full": 30}}
+_ROUND_COST = 10  # one round of all arms, in passes over the same tokens without padding
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # short rows share a step, or its fixed cost is all that would be timed
 _LONGEST_SECONDS = 300
-_HEAD = ["", "Tokens a second", "Waste", "Predicted", "Measured", "Memory", "Logit error", "Correct"]
+_MOST_EXAMPLES = 2048
+_ARMS = tuple(dict.fromkeys([*MAIN_ARMS, "autopack"]))
+_HEAD = ["", "Correct", "Tokens a second", "Waste", "Predicted", "Measured", "Memory"]
+_CORRECT = {True: ("exact", "yes"), False: ("leaks", "no"), None: ("inconclusive", "cannot tell")}
 
 
-@model_work(gpu_seconds=90)
-def _race(checkpoint: holding.Checkpoint | None, lengths: list[int], capacity: int, seconds: int) -> Iterator[Race]:
+def _gpu_seconds(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str) -> int:
+    loading = 30 if checkpoint and checkpoint.is_copy else 15
+    return loading + _SECONDS["cuda"][effort]
+
+
+@model_work(_gpu_seconds)
+def _race(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str) -> Iterator[Race]:
     device = pick_device()
-    model = holding.loaded(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
+    seconds = _SECONDS[device.type][effort]
+    model = holding.for_training(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
     if (context := context_length(model.config)) and capacity > context:
         raise PackingError(
             f"A row of {capacity:,} tokens is past the model's context. Lower the capacity to {context:,}."
@@ -42,38 +57,57 @@ def _race(checkpoint: holding.Checkpoint | None, lengths: list[int], capacity: i
     if (least := 3 * seconds / passes) > _LONGEST_SECONDS:
         raise PackingError(
             f"Here this would take about {least / 60:.0f} minutes. Lower the capacity, time the small Llama, "
-            "or use `packing bench`, which has no limit."
+            "or run `packing bench` on your machine."
         )
     steps = min(max(int(passes / 6), 1), 32)
     rounds = min(max(int(passes / steps) - 1, 2), 12)
-    features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, steps * rows_per_step)])
-    yield from map(copy.deepcopy, race(model, features, capacity, rounds=rounds, rows_per_step=rows_per_step))
+    features = _features(model, examples, capacity, steps * rows_per_step)
+    yield from map(
+        copy.deepcopy, race(model, features, capacity, arms=_ARMS, rounds=rounds, rows_per_step=rows_per_step)
+    )
+
+
+def _drawn(row: Row) -> list[np.ndarray]:
+    """The token ids of the examples to choose from, in their order."""
+    segments = np.sort(np.random.default_rng(0).permutation(len(row.packed.lengths))[:_MOST_EXAMPLES])
+    if row.data.sides:  # a draw would part the two sides of a pair
+        tokens_so_far = np.cumsum(row.packed.lengths)
+        segments = np.arange(len(tokens_so_far))[: max(2, int((tokens_so_far <= row.packed.plan.capacity).sum()))]
+    return [row.packed.feature(row.data, segment)["input_ids"] for segment in segments]
+
+
+def _features(model: Any, examples: list[np.ndarray], capacity: int, rows: int) -> list[Feature]:
+    """Enough to fill the rows, in this model's vocabulary. A repeat gets other tokens, or it would be shared whole."""
+    vocabulary = ordinary_tokens(model)
+    times = Counter(fill_rows([len(ids) for ids in examples], capacity, rows))
+    repeats = sorted((repeat, index) for index, number in times.items() for repeat in range(number))
+    return [{"input_ids": vocabulary[(examples[index] + repeat) % len(vocabulary)]} for repeat, index in repeats]
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Sizing the work to this machine")
-    for name in ("timed", "effort"):
-        require_choice(name, getattr(settings, name), CHOICES[name])
     row = row_of(settings, hosting)
-    checkpoint = settings.chosen(hosting) if settings.timed == "chosen" else None
+    checkpoint = chosen(settings, hosting) if settings.choice("timed") == "chosen" else None
     name = checkpoint.name if checkpoint else "A random Llama, 384 wide and 4 deep"
-    for found in _race(checkpoint, row.data.lengths.tolist(), row.plan.capacity, _SECONDS[settings.effort]):
+    said = ["Only the first pairs are timed, so that both sides of each stay together."] if row.data.sides else []
+    for found in _race.run(checkpoint, _drawn(row), row.packed.plan.capacity, settings.choice("effort"), notes=said):
         timed = any(timing.seconds for timing in found.timings)
         html = [
             _lead(found),
+            on_examples(row.data, row.packed, settings, hosting),
+            notes(said),
             figure(
                 "speed",
                 "Training speed",
-                f"Forward and backward on {count(found.examples, 'example')} with the lengths of yours, repeated if "
-                f"need be, in rows of {found.capacity:,} tokens. The arms take turns. Gains are over "
-                f"“{found.baseline.title}”, and the prediction counts token slots alone.",
+                f"Forward and backward on {count(found.examples, 'example')} with the lengths and shared prefixes of "
+                f"yours, repeated if need be, in rows of {found.capacity:,} tokens. The arms take turns. Gains are "
+                f"over “{found.baseline.title}”, and the prediction counts computed tokens alone.",
                 plot("rates", "Real tokens a second for each way of batching") if timed else None,
                 table(_HEAD, [_line(found, timing) for timing in found.timings]),
             ),
-            tag(
-                "p.origin",
+            origin(
                 f"{name} · {found.device} · {found.dtype}. Memory is the {found.memory}. "
-                "Logit error is the distance from an example's logits alone, in units of their spread.",
+                "Correct means that an example's logits are those that it gets alone, within rounding."
             ),
         ]
         stage = "Timing" if found.done >= len(found.timings) else "Warming up and checking each arm"
@@ -83,6 +117,11 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         yield Panel(join(html), figures, data, _facts(found), status=status, progress=found.done / found.total)
 
 
+def _waste(timing: Timing) -> str:
+    """Of what is computed. `autopack` gets padding, and computes none of it."""
+    return f"{max(0, 1 - timing.real_share):.0%}"
+
+
 def _facts(found: Race) -> dict[str, str]:
     facts: dict[str, str] = {}
     for timing in (timing for timing in found.timings if found.measured_gain(timing)):
@@ -90,40 +129,42 @@ def _facts(found: Race) -> dict[str, str]:
             f"{timing.arm}_gain": f"{found.measured_gain(timing):.2f}×",
             f"{timing.arm}_predicted": f"{found.predicted_gain(timing):.2f}×",
             f"{timing.arm}_rate": f"{timing.rate:,.0f}",
-            f"{timing.arm}_waste": f"{1 - timing.tokens / timing.slots:.0%}",
-            f"{timing.arm}_correct": "yes" if timing.correct else "no",
-            f"{timing.arm}_error": f"{timing.error:.2g}",
+            f"{timing.arm}_waste": _waste(timing),
+            f"{timing.arm}_correct": _CORRECT[timing.correct][1],
         }
     return facts
 
 
 def _lead(found: Race) -> Markup:
+    if found.done < found.total:
+        return lead(f"Timing {len(found.timings)} ways to batch the same examples.")
+    gains = {timing.title: gain for timing in found.timings if timing.correct and (gain := found.measured_gain(timing))}
+    if not gains:
+        return lead("No way of batching was shown to be correct here, so none is named the fastest.")
+    fastest = max(gains, key=gains.__getitem__)
+    sentences = ["The fastest correct way is ", tag("b", f"“{fastest}”")]
+    if fastest != found.baseline.title:
+        sentences += [", at ", tag("b", f"{gains[fastest]:.2f}×"), f" the speed of “{found.baseline.title}”"]
     facts = _facts(found)
-    if "isolate_gain" not in facts:
-        return lead(
-            "Timing six ways to batch the same examples." if found.done < found.total else "Packing could not be timed."
-        )
-    over = f"padding to the longest (token counts predict {facts['isolate_predicted']})"
-    own, fixed = (next(t.rate for t in found.timings if t.arm == arm) for arm in ("isolate", "padded_to_capacity"))
-    also = f", and {own / fixed:.1f}× as fast as padding to capacity" if own and fixed else ""
-    return lead("Correct packing trains ", tag("b", facts["isolate_gain"]), f" as fast as {over}{also}.")
+    if "isolate_gain" in facts:
+        predicted = f"token counts predict {facts['isolate_predicted']}"
+        sentences.append(f". With isolate the gain is {facts['isolate_gain']}, and {predicted}")
+    return lead(*sentences, ".")
 
 
 def _line(found: Race, timing: Timing) -> list[Any]:
-    title = join([timing.title, tag("small", timing.skipped or timing.kernel)])
     gain = found.measured_gain(timing)
     spread = timing.rate and tag("small", f"{min(timing.rates):,.0f}–{max(timing.rates):,.0f}")
-    checked = timing.correct is not None
     return [
-        title,
+        join([timing.title, tag("small", timing.skipped or timing.kernel)]),
+        "–" if timing.error is None else verdict(*_CORRECT[timing.correct]),
         join([f"{timing.rate:,.0f}", spread]) if timing.rate else "–",
-        f"{1 - timing.tokens / timing.slots:.0%}",
+        _waste(timing),
         f"{found.predicted_gain(timing):.2f}×",
         tag("b", f"{gain:.2f}×") if gain else "–",
         f"{timing.peak_bytes / 2**20:,.0f} MB" if timing.peak_bytes else "–",
-        f"{timing.error:.2g}" if checked else "–",
-        (verdict("exact", "yes") if timing.correct else verdict("leaks", "no")) if checked else "–",
     ]
 
 
-SECTION = Section("speed", "speed", show, (*DATA, "capacity", "timed", "effort"), at_once=2, on_demand=True)
+_READS = tuple(name for name in (*PLAN, "timed", "effort") if name != "strategy")  # the timed rows are always full
+SECTION = Section("speed", show, _READS, at_once=2, on_demand=True)

@@ -1,18 +1,24 @@
 """Stats: what `packing stats` prints, as plots."""
 
 from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
+from markupsafe import Markup
 
 from packing.errors import count
-from packing.planning.waste import BATCH_SIZE, outlook, summary, usual_capacities
+from packing.planning.waste import BATCH_SIZE, Outlook, Sharing, outlook, summary, usual_capacities
 
+from ..checkpoints.checkpoint import chosen
 from ..figures.measurements import by_capacity, histogram
 from ..server.hosting import Hosting
-from ..state.rows import capacity_of, data_of
-from ..state.settings import DATA, Settings
-from ..ui.markup import figure, join, lead, notes, plot, side_by_side, table, tag
+from ..state.examples import Data
+from ..state.rows import OverCapacity, pack, row_of
+from ..state.settings import CHOICES, PLAN, Settings
+from ..ui.markup import figure, join, lead, origin, plot, setter, side_by_side, table, tag
 from ..ui.panels import Panel, Section
+from .notes import on_examples
 
 _WASTE = {
     "waste_padded_to_capacity": "padded to capacity",
@@ -24,24 +30,24 @@ _HEAD = ["Capacity", "Over capacity", "Rows", "Gain over capacity", "Gain over l
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Reading and planning")
-    data, chosen = data_of(settings, hosting), capacity_of(settings)
-    lengths = data.lengths
-    capacities = sorted({chosen, *usual_capacities(lengths.max())})
-    outlooks = [found for capacity in capacities if (found := outlook(lengths, capacity, BATCH_SIZE))]
-    main = next(each for each in outlooks if each.capacity >= chosen and not each.over_capacity)
-    lines = [
-        [f"{each.capacity:,}", f"{each.over_capacity:,}", f"{each.rows:,}", f"{each.gain_over_capacity:.2f}×",
-         f"{each.gain_over_longest:.2f}×", f"{each.examples_per_step:,.1f}"]
-        for each in outlooks
-    ]  # fmt: skip
-    too_long = [] if main.capacity == chosen else [f"Some examples are over your capacity of {chosen:,}."]
+    row, model = row_of(settings, hosting), chosen(settings, hosting).name
+    data, lengths, capacity = row.data, row.data.lengths, row.packed.plan.capacity
+    outlooks = {}
+    for each in sorted({capacity, *usual_capacities(lengths.max())}):
+        with suppress(OverCapacity):
+            outlooks[each] = _outlook(data, each, settings)
+    main, compared = outlooks[capacity], list(outlooks.values())
+    shared = pack(data, capacity, replace(settings, share_prefixes=True, strategy="optimal"))
+    gain = int(shared.lengths.sum()) / shared.distinct_tokens
+    sharing = Sharing(capacity, len(shared.plan), shared.distinct_tokens, gain)
     html = [
         lead(
-            f"At a capacity of {main.capacity:,}, expect a gain of about ",
+            f"At a capacity of {capacity:,}, the plan has {count(main.rows, 'row')}. Expect a gain of about ",
             tag("b", f"{main.gain_over_longest:.1f}×"),
-            f" over padding each batch to its longest, with {len(lengths) / main.rows:,.1f} examples in a row.",
+            " over padding each batch to its longest.",
         ),
-        notes([*data.notes, *too_long]),
+        on_examples(data, row.packed, settings, hosting),
+        _sharing(sharing),
         figure(
             "lengths",
             "Lengths",
@@ -52,22 +58,52 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         figure(
             "outlook",
             "At several capacities",
-            f"A step is {BATCH_SIZE} examples when padded and {BATCH_SIZE} rows when packed. Gains count token slots; "
-            "the Speed view measures them. Examples over a capacity are counted, and left out of its other figures.",
+            f"Planned as “{CHOICES['strategy'][settings.strategy]}”. A step is {BATCH_SIZE} examples when padded and "
+            f"{BATCH_SIZE} rows when packed. Gains count token slots; the Speed view measures them.",
             side_by_side(
                 plot("waste", "Waste by capacity", "Waste"), plot("steps", "Steps by capacity", "Steps per epoch")
             ),
-            table(_HEAD, lines),
+            table(_HEAD, map(_line, compared)),
         ),
-        tag("p.origin", f"{data.description} Tokenised for {settings.chosen(hosting).name}; no model was run."),
+        origin(f"{data.description} Tokenised for {model}; no model was run."),
     ]
     figures = {
         "lengths": histogram(lengths),
-        "waste": by_capacity(outlooks, _WASTE, "share of slots", ".0%"),
-        "steps": by_capacity(outlooks, {"steps_padded": "padded", "steps_packed": "packed"}, "steps", ","),
+        "waste": by_capacity(compared, _WASTE, "share of slots", ".0%"),
+        "steps": by_capacity(compared, {"steps_padded": "padded", "steps_packed": "packed"}, "steps", ","),
     }
-    stored = summary(lengths, outlooks, BATCH_SIZE, data.description, settings.chosen(hosting).name)
-    yield Panel(join(html), figures, stored)
+    stored = summary(lengths, compared, BATCH_SIZE, data.description, model, [sharing])
+    stored |= {"strategy": settings.strategy, "overflow": settings.overflow}
+    yield Panel(join(html), figures, stored, {"rows": f"{main.rows:,}"})
 
 
-SECTION = Section("stats", "stats", show, (*DATA, "capacity"), at_once=2)
+def _sharing(found: Sharing) -> Markup:
+    if not found.is_worth_it:
+        return tag("p.which-row", "Sharing prefixes would save next to nothing: the examples hardly begin alike.")
+    said = f"Sharing prefixes would compute {found.gain:.1f}× fewer tokens still, in {count(found.rows, 'row')}."
+    return tag("p.which-row", tag("b", said), setter("See the tree", view="pack", share_prefixes=True))
+
+
+def _outlook(data: Data, capacity: int, settings: Settings) -> Outlook:
+    """With the rows of the very plan that Pack shows."""
+    packed = pack(data, capacity, settings)
+    found = outlook(packed.lengths, capacity, BATCH_SIZE)
+    assert found, "pack keeps at least one segment"
+    steps = -(-len(packed.plan) // BATCH_SIZE)
+    return replace(
+        found,
+        over_capacity=int((data.lengths > capacity).sum()),
+        rows=len(packed.plan),
+        waste_packed=1 - packed.plan.efficiency,
+        steps_packed=steps,
+        examples_per_step=len(packed.lengths) / steps,
+    )
+
+
+def _line(each: Outlook) -> list[str]:
+    counts = (f"{number:,}" for number in (each.capacity, each.over_capacity, each.rows))
+    gains = (f"{gain:.2f}×" for gain in (each.gain_over_capacity, each.gain_over_longest))
+    return [*counts, *gains, f"{each.examples_per_step:,.1f}"]
+
+
+SECTION = Section("stats", show, PLAN, at_once=2)

@@ -1,4 +1,9 @@
-"""A model's real attention weights on a packed row."""
+"""A model's real attention weights on a packed row, and which heads carry a leak into one prediction.
+
+A large weight alone means little: many heads park their attention on a token that gives them nothing. So a cell is
+scored by its weight times the gradient of the prediction with respect to that weight. That estimates how much the
+prediction would fall without what the cell carries.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -7,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..batch import Feature, to_device
 from ..errors import PackingError
@@ -18,42 +24,73 @@ from ..segments import Segments
 
 @dataclass(frozen=True)
 class Attention:
-    """A share is the mean over the tokens that have another example before them."""
+    """L layers, H heads, T tokens. All but `weights` and `shares` are about the chosen token's prediction."""
 
+    token: int
+    predicted: int  # the id that the model finds likeliest after it
     layer: int
     head: int
     weights: np.ndarray  # (T, T), of that head
-    shares: np.ndarray  # (L, H): of each head's attention, what crosses a boundary
-    first_token_shares: np.ndarray  # (L, H): what goes to the row's first token, a favourite place to park it
+    effects: np.ndarray  # (L, H): what each head's reading of other examples adds to the prediction's log-odds
+    sources: np.ndarray  # (L, H): the token of another example that adds most
+    source_weights: np.ndarray  # (L, H): the attention that the chosen token gives to that one
+    shares: np.ndarray  # (L, H): how much of the later examples' attention crosses a boundary, on average
+
+    def ranking(self, most: int) -> list[tuple[int, int]]:
+        """Layer and head of those that raise the prediction, the strongest first."""
+        order = np.argsort(-self.effects, axis=None, kind="stable")[:most]
+        heads = [divmod(int(index), self.effects.shape[1]) for index in order]
+        return [head for head in heads if self.effects[head] > 0]
 
 
-@torch.no_grad()
 def attention(
-    model: Any, features: Sequence[Feature], recipe: Recipe, layer: int | None, head: int | None
+    model: Any, features: Sequence[Feature], recipe: Recipe, token: int, layer: int | None, head: int | None
 ) -> Attention:
-    """Real attention weights. Where `layer` or `head` is None, the one that reads other examples most."""
+    """Where `layer` or `head` is None, the one with the largest effect on the prediction after `token`."""
     segments = Segments([len(feature["input_ids"]) for feature in features])
     batch = to_device(recipe.collate(features, model.dtype), input_device(model))
     del batch["labels"]
-    with _eager(model), preserved(model):
-        layers = [w for w in getattr(model(**batch, output_attentions=True), "attentions", None) or () if w is not None]
-    if not layers or layers[0].shape[-2:] != (segments.total,) * 2:
-        raise PackingError("This model does not report a weight for each pair of tokens, so there is no map to show.")
+    with _eager(model), preserved(model), torch.enable_grad():
+        output = model(**batch, output_attentions=True)
+        layers = [weights for weights in getattr(output, "attentions", None) or () if weights is not None]
+        if not layers or layers[0].shape[-2:] != (segments.total, segments.total):
+            raise PackingError("This model does not report a weight for each pair of tokens, so it has no map to show.")
+        predicted, log_odds = _top_prediction(output.logits[0, token])
+        gradients = torch.autograd.grad(log_odds, layers, allow_unused=True)
+    if any(gradient is None for gradient in gradients):
+        raise PackingError("This model reports copies of its attention weights, so their effect cannot be traced.")
+
     heads = min(weights.shape[1] for weights in layers)
     for what, index, size in (("layer", layer, len(layers)), ("head", head, heads)):
         if index is not None and not 0 <= index < size:
             raise PackingError(f"There is no {what} {index}. Choose one from 0 to {size - 1}.")
-    owner = torch.from_numpy(segments.segment_ids).to(layers[0].device)
-    crossing, later = owner[:, None] != owner, max(int((owner > 0).sum()), 1)
-    sums, squares = [], []
-    for weights in layers:
-        crossed = weights[0, :heads].float() * crossing
-        sums.append(crossed.sum(1) / later)
-        squares.append(crossed[..., 1:].square().sum((1, 2)))  # favours a head that picks out tokens
-    by_key, reading = (torch.stack(each).cpu().numpy() for each in (sums, squares))
-    layer = int((reading.max(1) if head is None else reading[:, head]).argmax()) if layer is None else layer
-    head = int(reading[layer].argmax()) if head is None else head
-    return Attention(layer, head, layers[layer][0, head].float().cpu().numpy(), by_key.sum(-1), by_key[..., 0])
+    crossing = segments.segment_ids[:, None] != segments.segment_ids
+    read = np.stack([_array(weights[0, :heads, token]) for weights in layers])  # (L, H, T)
+    slopes = np.stack([_array(gradient[0, :heads, token]) for gradient in gradients])
+    carried = read * slopes * crossing[token]
+    effects = carried.sum(-1)
+    sources = np.where(crossing[token] & (read > 0), carried, -np.inf).argmax(-1)
+    source_weights = np.take_along_axis(read * crossing[token], sources[..., None], -1)[..., 0]
+
+    later_tokens = max(segments.total - int(segments.lengths[0]), 1)
+    shares = np.stack([(_array(weights[0, :heads]) * crossing).sum((1, 2)) for weights in layers]) / later_tokens
+    if layer is None:
+        layer = int((effects.max(1) if head is None else effects[:, head]).argmax())
+    if head is None:
+        head = int(effects[layer].argmax())
+    shown = _array(layers[layer][0, head])
+    return Attention(token, predicted, layer, head, shown, effects, sources, source_weights, shares)
+
+
+def _top_prediction(logits: Tensor) -> tuple[int, Tensor]:
+    """The likeliest token, and its log-odds against all others."""
+    logits, top = logits.float(), int(logits.argmax())
+    others = torch.cat([logits[:top], logits[top + 1 :]])
+    return top, logits[top] - others.logsumexp(0)
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return tensor.detach().float().nan_to_num().cpu().numpy()
 
 
 @contextmanager

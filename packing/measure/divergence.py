@@ -29,17 +29,6 @@ class Divergence:
 
 
 @torch.no_grad()
-def alone_logits(model: Any, features: Sequence[Feature]) -> Tensor:
-    """The reference, (T, V)."""
-    rows = []
-    for feature in features:
-        ids = torch.as_tensor(feature["input_ids"], device=input_device(model))[None]
-        with preserved(model):
-            rows.append(model(input_ids=ids, use_cache=False).logits[0])
-    return torch.cat(rows)
-
-
-@torch.no_grad()
 def packed_logits(model: Any, features: Sequence[Feature], collator: Callable[[Sequence[Feature]], Batch]) -> Tensor:
     batch = to_device(collator(features), input_device(model))
     del batch["labels"]
@@ -59,13 +48,3 @@ def diverge(logits: Tensor, alone: Tensor, features: Sequence[Feature]) -> Diver
     gap, kl, ids, probabilities = (torch.cat(column).cpu().numpy() for column in zip(*columns, strict=True))
     losses = losses.masked_fill(targets == 0, torch.nan)
     return Divergence(gap, kl, ids, probabilities, losses.cpu().numpy(), targets.cpu().numpy())
-
-
-def relative_error(logits: Tensor, alone: Tensor) -> float:
-    """The distance between two sets of logits, in units of their spread over the vocabulary."""
-    return float((logits.float() - alone).norm() / (alone.float() - alone.mean(-1, keepdim=True)).norm())
-
-
-def is_noise(error: float, dtype: torch.dtype) -> bool:
-    """A rule of thumb for a `relative_error`. The detector measures the noise instead."""
-    return error < (2e-3 if dtype == torch.float32 else 0.1)

@@ -1,18 +1,43 @@
-import os
 import shutil
+from contextlib import ExitStack
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.serving import serving
+from benchmarks.serving import free_port, serving
+from tests.browser.proxy import ROOT_PATH, proxying
+from tests.browser.support import keep_screenshot, ready
 
 OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
-expect.set_options(timeout=90_000)
+WAIT_MS = 300_000  # a Speed run on a busy machine
+expect.set_options(timeout=WAIT_MS)
 
 
-@pytest.fixture(scope="session")
-def address(tmp_path_factory):
-    with serving(GRADIO_TEMP_DIR=str(tmp_path_factory.mktemp("uploads")), OMP_NUM_THREADS="1") as (found, _):
+class Server(ExitStack):
+    def __init__(self, uploads, **environment):
+        super().__init__()
+        self.uploads, self.port = uploads, free_port()
+        self.environment = {"GRADIO_TEMP_DIR": str(uploads), "GRADIO_SERVER_PORT": str(self.port), **environment}
+        self.start()
+
+    def start(self):
+        self.address, _ = self.enter_context(serving(OMP_NUM_THREADS="1", **self.environment))
+
+
+@pytest.fixture(scope="package")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("uploads")) as found:
+        yield found
+
+
+@pytest.fixture(scope="package")
+def hosted(tmp_path_factory):
+    """In public mode, behind a proxy with a root path, and inside a frame on a page of another origin."""
+    with (
+        Server(tmp_path_factory.mktemp("uploads"), GRADIO_ROOT_PATH=ROOT_PATH) as found,
+        proxying(found.port) as proxy,
+        proxying(None, proxy + ROOT_PATH) as found.outer_address,
+    ):
         yield found
 
 
@@ -24,23 +49,32 @@ def browser():
 
 
 @pytest.fixture
-def visit(browser, address, request):
-    """Opens the app. Any script error, or request to another host, fails the test."""
+def place():
+    """Where `visit` goes. A test marked `everywhere` runs in both places."""
+    return "direct"
+
+
+@pytest.fixture
+def visit(browser, place, request):
+    """Opens the app as a new visitor, and gives its frame. A script error, or a request to another host, fails."""
+    is_hosted = place == "hosted"
+    address = (
+        request.getfixturevalue("hosted").outer_address if is_hosted else request.getfixturevalue("server").address
+    )
     pages, faults = [], []
 
-    def open_page(query="", width=1400, **options):
-        page = browser.new_page(viewport={"width": width, "height": 900}, **options)
-        page.set_default_timeout(90_000)
+    def open_page(link="", width=1366, height=768, **options):
+        page = browser.new_page(viewport={"width": width, "height": height}, **options)
+        page.set_default_timeout(WAIT_MS)
         page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda r: r.url.startswith((address, "data:", "blob:")) or faults.append(r.url))
-        page.goto(f"{address}/{query}")
-        page.wait_for_selector("[data-panel=pack] .content > *", state="attached")
+        page.on("request", lambda r: r.url.startswith(("http://127.0.0.1:", "data:", "blob:")) or faults.append(r.url))
+        page.on("dialog", lambda dialog: dialog.accept())
+        page.goto(f"{address}/{link}")
         pages.append(page)
-        return page
+        return ready(page)
 
     yield open_page
     for page in pages:
-        if folder := os.environ.get("PACKING_SCREENSHOTS"):
-            page.screenshot(path=f"{folder}/{request.node.name}.png")
+        keep_screenshot(page, request.node.name)
         page.close()
     assert not faults

@@ -1,7 +1,14 @@
+import base64
 import json
+import re
+import shutil
+import uuid
+from pathlib import Path
+
+from gradio.utils import get_upload_folder
 
 from demos.server.hosting import Hosting
-from demos.state.settings import Settings
+from demos.state.samples import samples
 from demos.views import SECTIONS
 
 LOCAL, PUBLIC = Hosting(), Hosting(public=True)
@@ -10,11 +17,43 @@ NASTY = "<script>window.hacked=1</script> ${1+1} </b> =1+1 <img src=x onerror=wi
 
 def shown(section, hosting=LOCAL, **settings):
     """The panel that a visitor is left with."""
-    *_, value = SECTIONS[section].panels(Settings(**settings), hosting)
+    *_, value = SECTIONS[section].panels(json.dumps(settings), hosting)
     return json.loads(value)
 
 
+def words(panel):
+    return re.sub("<[^>]*>", "", panel["html"]).replace("&#39;", "'")
+
+
 def problem(section, hosting=LOCAL, **settings):
-    html = shown(section, hosting, **settings)["html"]
-    assert 'class="problem"' in html and "server&#39;s log" not in html, html
-    return html
+    panel = shown(section, hosting, **settings)
+    assert panel["failed"] and "server's log" not in words(panel), panel["html"]
+    return words(panel)
+
+
+def in_browser(name, content):
+    content = content if isinstance(content, bytes) else content.encode()
+    return {"name": name, "size": len(content), "content": base64.b64encode(content).decode()}
+
+
+def on_server(path):
+    """Puts a file where Gradio puts an upload."""
+    folder = Path(get_upload_folder(), uuid.uuid4().hex)
+    folder.mkdir(parents=True)
+    shutil.copy(path, folder)
+    return {"name": path.name, "size": path.stat().st_size, "id": f"{folder.name}/{path.name}"}
+
+
+def settings_of(step):
+    """What the browser sends for a step of a lesson."""
+    return step.settings | {"text": samples()[step.settings["source"]].text}
+
+
+def assert_holds(step, facts):
+    """The live numbers bear out what the step's text takes for granted, and it quotes none that is missing."""
+    for name, wanted in step.holds.items():
+        if isinstance(wanted, str):
+            assert facts[name] == wanted, (step.title, name)
+        else:
+            assert wanted[0] <= float(re.sub("[,%×]", "", facts[name])) <= wanted[1], (step.title, name, facts[name])
+    assert set(re.findall(r"\{(\w+)\}", step.text + step.reveal)) <= facts.keys(), step.title

@@ -1,35 +1,78 @@
-from urllib.parse import parse_qsl
+import json
+import random
+from dataclasses import asdict, replace
 
+import pytest
+
+from demos.server.hosting import LINK_BYTES
 from demos.state import links
 from demos.state.samples import samples
 from demos.state.settings import Settings
-from tests.demos.support import LOCAL, NASTY
+from demos.state.uploads import Upload
+from tests.demos.support import LOCAL, NASTY, in_browser
+
+# As made by "Make a link to this" in the first release.
+RELEASED_LINK = (
+    "?view=speed&strategy=bfd&attention=positions_4d_mask&timed=small&effort=quick&neighbours=shuffled"
+    "&recipes=naive%2Cisolate&capacity=96&row=2&seed=3&text=q%2Cr%0Aa%2Cb&columns=prompt%3Dq%2C+completion%3Dr"
+    "&layer=3&checkpoint=tiny%3Amamba&paragraphs=0&chat=1&v=1&model=distilbert%2Fdistilgpt2"
+)
 
 
-def restored(query):
-    values, problems = links.decode(dict(parse_qsl(query)), LOCAL)
-    return Settings(**values | {"recipes": tuple(values.get("recipes", ()))}), problems
+def restored(link):
+    opened = links.decode(link, LOCAL)
+    return Settings.from_json(json.dumps(opened.settings)), opened.problems
 
 
-def test_a_link_restores_the_settings():
-    given = Settings("leak", f"{NASTY}\né & #", chat=True, model="distilbert/distilgpt2", row=2, recipes=("naive",))
-    query, left_out = links.encode(given, LOCAL)
-    assert restored(query) == (given, []) and not left_out and "<" not in query
+def test_a_link_restores_every_setting_that_it_can_hold():
+    given = Settings(
+        **{"view": "leak", "part": "editor", "text": f"{NASTY}\né & #", "format": "text", "columns": {"text": "a, b"}},
+        **{"paragraphs": True, "chat": True, "per_turn": True, "model": "distilbert/distilgpt2", "capacity": 64},
+        **{"strategy": "bfd", "overflow": "split", "share_prefixes": True, "row": 2, "token": 0, "layer": 0, "head": 4},
+        **{"attention": "positions_4d_mask", "flips": "16.4", "shifts": (1, -1), "challenge": "mend", "seed": 7},
+        **{"reset_positions": False, "boundary_labels": False, "timed": "chosen", "effort": "quick"},
+        **{"neighbours": "shuffled", "checkpoint": "tiny:mamba", "recipes": ("naive",)},
+    )
+    untested = {name for name, value in asdict(given).items() if value == getattr(Settings(), name)}
+    assert untested == {"file", "own_checkpoint", "own_uploads", "checked", "uploads"}
+    link, left_out = links.encode(given, LOCAL)
+    assert restored(link) == (given, []) and not left_out and "<" not in link
 
 
-def test_long_examples_are_named_if_they_are_a_sample_and_else_reported():
-    logs = samples()["logs"].text
-    assert restored(links.encode(Settings(text=logs), LOCAL)[0])[0].text == logs
-    query, left_out = links.encode(Settings(text=logs + "!", file="a.csv"), LOCAL)
-    assert len(left_out) == 2 and "Day" not in query
+def test_100_kb_of_examples_travel_in_the_fragment_and_more_are_reported_at_both_ends():
+    text = random.Random(0).randbytes(LINK_BYTES // 2).hex()
+    link, left_out = links.encode(Settings(text=text), LOCAL)
+    assert restored(link)[0].text == text and not left_out and len(link.partition("#")[0]) < 600
+    for too_much in (Settings(text=text + "!"), Settings(file=Upload("a.csv", 10**6, id="a/a.csv"))):
+        link, left_out = links.encode(too_much, LOCAL)
+        opened, [problem] = restored(link)
+        assert "the examples" in left_out[0] and "Missing from this link: the examples" in problem
+        assert (opened.text, opened.file) == ("", None)
 
 
-def test_a_version_1_link_still_opens():
-    query = "v=1&view=speed&strategy=bfd&effort=quick&capacity=96&row=2&text=a%0Ab&chat=1&recipes=naive%2Cisolate"
-    wanted = {"strategy": "bfd", "effort": "quick", "capacity": 96, "row": 2, "recipes": ("naive", "isolate")}
-    assert restored(query) == (Settings("speed", "a\nb", chat=True, **wanted), [])
+def test_a_small_upload_and_a_sample_travel():
+    file = Upload(**in_browser("a.parquet", bytes(range(256))))
+    assert restored(links.encode(Settings(file=file), LOCAL)[0])[0].file == file
+    link, _ = links.encode(Settings(text=samples()["logs"].text), LOCAL)
+    assert "sample=logs" in link and restored(link)[0].text == samples()["logs"].text
+
+
+def test_a_link_of_the_first_release_still_opens():
+    wanted = Settings(view="speed", text="q,r\na,b", columns={"prompt": "q", "completion": "r"}, chat=True, seed=3)
+    wanted = replace(wanted, strategy="bfd", attention="positions_4d_mask", effort="quick", neighbours="shuffled")
+    wanted = replace(wanted, recipes=("naive", "isolate"), capacity=96, row=2, layer=3, checkpoint="tiny:mamba")
+    assert restored(RELEASED_LINK) == (replace(wanted, model="distilbert/distilgpt2"), [])
 
 
 def test_what_a_link_cannot_set_is_reported_or_ignored():
-    found, problems = restored("v=2&capacity=-1&model=/etc&file=/etc/passwd&own=x&row=3")
-    assert found == Settings(row=3, recipes=()) and len(problems) == 3
+    found, problems = restored("?v=2&capacity=-1&model=/etc&file=/etc/passwd&own_checkpoint=x&row=3")
+    assert found == Settings(text="", row=3) and len(problems) == 3
+    link, left_out = links.encode(Settings(model="own", own_checkpoint="someone/model"), LOCAL)
+    assert "someone" not in link and left_out and "chosen as the model" in restored(link)[1][0]
+
+
+@pytest.mark.parametrize("cut", [1, 2, 3, 9, 30])
+def test_a_link_that_was_cut_short_says_so(cut):
+    link, _ = links.encode(Settings(text="one\ntwo and three\nfour, five, six and seven"), LOCAL)
+    found, problems = restored(link[: -8 - cut])
+    assert "cut short" in problems[0] and found.text == ""

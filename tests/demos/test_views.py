@@ -3,6 +3,7 @@ import json
 import re
 from contextlib import closing
 
+import numpy as np
 import plotly.graph_objects as go
 import pytest
 import torch
@@ -10,16 +11,23 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from demos.checkpoints import holding
-from demos.state.settings import Settings
-from demos.views import SECTIONS, experiment, leak
+from demos.views import SECTIONS, challenges, experiment, leak, speed
 from packing import PackingError
-from tests.demos.support import LOCAL, NASTY, PUBLIC, problem, shown
+from packing.models.tiny import tiny_model
+from packing.segments import Segments
+from tests.demos.support import LOCAL, NASTY, PUBLIC, in_browser, on_server, problem, shown, words
 
 pytestmark = pytest.mark.xdist_group("views")  # they share the loaded model
+UNEVEN = "\n".join("word " * (1 + n * n % 37) for n in range(30))
+
+
+def downloaded(**settings):
+    return json.loads(shown("plan", **settings)["files"]["pack.json"])
 
 
 def test_pack_counts_what_a_reader_would_count_by_hand():
-    data = shown("pack", text="one two\nthree\nfour five six", capacity=5, strategy="sequential")["data"]
+    data = downloaded(text="one two\nthree\nfour five six", capacity=5, strategy="sequential")
+    assert [row["examples"] for row in data["plan"]] == [[1, 2], [3]]
     assert data["waste"] == pytest.approx({"padded_to_capacity": 0.4, "padded_to_longest": 0.25, "packed": 0.1})
     row = data["row"]
     assert (row["examples"], row["cu_seqlens"], row["position_ids"]) == ([1, 2], [0, 3, 5], [0, 1, 2, 0, 1])
@@ -60,7 +68,13 @@ def test_users_text_stays_text_and_figures_are_valid(section):
     [
         ("pack", {"text": "  \n"}, "There are no examples"),
         ("pack", {"text": '{"text": "a"}\n{"text": '}, "ine 2"),
-        ("pack", {"capacity": 12}, "Example 1 has 13 tokens.*Raise the capacity to 13"),
+        ("pack", {"capacity": 2}, "Example 1 has 13 tokens.*Raise the capacity to 13"),
+        ("pack", {"file": {"name": "a.csv", "size": 1, "id": "gone/a.csv"}}, "^The server no longer has a.csv[^/]*$"),
+        ("pack", {"file": {"name": "a", "size": 1, "id": "../passwd"}}, "no longer has"),
+        ("pack", {"text": 5}, "settings cannot be read"),
+        ("editor", {"flips": "3.3"}, "diagonal"),
+        ("editor", {"flips": "a"}, "cannot be read"),
+        ("editor", {"shifts": [10]}, "onto or past"),
         ("pack", {"capacity": None}, "whole number"),
         ("pack", {"capacity": 2.5}, "whole number"),
         ("pack", {"text": "a" * 1_000_001}, "Upload a file"),
@@ -68,7 +82,7 @@ def test_users_text_stays_text_and_figures_are_valid(section):
         ("pack", {"text": '{"messages": [' + ",".join(['{"role":"user","content":"a"}'] * 501) + "]}"}, "500 turns"),
         ("leak", {"text": '{"input_ids": [1, 999999]}'}, "Tokenise for this model"),
         ("leak", {"text": "a b c\n" * 400, "capacity": 2048, "model": "distilbert/distilgpt2"}, "context of 1,024"),
-        ("attention", {"layer": "99"}, "from 0 to 29"),
+        ("attention", {"layer": 99}, "from 0 to 29"),
         ("speed", {"capacity": 2048, "model": "distilbert/distilgpt2", "timed": "chosen"}, "past the model"),
         ("detector", {"recipes": ()}, "at least one recipe"),
         ("detector", {"checkpoint": "./nowhere"}, "does not exist"),
@@ -81,10 +95,10 @@ def test_bad_input_gets_a_plain_message(section, given, message):
 
 def test_an_upload_is_read_and_bounded_after_decompression(tmp_path):
     (tmp_path / "a.csv").write_text("q;r\nWhy?;Because.\nWho?;You.\n")
-    data = shown("pack", file=str(tmp_path / "a.csv"), columns="prompt=q, completion=r")["data"]
+    data = downloaded(file=on_server(tmp_path / "a.csv"), columns={"question": "q", "answer": "r"})
     assert data["examples"] == 2 and "a.csv" in data["read"]
     (tmp_path / "bomb.gz").write_bytes(gzip.compress(b"a\n" * (20 << 20)))
-    assert "25 MB" in problem("pack", PUBLIC, file=str(tmp_path / "bomb.gz"))
+    assert "25 MB" in problem("pack", PUBLIC, file=on_server(tmp_path / "bomb.gz"))
 
 
 @settings(max_examples=150)
@@ -93,7 +107,7 @@ def test_an_upload_is_read_and_bounded_after_decompression(tmp_path):
 )
 def test_any_paste_gives_a_result_or_a_clear_message(pieces):
     panel = shown("pack", text="".join(pieces), capacity=512)
-    assert panel["data"] or "server&#39;s log" not in panel["html"]
+    assert panel["data"] or "server's log" not in words(panel)
 
 
 def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(monkeypatch):
@@ -104,13 +118,13 @@ def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(mo
         return load
 
     with monkeypatch.context() as patch:
-        patch.setattr(holding, "loaded", failing(PackingError("It could not be downloaded.")))
+        patch.setattr(holding, "for_comparing", failing(PackingError("It could not be downloaded.")))
         assert "could not be downloaded" in problem("leak")
-        patch.setattr(holding, "loaded", failing(MemoryError()))
+        patch.setattr(holding, "for_comparing", failing(MemoryError()))
         assert "ran out of memory" in problem("leak")
-    with closing(SECTIONS["train"].panels(Settings(), LOCAL)) as panels:
+    with closing(SECTIONS["train"].panels("{}", LOCAL)) as panels:
         next(panels), next(panels)
-    assert shown("leak")["facts"]["isolate_matches"] == "matches"
+    assert shown("leak")["facts"]["isolate_answer"] == "same"
 
 
 @pytest.mark.parametrize("seed", [1, 2])
@@ -120,8 +134,122 @@ def test_the_experiments_effect_holds_for_other_seeds(seed):
     assert curves.accuracy["naive"] < 0.9 < 0.99 < curves.accuracy["correct"] and curves.losses["naive"][-1] < 0.1
 
 
-def test_pack_and_stats_agree_and_an_unfilled_row_is_no_loss():
-    given = {"text": "\n".join("word " * (1 + n * n % 37) for n in range(30)), "capacity": 4096}
-    *_, stats = shown("stats", **given)["data"]["capacities"]
-    assert shown("pack", **given)["data"]["waste"]["padded_to_longest"] == stats["waste_padded_to_longest"]
-    assert stats["gain_over_longest"] > 1
+@pytest.mark.parametrize("overflow", ["drop", "truncate", "split"])
+def test_stats_answers_for_the_plan_that_pack_shows(overflow):
+    rows = set()
+    for strategy in ("optimal", "sequential"):
+        given = {"text": UNEVEN, "capacity": 32, "strategy": strategy, "overflow": overflow}
+        pack, stats = downloaded(**given), shown("stats", **given)
+        chosen = stats["data"]["capacities"][0]
+        assert (chosen["capacity"], chosen["rows"]) == (32, pack["rows"]) and chosen["over_capacity"] > 0
+        assert chosen["waste_padded_to_longest"] == pack["waste"]["padded_to_longest"]
+        assert "At a capacity of 32," in words(stats) and pack["notes"][0] in words(stats)
+        rows.add(pack["rows"])
+    assert len(rows) == 2
+
+
+@pytest.mark.parametrize(
+    ("overflow", "kept", "said"),
+    [
+        ("drop", [(2, 0, 2)], "dropped 1 example"),
+        ("truncate", [(1, 0, 4), (2, 0, 2)], "truncated 1 example"),
+        ("split", [(1, 0, 4), (1, 4, 2), (2, 0, 2)], "split 1 example"),
+    ],
+)
+def test_what_is_too_long_is_handled_as_chosen_and_named(overflow, kept, said):
+    given = {"text": "one two three four five\nsix", "capacity": 4, "overflow": overflow}
+    rows = downloaded(**given)["plan"]
+    assert sorted(each for row in rows for each in zip(*row.values(), strict=True)) == kept
+    assert "Over the capacity of 4: example 1." in (text := words(shown("pack", **given))) and said in text
+
+
+def test_pickers_come_from_the_files_columns_and_the_preview_glues_nothing():
+    file = in_browser("a.csv", "english,german\nthe house,das Haus\n")
+    assert "How they are read" in problem("pack", file=file)
+    for columns in ({}, {"question": "english"}):
+        assert '<option value="german">' in shown("reading", file=file, columns=columns)["html"]
+    html = shown("reading", file=file, columns={"question": "english", "answer": "german"})["html"]
+    assert "<span>the house\n</span><mark>das Haus" in html
+
+
+def test_both_sides_of_a_pair_are_shown_and_what_is_not_used_is_named():
+    panel = shown("pack", text='{"prompt": "Hi?", "chosen": " Yes", "rejected": " No", "remark": "odd"}')
+    assert panel["data"]["row"]["titles"] == ["Example 1, chosen", "Example 2, rejected"]
+    assert "'remark' is not used" in words(panel)
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ('{"prompt": "the house", "completion": "das Haus"}', "switch on the chat template under"),
+        ('{"prompt": "a ", "completion": "b", "label": false}\n{"text": "c"}', "was left out"),
+        ('{"question": "a", "reply": "b"}', "name the columns under"),
+        ('{"text": broken', "set the format to text under"),
+    ],
+)
+def test_the_librarys_advice_is_put_in_the_pages_terms(text, advice):
+    said = words(shown("pack", text=text))
+    assert advice in said and not re.search(r"--[a-z]|\w=\S", said), said
+
+
+def test_pack_and_stats_agree_on_what_sharing_saves_and_the_tree_is_drawn():
+    given = {"text": "one two three\none two four\none five\none five", "capacity": 12}
+    panel = shown("pack", share_prefixes=True, **given)
+    assert [panel["facts"][name] for name in ("row_tokens", "row_distinct", "gain")] == ["14", "8", "1.8×"]
+    assert "one1 token of examples 1 to 4" in words(panel) and "two1 token of examples 1, 2" in words(panel)
+    assert go.Figure(panel["figures"]["tree"]).data
+    assert "1.8× fewer tokens still, in 1 row" in words(shown("stats", **given))
+    assert "next to nothing" in words(shown("stats", text="one\ntwo"))
+    assert "Choose another strategy" in problem("pack", share_prefixes=True, strategy="sequential")
+
+
+def test_speed_times_the_prefixes_that_the_examples_share_and_no_more():
+    features = speed._features(tiny_model("llama"), [np.array([1, 2, 3]), np.array([1, 2, 4])], capacity=12, rows=2)
+    tree = Segments.sharing([feature["input_ids"] for feature in features])
+    assert (tree.total, tree.distinct) == (24, 16)
+
+
+def test_a_stated_format_is_obeyed():
+    assert downloaded(text='{"text": "a"}', format="text")["row"]["tokens"][0] == '{"'
+
+
+def test_leak_names_its_row_and_writes_other_scripts_as_text():
+    text = "合言葉はバナナです。\n合言葉はリンゴです。\n" + "other " * 50
+    panel = shown("leak", text=text, capacity=60, strategy="sequential")
+    headline = words(panel).partition("Row 1")[0]
+    assert re.search("after “[合言葉はリンゴです。]+”", headline) and not re.search("#\\d|\ufffd", headline)
+    assert "Row 1 of 2, with examples 1, 2. In other rows, out of its reach: example 3." in words(panel)
+    assert "Hold them all: capacity 128" in words(panel) and "葉¹" in panel["data"]["row"]["captions"]
+
+
+def test_the_head_is_chosen_by_the_prediction_and_its_source_is_named():
+    text = "My cat is called  Pickle and she sleeps.\nMy cat is called Tom."
+    facts = shown("attention", text=text)["facts"]
+    assert facts["source"] == facts["predicted"] != ""
+    assert "No head brings that in" in words(shown("attention", token=3))
+
+
+@pytest.mark.parametrize(
+    ("edit", "verdict", "said"),
+    [
+        ({}, "exact", "gets alone"),
+        ({"flips": "16.4"}, "leaks", "through 1 cell"),
+        ({"flips": "4.16"}, "leaks", "through 1 cell"),
+        ({"flips": "16.14"}, "differs", "lack 1 cell"),
+        ({"shifts": [1]}, "leaks", "through 13 cells"),
+        ({"boundary_labels": False}, "differs", "2 wrong labels"),
+        ({"reset_positions": False}, "exact", "gets alone"),
+        ({"reset_positions": False, "model": "distilbert/distilgpt2"}, "differs", "position ids"),
+    ],
+)
+def test_each_edit_of_the_mask_gets_its_verdict(edit, verdict, said):
+    panel = shown("editor", **edit)
+    assert panel["facts"]["verdict"] == verdict and said in words(panel)
+
+
+def test_the_challenges_start_unsolved_and_can_be_solved():
+    solutions = {"banana": "_".join(f"{query}.{key}" for query, key in challenges.BEST_KNOWN), "mend": ""}
+    for name, flips in solutions.items():
+        assert shown("editor", challenge=name, **challenges.STARTS[name])["facts"]["solved"] == "no"
+        assert shown("editor", challenge=name, flips=flips)["facts"]["solved"] == "yes"
+    assert shown("editor", challenge="banana", flips="16.4")["facts"]["solved"] == "no"

@@ -1,15 +1,15 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from demos.server.worker import in_turns
+from demos.server.worker import model_work
 
 
 def test_steps_of_different_jobs_never_overlap():
     running = []
 
-    @in_turns
-    def job(name):
-        for _ in range(5):
+    @model_work()
+    def job(_, name):
+        for _step in range(5):
             running.append(name)
             time.sleep(0.002)
             seen = running.copy()
@@ -17,4 +17,4 @@ def test_steps_of_different_jobs_never_overlap():
             yield seen
 
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda name: list(job(name)), "abcd")) == [[[name]] * 5 for name in "abcd"]
+        assert list(pool.map(lambda name: list(job.run(None, name)), "abcd")) == [[[name]] * 5 for name in "abcd"]

@@ -1,0 +1,122 @@
+// The one home of the visitor's state. Controls, lessons and links change it here, and everything else follows it.
+//
+// The setting `source` names the examples in force: a sample, or a draft. A draft is the visitor's text or file,
+// with the options for reading it. Editing a sample makes a new draft, so nothing that was typed is ever overwritten.
+// A lesson works on borrowed settings, and the visitor's own wait until it closes.
+
+import { isSame, pick } from "./dom.js";
+import * as storage from "./storage.js";
+
+export const config = {}; // from demos/ui/page.py
+export const drafts = new Map();
+export let lesson = null; // { number, step } while one is open
+
+const TIED_TO_THE_ROW = ["token", "flips", "shifts", "challenge"];
+const KEPT_AFTER_A_LESSON = ["checked", "checkpoint", "uploads", "own_checkpoint", "own_uploads"];
+const listeners = [];
+let own;
+let borrowed = null;
+
+export function load(given) {
+  Object.assign(config, given);
+  for (const key of storage.keys("draft/")) drafts.set(key, storage.read(key));
+  const saved = storage.read("state", "sessionStorage") ?? storage.read("state") ?? {}; // this tab's, or the latest
+  own = { ...defaults(), ...saved.own };
+  lesson = config.course[saved.lesson?.number - 1]?.[saved.lesson.step - 1] ? saved.lesson : null;
+  borrowed = lesson && { ...defaults(), ...saved.borrowed };
+}
+
+export function defaults() {
+  const names = Object.keys(config.defaults).filter((name) => !config.groups.source.includes(name));
+  return { ...pick(config.defaults, names), source: "secret" };
+}
+
+/** The settings in force, with the source's text, file and options among them. */
+export const settings = () => resolved(borrowed ?? own);
+
+export function resolved(given) {
+  const source = drafts.has(given.source) || config.samples[given.source] ? given.source : "secret";
+  return { ...config.defaults, ...given, ...(drafts.get(source) ?? { text: config.samples[source].text }), source };
+}
+
+/** The listener is told whether the visitor is still typing. */
+export function subscribe(listener) {
+  listeners.push(listener);
+}
+
+export function change(changes, { typing = false } = {}) {
+  const before = settings();
+  const target = borrowed ?? own;
+  const [toSource, others] = split(changes);
+  Object.assign(target, others);
+  Object.assign(own, pick(others, KEPT_AFTER_A_LESSON.filter((name) => name in others)));
+  if (Object.keys(toSource).length) {
+    const key = drafts.has(before.source) ? before.source : newKey();
+    target.source = own.source = saveDraft(key, { ...pick(before, config.groups.source), ...toSource });
+  }
+  if (!isSame(pick(before, config.groups.row), pick(settings(), config.groups.row))) {
+    const lapsed = TIED_TO_THE_ROW.filter((name) => !(name in changes));
+    Object.assign(target, pick(config.defaults, lapsed));
+  }
+  publish(typing);
+}
+
+/** Put new examples in force, to be read with the default options. */
+export function addDraft(fields) {
+  const source = sourceFor(fields);
+  if (borrowed) own.source = source;
+  change({ source, row: 1 });
+}
+
+export function removeDraft(key) {
+  drafts.delete(key);
+  storage.write(key, null);
+  change({ source: "secret", capacity: config.samples.secret.capacity, row: 1 });
+}
+
+/** Take a link's settings, in place of the visitor's or on top of them. */
+export function takeFromLink(given, { isWhole }) {
+  const [toSource, others] = split(given);
+  const source = Object.keys(toSource).length ? { source: sourceFor({ text: settings().text, ...toSource }) } : {};
+  Object.assign(borrowed ?? own, isWhole ? defaults() : {}, others, source);
+  publish();
+}
+
+/** Open a step of a lesson with its settings, or close the lesson with null. */
+export function enter(place, changes = {}) {
+  lesson = place;
+  borrowed = place && stepSettings(place);
+  Object.assign(borrowed ?? own, changes);
+  publish();
+}
+
+export function stepSettings({ number, step }) {
+  return { ...defaults(), ...config.course[number - 1][step - 1].settings };
+}
+
+export function publish(typing = false) {
+  for (const area of ["localStorage", "sessionStorage"]) storage.write("state", { own, lesson, borrowed }, area);
+  for (const listener of listeners) listener(typing);
+}
+
+function split(changes) {
+  const isOfSource = (name) => config.groups.source.includes(name);
+  const names = Object.keys(changes);
+  return [pick(changes, names.filter(isOfSource)), pick(changes, names.filter((name) => !isOfSource(name)))];
+}
+
+/** The sample or draft that has just these fields, or else a new draft. */
+function sourceFor(fields) {
+  const wanted = pick({ ...config.defaults, text: "", ...fields }, config.groups.source);
+  const known = [...Object.keys(config.samples), ...drafts.keys()];
+  const isIt = (source) => isSame(pick(resolved({ source }), config.groups.source), wanted);
+  return known.find(isIt) ?? saveDraft(newKey(), wanted);
+}
+
+const newKey = () => `draft/${Date.now()}-${Math.random().toString(36).slice(2, 8)}`;
+
+function saveDraft(key, draft) {
+  drafts.set(key, draft);
+  storage.write(key, draft);
+  return key;
+}

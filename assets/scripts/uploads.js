@@ -1,0 +1,67 @@
+// Files that the visitor chooses. A small file of examples stays in the browser; all others go to the server.
+
+import { button, byId, make, notice, on } from "./dom.js";
+import * as gradio from "./gradio.js";
+import * as panels from "./panels.js";
+import * as store from "./store.js";
+
+export function start() {
+  store.subscribe(renderList);
+}
+
+function renderList() {
+  const { uploads } = store.settings();
+  const lines = uploads.map((upload) => {
+    const line = make("li", "", upload.name);
+    line.append(button("Remove", () => store.change({ uploads: uploads.filter((other) => other !== upload) })));
+    return line;
+  });
+  byId("upload-list").replaceChildren(...lines);
+}
+
+async function addExamples([file]) {
+  const { inBrowser, file: most } = store.config.limits;
+  const upload = file.size <= inBrowser ? await keepInBrowser(file) : await sendToServer(file, most);
+  const isMended = store.settings().file?.name === file.name;
+  if (isMended) store.change({ file: upload });
+  else store.addDraft({ file: upload });
+}
+
+/** A file takes the place of an earlier one of its name. */
+async function addCheckpointFiles(files) {
+  const added = [];
+  for (const file of files) added.push(await sendToServer(file, store.config.limits.uploads));
+  const kept = store.settings().uploads.filter((old) => !added.some((upload) => upload.name === old.name));
+  store.change({ uploads: [...kept, ...added], checked: "uploaded" });
+}
+
+async function keepInBrowser(file) {
+  const bytes = new Uint8Array(await file.arrayBuffer());
+  const content = btoa(Array.from(bytes, (byte) => String.fromCharCode(byte)).join(""));
+  return { name: file.name, size: file.size, id: "", content };
+}
+
+async function sendToServer(file, most) {
+  if (file.size > most) throw new Error(`${file.name} is over ${most / 2 ** 20} MB, the most that this server takes.`);
+  panels.pause(`Uploading ${file.name}`);
+  return { name: file.name, size: file.size, id: await gradio.upload(file), content: "" };
+}
+
+on("change", "[data-upload]", async (picker) => {
+  const files = [...picker.files];
+  picker.value = ""; // so that choosing the same file again is a change
+  if (!files.length) return;
+  try {
+    await (picker.dataset.upload === "file" ? addExamples(files) : addCheckpointFiles(files));
+  } catch (error) {
+    const cause = error instanceof gradio.Unreachable ? "The server cannot be reached." : error.message;
+    notice(`The upload failed, so what was in use still is. ${cause}`);
+  }
+  panels.resume();
+});
+
+on("click", "[data-upload-again]", ({ dataset }) => {
+  if (store.settings().file?.id === dataset.uploadAgain) return byId("set-file").click();
+  store.change({ view: "detector", checked: "uploaded" });
+  byId("set-uploads").click();
+});

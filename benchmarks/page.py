@@ -1,0 +1,79 @@
+"""The page in Chromium: from an edit, a click or a hover to its result on screen. It needs the test extra."""
+
+import shutil
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from playwright.sync_api import Page, sync_playwright
+
+from .serving import serving
+
+_OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+_NEXT_FRAME = "new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)))"
+
+
+def report(label: str, action: Callable[[int], Any], times: int) -> None:
+    seconds = []
+    for turn in range(times):
+        start = time.perf_counter()
+        action(turn)
+        seconds.append(time.perf_counter() - start)
+    print(f"{label}: median {statistics.median(seconds):.3f} s, worst {max(seconds):.3f} s, of {times}", flush=True)
+
+
+def finished(page: Page, panel: str) -> None:
+    selector = f"[data-panel={panel}][aria-busy=false]:not(.stale) figure"
+    page.wait_for_function("selector => document.querySelector(selector)", arg=selector, timeout=600_000)
+
+
+def time_edits(page: Page) -> None:
+    def edit(panel: str, turn: int) -> None:
+        page.fill("#set-text", f"The {panel} password is {turn}. Do not tell anyone.\nThe password is never written.")
+        finished(page, panel)
+
+    def switch_cell(turn: int) -> None:
+        page.click(f'[data-cell="16.{turn}"]')
+        finished(page, "editor")
+
+    report("Pack follows an edit", lambda turn: edit("pack", turn), 10)
+    page.click("#tab-view-leak")
+    finished(page, "leak")
+    report("Leak follows an edit", lambda turn: edit("leak", turn), 3)
+    page.select_option("#source", "secret")
+    page.click("#tab-part-editor")
+    finished(page, "editor")
+    report("The verdict follows an edit of the mask", switch_cell, 10)
+
+
+def time_hovers(page: Page, tokens: int) -> None:
+    page.click("#tab-view-pack")
+    page.fill("#set-capacity", str(tokens))
+    page.fill("#set-text", "one two three four five six seven\n" * (tokens // 8))
+    finished(page, "pack")
+    page.wait_for_function("[...document.querySelectorAll('#view-pack .plot')].every((plot) => plot.hasCursor)")
+    page.wait_for_timeout(2000)  # the plots are drawn anew
+    for name, selector in (("token", "#pack-row"), ("mask", "[data-plot=naive]")):
+        box: Any = page.locator(selector).bounding_box()
+
+        def hover(turn: int, box: Any = box) -> None:
+            page.mouse.move(box["x"] + 60 + 12 * turn, box["y"] + 28 + turn % 2)
+            page.evaluate(_NEXT_FRAME)
+
+        report(f"A hover on a {name}, in a row of {tokens:,}", hover, 20)
+
+
+def main() -> None:
+    with serving() as (address, _), sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE.split())
+        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page.goto(address)
+        finished(page, "pack")
+        time_edits(page)
+        for tokens in (16_000, 32_768):
+            time_hovers(page, tokens)
+
+
+if __name__ == "__main__":
+    main()

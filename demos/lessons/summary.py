@@ -1,0 +1,30 @@
+"""The page that ends the course, to print or keep."""
+
+from markupsafe import Markup
+
+from ..ui.markup import code, join, tag
+from .course import glossary, summary_text
+from .prose import inline, prose
+
+
+def summary() -> Markup:
+    text = summary_text()
+    answers = (join([tag("h3", each["question"]), prose(each["answer"])]) for each in text["questions"])
+    page = tag(
+        "article",
+        tag("h2", text["title"]),
+        prose(text["rule"]),
+        tag("h3", "The checklist"),
+        tag("ol", *(tag("li", inline(item)) for item in text["checklist"])),
+        *answers,
+        tag("h3", "In code"),
+        code(text["code"].strip()),
+        id="summary",
+    )
+    terms = (join([tag("dt", term), tag("dd", meaning)]) for term, meaning in sorted(glossary().items(), key=_by_term))
+    keep = tag("div.downloads", tag("button.small", "Download summary.html", id="keep-summary"))
+    return join([page, keep, tag("details", tag("summary", "Glossary"), tag("dl", *terms))])
+
+
+def _by_term(entry: tuple[str, str]) -> str:
+    return entry[0].lower()

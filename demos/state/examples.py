@@ -1,0 +1,151 @@
+"""A visitor's text or file -> examples -> tokens."""
+
+import threading
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from packing import PackingError
+from packing.batch import Feature
+from packing.examples.columns import UnknownColumns
+from packing.examples.formats import Options
+from packing.examples.reading import Examples, read_bytes, read_paste
+from packing.examples.tokenizing import Tokenizing
+
+from ..checkpoints.checkpoint import Checkpoint
+from ..checkpoints.holding import tokenizer_of
+from ..server.hosting import MB, PASTE_CHARACTERS, TURNS, Hosting
+from .settings import SOURCE, Settings
+
+_PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+_BROKEN = "\ufffd"  # what part of a character decodes to
+_READING = [threading.Lock() for _ in range(64)]
+_LONGEST_CHARACTER = 8  # tokens; a token may end one character and begin the next
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    features: list[Feature]
+    description: str
+    notes: list[str]
+    tokenizer: Any
+    columns: Sequence[str]  # the source's own names
+    sides: dict[int, str]  # "chosen" or "rejected", by the index of the example, for preference data
+
+    def title(self, index: int) -> str:
+        return f"Example {index + 1}" + (f", {self.sides[index]}" if index in self.sides else "")
+
+    @cached_property
+    def lengths(self) -> np.ndarray:
+        return np.array([len(feature["input_ids"]) for feature in self.features])
+
+    def text(self, ids: Iterable[int]) -> str:
+        """The tokens read together, so that a character that takes several is whole."""
+        size = len(self.tokenizer)
+        return self.tokenizer.decode([int(each) for each in ids if each < size])
+
+    def words(self, ids: Iterable[int]) -> list[str]:
+        """Each token as text, or by its id if it is only part of a character."""
+        ids = [int(each) for each in ids]
+        known = {each: self.text([each])[:100] or _BROKEN for each in set(ids)}
+        return [f"#{each}" if _BROKEN in known[each] else known[each] for each in ids]
+
+    def captions(self, ids: list[int]) -> list[str]:
+        """`words` for running text: the two tokens that make "日" are "日¹" and "日²"."""
+        captions, start = self.words(ids), 0
+        while start < len(ids):
+            size = self._tokens_of_character(ids, start) if captions[start] == f"#{ids[start]}" else 1
+            if size > 1:
+                character = self.text(ids[start : start + size])
+                captions[start : start + size] = [character + mark for mark in "¹²³⁴⁵⁶⁷⁸"[:size]]
+            start += size
+        return captions
+
+    def _tokens_of_character(self, ids: list[int], start: int) -> int:
+        sizes = range(2, min(_LONGEST_CHARACTER, len(ids) - start) + 1)
+        return next((size for size in sizes if _BROKEN not in self.text(ids[start : start + size])), 1)
+
+
+@dataclass(frozen=True)
+class _Request:
+    """Equal to another if both would give the same tokens."""
+
+    identity: str
+    checkpoint: Checkpoint
+    settings: Settings = field(compare=False)
+
+
+def data_of(settings: Settings, checkpoint: Checkpoint) -> Data:
+    request = _Request(repr([getattr(settings, name) for name in SOURCE]), checkpoint, settings)
+    is_large = settings.file and settings.file.id
+    if not is_large:
+        return _from_browser(request)
+    with _READING[hash(request) % len(_READING)]:  # several panels ask at once, and one reading serves them all
+        return _from_large_file(request)
+
+
+def columns_of(settings: Settings, hosting: Hosting) -> Sequence[str]:
+    """The source's column names, also where the visitor's choice of columns makes no example."""
+    try:
+        return _read(replace(settings, columns={}), hosting.data_bytes).columns
+    except UnknownColumns as error:
+        return error.columns
+    except PackingError:
+        return ()
+
+
+def _tokenised(request: _Request) -> Data:
+    settings, checkpoint = request.settings, request.checkpoint
+    examples = _read(settings, checkpoint.hosting.data_bytes)
+    for number, example in enumerate(examples, 1):
+        if len(example.get("messages", ())) > TURNS or len(str(example)) > 2 * PASTE_CHARACTERS:
+            raise PackingError(f"Example {number} has over {TURNS} turns or a million characters. Split it.")
+    tokenizer, notes = tokenizer_of(checkpoint), list(examples.notes)
+    template = None if tokenizer.chat_template else _PLAIN_CHAT
+    if template and (settings.chat or any("messages" in example for example in examples)):
+        notes.append(f"No chat template is loaded for {checkpoint.name}, so each turn is written as “role: text”.")
+    answers = "both" if examples.pairs else None
+    if answers:
+        notes.append("Both sides of each preference pair are packed, as a preference loss needs them.")
+    options: dict[str, Any] = {
+        "chat": settings.chat,
+        "chat_template": template,
+        "per_turn": settings.per_turn,
+        "answers": answers,
+    }
+    features: list[Feature] = []
+    sides = {}
+    try:
+        for feature in Tokenizing(tokenizer, **options).run(examples, notes.append):
+            if answers and "chosen" in feature:
+                sides[len(features)] = "chosen" if feature["chosen"] else "rejected"
+            features.append({name: np.asarray(feature[name]) for name in ("input_ids", "labels")})
+    except BaseException as error:
+        if type(error).__name__ != "PanicException":  # Rust's, which has no name to import and is no Exception
+            raise
+        raise PackingError(f"The tokenizer of {checkpoint.name} fails on this text. Choose another model.") from None
+    if empty := [number for number, feature in enumerate(features, 1) if not len(feature["input_ids"])]:
+        raise PackingError(f"Example {empty[0]} has no tokens. Remove it.")
+    if not features:
+        raise PackingError("Every answer is labelled as bad, so there is nothing to train on.")
+    return Data(features, examples.description, notes, tokenizer, examples.columns, sides)
+
+
+_from_browser = lru_cache(24)(_tokenised)
+_from_large_file = lru_cache(3)(_tokenised)
+
+
+def _read(settings: Settings, most_bytes: int) -> Examples:
+    options = Options(settings.columns, settings.paragraphs, max_bytes=most_bytes, format=settings.format or None)
+    if (file := settings.file) is None:
+        if (size := len(settings.text)) > PASTE_CHARACTERS:
+            raise PackingError(f"The box takes {PASTE_CHARACTERS:,} characters, and has {size:,}. Upload a file.")
+        return read_paste(settings.text, options)
+    if file.stored_size() > most_bytes:
+        raise PackingError(f"{file.name} is over {most_bytes // MB} MB. Upload a part of it.")
+    examples = read_bytes(file.read(), file.name, options)
+    examples.description = f"{file.name}: {examples.description}"
+    return examples

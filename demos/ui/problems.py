@@ -1,0 +1,87 @@
+"""An exception -> what to tell a visitor: no path of the server, and no remedy that the page does not offer."""
+
+import logging
+import re
+import tempfile
+from pathlib import Path
+
+import torch
+from huggingface_hub import errors as hub_errors
+from markupsafe import Markup
+
+from packing import PackingError
+from packing.errors import brief
+
+from ..checkpoints.holding import free_memory
+from ..server.hosting import CAPACITY, Hosting
+from ..state.rows import OverCapacity, capacity_for
+from ..state.uploads import Expired
+from .markup import setter, tag
+
+# The library's messages advise a programmer. Each pattern of such advice, and what the page offers in its place.
+_UNDER = "under “How they are read”"
+_ON_THE_PAGE = {
+    r"(?<=[nN]ame) (the|its) columns?,? as (in )?\w+=\w+(,\w+=\w+)?": f" the columns {_UNDER}",
+    r"(?<=[sS]et) the format( to text)?": rf" the format\1 {_UNDER}",
+    r"name the columns as question and answer": "pick them as Prompt and Answer",
+    r"(?<=[sS])et chat=True \(--chat\)": f"witch on the chat template {_UNDER}",
+    r"(?<=[sS])et per_turn=True \(--per-turn\)": f"witch on “One example for each turn” {_UNDER}",
+    r"cannot be sequential\. Use optimal or bfd": "cannot be “In order”. Choose another strategy",
+    r"If you trust it, pass --trust-remote-code\.": "The app never runs such code; `packing check` can.",
+    r"Use (bfloat16, or )?a larger machine[^.]*\.": "Choose a smaller model.",
+    r", or name another tokenizer\.": " to its files.",
+    r"Set tokenizer\.eos_token\.": "Choose another model.",
+    r" (Set|Pass|To|Check)\b[^.]*(\(--[a-z]|chat_template_kwargs)[^.]*\.": "",  # any other option that the page lacks
+}
+_COPY = r"\S*packing-lab-\w+/\w{64}(/base)?"
+_FOLDERS = "|".join(re.escape(str(folder)) for folder in (tempfile.gettempdir(), Path.home(), Path(torch.__path__[0])))
+
+
+def problem(error: Exception, hosting: Hosting) -> Markup:
+    """The message, with a button for each remedy that takes one click."""
+    remedies = []
+    if isinstance(error, OverCapacity):
+        if (enough := capacity_for(error.longest)) <= CAPACITY:
+            remedies.append(setter(f"Use {enough:,}", capacity=enough))
+        remedies += [setter("Truncate", overflow="truncate"), setter("Split", overflow="split")]
+    if isinstance(error, Expired):
+        remedies.append(tag("button.small", "Upload it again", data_upload_again=error.upload.id))
+    return tag("p.problem", explanation(error, hosting), *remedies, role="alert")
+
+
+def explanation(error: Exception, hosting: Hosting) -> str:
+    if isinstance(error, PackingError):
+        return _hub_refusal(error, hosting) or for_the_page(str(error), hosting)
+    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
+        free_memory.start(None)
+        return "The server ran out of memory. Try a smaller capacity or a smaller model."
+    logging.getLogger(__name__).error("A request failed", exc_info=error)
+    cause = type(error).__name__ if hosting.public else for_the_page(brief(error), hosting)
+    return f"This could not be run ({cause}). Try other examples or another model; the server's log has the details."
+
+
+def for_the_page(message: str, hosting: Hosting) -> str:
+    for pattern, replacement in _ON_THE_PAGE.items():
+        message = re.sub(pattern, replacement, message)
+    message = re.sub(_COPY, "this checkpoint", message)
+    if hosting.public:  # the owner's own paths are theirs to see
+        message = re.sub(rf"({_FOLDERS})/([\w.@-]+/)*", "", message)
+    return message
+
+
+def _hub_refusal(error: BaseException, hosting: Hosting) -> str | None:
+    """The library advises a login or a local folder. A public server takes neither."""
+    if not hosting.public:
+        return None
+    causes: list[BaseException] = [error]
+    while (earlier := causes[-1].__cause__) and earlier not in causes:
+        causes.append(earlier)
+    instead = "or upload the checkpoint's files"
+    for cause in causes:
+        if isinstance(cause, hub_errors.GatedRepoError):
+            return f"This model is gated, and this server fetches only open ones. Name an open model, {instead}."
+        if isinstance(cause, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
+            return f"There is no public model of this name on the Hub. Check the name, {instead}."
+        if type(cause).__module__.startswith(("httpx", "huggingface_hub")):
+            return f"The Hub did not deliver this model. Try again later, {instead}."
+    return None

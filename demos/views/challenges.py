@@ -1,0 +1,63 @@
+"""Small tasks for the mask editor, on the password sample, and their checks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from markupsafe import Markup
+
+from packing.errors import count
+from packing.measure.divergence import Divergence
+from packing.measure.edited_mask import Faults
+
+from ..state.rows import Row
+from ..state.samples import samples
+from ..state.settings import CHOICES, Settings
+from ..ui.markup import setter, tag
+
+NO_EDIT: dict[str, Any] = {"flips": "", "shifts": [], "reset_positions": True, "boundary_labels": True}
+_STAGE = {"source": "secret", "capacity": samples()["secret"].capacity, "strategy": "optimal", "row": 1, "model": ""}
+_AFTER_IS = 16  # the token "is" of example 2
+BEST_KNOWN = ((13, 5), (16, 4))  # the fewest cells found to make the default model say "banana" there
+_HINT = "Let “is” read “banana”. Then let example 2's first token read the full stop after it."
+STARTS: dict[str, dict[str, Any]] = {
+    "banana": {**NO_EDIT, "token": _AFTER_IS},
+    "mend": {**NO_EDIT, "token": _AFTER_IS, "flips": "27.4", "shifts": [-1, 0], "boundary_labels": False},
+}
+
+
+@dataclass(frozen=True)
+class Attempt:
+    row: Row
+    run: Divergence
+    faults: Faults
+    verdict: str
+
+
+def check(settings: Settings, attempt: Attempt) -> tuple[bool, Markup]:
+    """Whether the challenge is solved, and the box that says how it stands. With none under way, it offers them."""
+    name = settings.choice("challenge")
+    on_stage = settings.text == samples()["secret"].text and attempt.row.examples == [1, 2, 3]
+    if not name or not on_stage or attempt.row.segments.total <= _AFTER_IS:
+        offers = (setter(CHOICES["challenge"][each], challenge=each, **_STAGE, **STARTS[each]) for each in STARTS)
+        return False, tag("div.challenge", tag("b", "Challenges"), *offers)
+    is_solved, state = _banana(attempt) if name == "banana" else _mend(attempt)
+    title = tag("b", "✓ Solved. " if is_solved else f"{CHOICES['challenge'][name]}. ")
+    leave = setter("Leave", challenge="", **NO_EDIT)
+    hint = tag("details", tag("summary", "Hint"), _HINT, id="hint") if name == "banana" else None
+    return is_solved, tag("div.challenge.solved" if is_solved else "div.challenge", title, state, leave, hint)
+
+
+def _banana(attempt: Attempt) -> tuple[bool, str]:
+    word = attempt.row.data.text([attempt.run.top_ids[_AFTER_IS, 0]]).strip()
+    cells = count(attempt.faults.opened, "open cell")
+    if word != "banana":
+        return False, f"After “is”, example 2 says “{word}”, with {cells} across the boundary. Open as few as you can."
+    if attempt.faults.opened > len(BEST_KNOWN):
+        return True, f"It says “banana”, with {cells}. It can be done with {len(BEST_KNOWN)}."
+    return True, f"It says “banana”, with only {cells}."
+
+
+def _mend(attempt: Attempt) -> tuple[bool, str]:
+    if attempt.verdict == "exact":
+        return True, "All three faults are gone."
+    return False, "It began with three faults. Make the verdict “exact”."

@@ -1,0 +1,170 @@
+"""Leak, break it yourself: the visitor edits the mask, and the real model runs under it. editor.js draws the grid."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from markupsafe import Markup
+
+from packing import PackingError
+from packing.batch import Feature
+from packing.errors import brief, count
+from packing.measure.divergence import Divergence, diverge, packed_logits
+from packing.measure.edited_mask import Faults, MaskEdit
+from packing.reference import Answer, Comparison
+
+from ..checkpoints import holding
+from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..server.hosting import Hosting
+from ..server.worker import model_work
+from ..state.rows import Row, row_of
+from ..state.settings import ROW, Settings
+from ..ui.markup import figure, join, notes, origin, setter, tag, verdict
+from ..ui.panels import Panel, Section
+from . import challenges
+from .model_runs import gpu_seconds, require_runnable, run_to_dict, shortened
+from .notes import on_row
+
+MOST_TOKENS = 48
+_TOOLS = {"cell": "Cell", "column": "Column", "block": "Block"}
+
+
+@dataclass(frozen=True)
+class EditedRun:
+    alone: Divergence
+    edited: Divergence
+    comparison: Comparison
+    made_on: str
+
+
+@model_work(gpu_seconds)
+def _run_edited(checkpoint: Checkpoint, features: list[Feature], edit: MaskEdit) -> Iterator[EditedRun]:
+    loaded = holding.for_comparing(checkpoint)
+    model, reference = loaded.model, loaded.reference(features)
+    examples = [feature["input_ids"] for feature in features]
+    require_runnable(model, features, sum(map(len, examples)))
+    alone = torch.cat([reference.alone(ids) for ids in examples])
+    try:
+        logits = packed_logits(model, features, lambda given: edit.collate(given, model.dtype))
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise PackingError(f"This model does not take a mask made by hand ({brief(error)}). Choose another.") from None
+    comparison = reference.compare(logits, examples)
+    yield EditedRun(diverge(alone, alone, features), diverge(logits, alone, features), comparison, loaded.made_on)
+
+
+def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+    yield Panel(status="Running the model under your mask")
+    checkpoint = chosen(settings, hosting)
+    row, said = shortened(row_of(settings, hosting), MOST_TOKENS)
+    try:
+        edit = _edit_of(settings)
+        faults = edit.faults(row.features)
+    except PackingError as error:
+        problem = tag("p.problem", str(error), setter("Undo all edits", **challenges.NO_EDIT), role="alert")
+        yield Panel(problem, failed=True)
+        return
+    found = _run_edited.result(checkpoint, row.features, edit, notes=said)
+    kind, reason = _verdict(found.comparison.answer, faults)
+    as_alone = replace(found.comparison, differs=np.zeros(row.segments.total, bool))
+    data: dict[str, Any] = {
+        "row": row.to_dict(),
+        "offsets": edit.moved(row.segments).offsets.tolist(),
+        "unswitched": replace(edit, flips=frozenset()).mask(row.segments).astype(int).tolist(),
+        "runs": {
+            "alone": run_to_dict("Alone", found.alone, as_alone, row),
+            "edited": run_to_dict("Under your mask", found.edited, found.comparison, row),
+        },
+    }
+    attempt = challenges.Attempt(row, found.edited, faults, kind)
+    is_solved, challenge = challenges.check(settings, attempt)
+    results = tag(
+        "div.results",
+        challenge,
+        tag("p.outcome", verdict(kind), " ", reason),
+        tag("div.predictions", aria_live="polite"),
+        _boundaries(row, edit),
+        None if settings.challenge == "mend" else tag("p", setter("Undo all edits", **challenges.NO_EDIT)),
+    )
+    html = [
+        figure(
+            "editor",
+            "Your mask",
+            "A filled cell lets the token of its line read the token of its column. Choose a cell to switch it, or a "
+            "line's token to see its predictions. Arrow keys and Space work too.",
+            tag("div.editor", tag("div", _tools(), tag("div.grid-holder", data_selected=_first_token(row))), results),
+        ),
+        on_row(row, MOST_TOKENS),
+        notes(said),
+        origin(f"{checkpoint.name} · {found.made_on}."),
+    ]
+    facts = {"verdict": kind, "opened": count(faults.opened, "cell"), "solved": "yes" if is_solved else "no"}
+    yield Panel(join(html), data=data, facts=facts)
+
+
+def _edit_of(settings: Settings) -> MaskEdit:
+    cells = [re.fullmatch(r"(\d{1,5})\.(\d{1,5})", cell) for cell in settings.flips.split("_") if cell]
+    if not all(cells):
+        raise PackingError("The edits of the mask cannot be read.")
+    flips = frozenset((int(cell[1]), int(cell[2])) for cell in cells if cell)
+    return MaskEdit(settings.shifts, flips, settings.reset_positions, settings.boundary_labels)
+
+
+def _first_token(row: Row) -> int:
+    """The one to show until the visitor chooses: a few tokens into the second example."""
+    own = row.segments.slices[min(1, len(row.segments) - 1)]
+    return min(own.start + 3, own.stop - 1)
+
+
+def _verdict(answer: Answer, faults: Faults) -> tuple[str, str]:
+    opened = f"Tokens can read what they never see alone, through {count(faults.opened, 'cell')}"
+    if answer == Answer.DIFFERENT and faults.opened:
+        return "leaks", f"{opened}."
+    if answer == Answer.DIFFERENT and faults.closed:
+        return "differs", f"The examples lack {count(faults.closed, 'cell')} that they have alone."
+    if answer == Answer.DIFFERENT:
+        return "differs", "The mask is right, but this model's logits depend on more, such as the position ids."
+    if faults.opened:
+        return "inconclusive", f"{opened}, but here the effect is lost in rounding."
+    if faults.labels:
+        return "differs", f"No logit stands out, but the loss has {count(faults.labels, 'wrong label')}."
+    if answer == Answer.CANNOT_TELL:
+        return "inconclusive", "In this precision, the model's own rounding could hide a fault."
+    return "exact", "Every example gets the logits and labels that it gets alone."
+
+
+def _tools() -> Markup:
+    tools = (
+        tag("label.chip", tag("input", type="radio", name="tool", value=value, id=f"tool-{value}"), title)
+        for value, title in _TOOLS.items()
+    )
+    return tag("fieldset.tools", tag("legend", "Switch a"), *tools)
+
+
+def _boundaries(row: Row, edit: MaskEdit) -> Markup:
+    shifts = [*edit.shifts, *[0] * (len(row.segments) - 1 - len(edit.shifts))]
+    lengths = edit.moved(row.segments).lengths
+
+    def mover(boundary: int, step: int) -> Markup:
+        shrinking = lengths[boundary] if step < 0 else lengths[boundary + 1]
+        arrow, way = ("◀", "earlier") if step < 0 else ("▶", "later")
+        return tag(
+            "button.small",
+            arrow,
+            id=f"move-{boundary + 1}-{way}",
+            data_boundary=boundary,
+            data_step=step,
+            aria_label=f"Move boundary {boundary + 1} one token {way}",
+            disabled=bool(shrinking == 1),
+        )
+
+    lines = (
+        tag("p", mover(boundary, -1), mover(boundary, 1), f"Boundary {boundary + 1}") for boundary in range(len(shifts))
+    )
+    offsets = tag("code", f"cu_seqlens = {edit.moved(row.segments).offsets.tolist()}")
+    return tag("div.boundaries", *lines, offsets, data_part="switches")
+
+
+SECTION = Section("editor", show, (*ROW, "flips", "shifts", "reset_positions", "boundary_labels", "challenge"), 4)

@@ -1,0 +1,55 @@
+"""What several views must say about the visitor's examples: what was not used, and what is not in the row on show."""
+
+from itertools import groupby
+
+from markupsafe import Markup
+
+from packing.errors import count
+
+from ..server.hosting import CAPACITY, Hosting
+from ..state.examples import Data
+from ..state.rows import Packed, Row, capacity_for
+from ..state.settings import CHOICES, Settings
+from ..ui.markup import join, notes, setter, tag
+from ..ui.problems import for_the_page
+
+
+def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting) -> Markup:
+    """The reader's warnings, and what became of examples that are too long, with the other choices as buttons."""
+    warnings = notes(for_the_page(note, hosting) for note in data.notes)
+    if not packed.left_out:
+        return warnings
+    too_long = (data.lengths > packed.plan.capacity).nonzero()[0] + 1
+    others = {name: title for name, title in CHOICES["overflow"].items() if name != settings.overflow}
+    buttons = [setter(f"{title} instead", overflow=name) for name, title in others.items()]
+    if (enough := capacity_for(int(data.lengths.max()))) <= CAPACITY:
+        buttons.append(setter(f"Use {enough:,}", capacity=enough))
+    said = f"Over the capacity of {packed.plan.capacity:,}: {listed(too_long.tolist())}. {packed.left_out}"
+    return join([warnings, tag("p.note", said, *buttons)])
+
+
+def on_row(row: Row, context: int | None) -> Markup:
+    """`context` is the longest row that can be run, if there is a limit."""
+    plan = row.packed.plan
+    here = row.packed.numbers(plan[row.number - 1])
+    said = f"Row {row.number:,} of {len(plan):,}, with {listed(here)}."
+    elsewhere = set((row.packed.examples + 1).tolist()) - set(here)
+    if not elsewhere:
+        return tag("p.which-row", said)
+    said += f" In other rows, out of its reach: {listed(sorted(elsewhere))}."
+    tokens, most = int(row.data.lengths.sum()), min(CAPACITY, context or CAPACITY)
+    enough = min(capacity_for(tokens), most)
+    offer = setter(f"Hold them all: capacity {enough:,}", capacity=enough, row=1) if tokens <= most else None
+    return tag("p.which-row", said, offer)
+
+
+def listed(numbers: list[int]) -> str:
+    """
+    >>> listed([2]), listed([9, 1, 2, 3, 5])
+    ('example 2', 'examples 1 to 3, 5, 9')
+    """
+    numbers = sorted(set(numbers))
+    runs = [[number for _, number in run] for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])]
+    names = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs[:8]]
+    more = f" and {count(sum(map(len, runs[8:])), 'other')}" if runs[8:] else ""
+    return ("example " if len(numbers) == 1 else "examples ") + ", ".join(names) + more

@@ -1,0 +1,79 @@
+"""Beside the examples: how they were read, a picker for each column's role, and a preview of what is trained on."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from markupsafe import Markup
+
+from packing import PackingError
+from packing.examples.columns import UnknownColumns
+from packing.segments import IGNORE
+
+from ..checkpoints.checkpoint import chosen
+from ..server.hosting import Hosting
+from ..state.examples import Data, columns_of, data_of
+from ..state.settings import TOKENS, Settings
+from ..ui.controls import field, options
+from ..ui.markup import join, setter, tag
+from ..ui.panels import Panel, Section
+
+# "question" is used for a prompt, because it gets a line break before its answer, and "prompt" gets none.
+_ROLES = {
+    "question": "Prompt",
+    "answer": "Answer",
+    "context": "Context",
+    "system": "System prompt",
+    "text": "Or: whole text",
+    "messages": "Or: conversation",
+    "chosen": "Or: chosen answer",
+    "rejected": "Rejected answer",
+}
+_PREVIEWED = 2  # examples
+_LONGEST_STRETCH = 160  # characters
+
+
+def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+    try:
+        data = data_of(settings, chosen(settings, hosting))
+    except PackingError as error:  # the open view shows the message
+        columns = error.columns if isinstance(error, UnknownColumns) else columns_of(settings, hosting)
+        html = [tag("p", "They cannot be read yet."), _pickers(columns, settings)]
+        yield Panel(join(html), data={"needsAttention": bool(columns)}, failed=True)
+        return
+    html = [tag("p", data.description), _pickers(data.columns, settings), _preview(data)]
+    yield Panel(join(html), data={"needsAttention": bool(settings.file)})
+
+
+def _pickers(columns: Sequence[str], settings: Settings) -> Markup:
+    """Also one for any other field that a link has mapped."""
+    choices = {"": "automatic"} | {column: column for column in (*columns, *settings.columns.values())}
+    roles = _ROLES | {name: name for name in settings.columns if name not in _ROLES}
+    pickers = (
+        field(
+            title, tag("select", *options(choices, settings.columns.get(name)), id=f"column-{name}", data_column=name)
+        )
+        for name, title in roles.items()
+    )
+    undo = setter("Recognise them automatically", columns={}) if settings.columns else None
+    return tag("div.pickers", *pickers, undo) if len(choices) > 1 else Markup()
+
+
+def _preview(data: Data) -> Markup:
+    def stretches(index: int) -> Iterator[Markup]:
+        pairs = zip(data.features[index]["input_ids"], data.features[index]["labels"], strict=True)
+        for is_trained, stretch in groupby(pairs, lambda pair: pair[1] != IGNORE):
+            text = data.text(token for token, _ in stretch)
+            if len(text) > _LONGEST_STRETCH:
+                text = f"{text[: _LONGEST_STRETCH // 2]} … {text[-_LONGEST_STRETCH // 2 :]}"
+            yield tag("mark" if is_trained else "span", text)
+
+    examples = (
+        tag("p", tag("b", data.title(index), " "), *stretches(index))
+        for index in range(len(data.features))[:_PREVIEWED]
+    )
+    return join(
+        [tag("p", "The loss is on ", tag("mark", "marked text"), "."), tag("div.preview", *examples, tabindex=0)]
+    )
+
+
+SECTION = Section("reading", show, TOKENS, at_once=8)

@@ -1,0 +1,75 @@
+"""Every view and lesson as on a GPU: in bf16, on a stand-in for the variable-length kernel."""
+
+import json
+
+import pytest
+import torch
+
+from demos.checkpoints import holding
+from demos.lessons.course import course
+from demos.server import worker
+from demos.views import SECTIONS, speed
+from packing import PackingError
+from packing.models import checkpoints
+from tests.demos.space.scheduler import DAILY_SECONDS
+from tests.demos.support import assert_holds, settings_of, shown, words
+from tests.stand_ins import pretend_gpu
+
+pytestmark = pytest.mark.xdist_group("views")
+DURATION_FACTOR = 1.5  # by which `spaces` multiplies what a job asks for
+
+
+@pytest.fixture(autouse=True)
+def gpu(monkeypatch):
+    def pick_dtype(dtype, _):
+        return torch.float32 if dtype == "float32" else torch.bfloat16
+
+    for module in (checkpoints, holding, speed):
+        monkeypatch.setattr(module, "pick_dtype", pick_dtype)
+    monkeypatch.setattr(holding, "_held", {})
+    monkeypatch.setitem(speed._SECONDS["cpu"], "quick", 3)
+    monkeypatch.setattr(speed, "_LONGEST_SECONDS", float("inf"))  # some processors only emulate bf16
+    pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
+
+
+def test_every_lesson_holds_and_the_whole_course_fits_a_days_quota(monkeypatch):
+    leases, run = [], worker.Job.run
+
+    def recorded(job, *args, **options):
+        leases.append(job._gpu_seconds(*args))
+        return run(job, *args, **options)
+
+    monkeypatch.setattr(worker.Job, "run", recorded)
+    panels = {}  # as the browser keeps them
+    for step in (step for lesson in course() for step in lesson.steps):
+        inputs = {name: value for name, value in settings_of(step).items() if name in SECTIONS[step.section].reads}
+        key = step.section, json.dumps(inputs, sort_keys=True)
+        if key not in panels:
+            panels[key] = shown(step.section, **inputs)
+        assert not panels[key]["failed"], (step.title, words(panels[key]))
+        assert_holds(step, panels[key]["facts"])
+    assert 0 < DURATION_FACTOR * sum(leases) <= DAILY_SECONDS
+    said = {section: words(panel) for (section, _), panel in panels.items()}
+    assert "bfloat16" in said["speed"] and "flash_attention_2" in said["speed"] and "float32" in said["leak"]
+
+
+def test_the_detector_and_stats():
+    panel = shown("detector", checkpoint="distilbert/distilgpt2", recipes=["isolate"])
+    assert panel["facts"]["isolate_verdict"] == "exact" and "bfloat16" in words(panel)
+    assert shown("stats")["facts"]["rows"] == "2"
+
+
+def test_a_model_too_large_for_fp32_is_compared_in_bf16_where_cannot_tell_is_never_same(monkeypatch):
+    def load_model(source, dtype):
+        if dtype == "float32":
+            raise PackingError("It is too large.")
+        return checkpoints.load_model(source, dtype=dtype)
+
+    monkeypatch.setattr(holding, "load_model", load_model)
+    panel = shown("leak", model="EleutherAI/pythia-70m")
+    runs = panel["data"]["runs"]
+    assert "bfloat16" in words(panel) and "flash_attention_2" in words(panel)
+    assert runs["isolate"]["answer"] == "cannot tell" and not runs["isolate"]["can_tell"]
+    assert not runs["naive"]["matches_alone"] and not runs["isolate"]["matches_alone"]
+    assert "no difference" not in words(panel) and "✓ as alone" not in words(panel)
+    assert shown("editor", model="EleutherAI/pythia-70m")["facts"]["verdict"] == "inconclusive"
