@@ -88,13 +88,17 @@ class _Search:
     def place_all(self, examples: list[Example]) -> list[np.ndarray]:
         if (in_order := self._in_order(examples)) is not None:
             return in_order
-        longest_first = sorted(range(len(examples)), key=lambda index: -len(examples[index]))
-        places = {index: found for index in longest_first if (found := self._whole(examples[index])) is not None}
-        for index in range(len(examples)):
+        places: dict[int, np.ndarray] = {}
+        # The longest go first, so that a short example is not found inside a longer one that holds its tokens.
+        for index in sorted(range(len(examples)), key=lambda index: -len(examples[index])):
+            found = self._whole(examples[index])
+            if found is None and self._may_share:
+                found = self._branch(examples[index], [(examples[other], at) for other, at in places.items()])
+            if found is not None:
+                places[index] = found
+        for index, example in enumerate(examples):
             if index not in places:
-                placed = [(examples[other], found) for other, found in places.items()]
-                branch = self._branch(examples[index], placed) if self._may_share else None
-                places[index] = self._pieces(np.array(examples[index].ids)) if branch is None else branch
+                places[index] = self._pieces(np.array(example.ids))
         return [places[index] for index in range(len(examples))]
 
     def _starts(self, tokens: Any, first: int = 0) -> Iterator[int]:
