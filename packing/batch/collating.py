@@ -55,7 +55,7 @@ def _other_columns(parts: list[Columns]) -> Batch:
         without_column = [index for index, part in enumerate(parts) if part.others.get(name) is None]
         if len(with_tokens) == len(parts):
             batch[name] = _joined([part.per_token[name] for part in parts])
-        elif with_tokens and len(with_tokens) + len(without_column) == len(parts):
+        elif with_tokens and without_column and _bears_on_training(name, with_tokens[0].per_token[name]):
             raise PackingError(
                 f"Feature {without_column[0]} has no {name}, which other features have for each token. "
                 "Give it to every feature, or remove it from all."
@@ -63,6 +63,11 @@ def _other_columns(parts: list[Columns]) -> Batch:
         elif len(without_column) < len(parts):
             batch.setdefault(PER_EXAMPLE, {})[name] = [value for part in parts for value in part.per_example(name)]
     return batch
+
+
+def _bears_on_training(name: str, values: np.ndarray) -> bool:
+    """A list of metadata, such as tags, may be as long as its example by chance."""
+    return values.dtype.kind == "f" or name.endswith(("_ids", "_mask", "labels"))
 
 
 def _joined(arrays: list[np.ndarray]) -> torch.Tensor:

@@ -27,12 +27,16 @@ def is_media(name: str, value: Any) -> bool:
 
 
 def restarts(positions: NDArray) -> NDArray[np.bool_]:
-    """True where a position does not rise above the one before, whatever number the examples start at.
+    """True where the positions start again, whatever number the examples start at.
 
-    >>> restarts(np.array([2, 3, 4, 2, 2, 3])).astype(int)
-    array([1, 0, 0, 1, 1, 0])
+    That is where they fall. A repeat counts only straight after a start, where it is an example of one token.
+
+    >>> restarts(np.array([2, 3, 3, 4, 2, 2, 3])).astype(int)
+    array([1, 0, 0, 0, 1, 1, 0])
     """
-    return np.append(True, positions[1:] <= positions[:-1])
+    falls = np.append(True, positions[1:] < positions[:-1])
+    changes = np.append(True, positions[1:] != positions[:-1])
+    return falls[changes][changes.cumsum() - 1]
 
 
 @dataclass

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import BOUNDARY_NAMES, PER_EXAMPLE, boundary_inputs
+from ..batch import boundary_inputs
 from ..batch.columns import is_media
 from ..batch.contents import Contents, read_contents, tokens_of
 from ..errors import PackingError
@@ -19,6 +19,7 @@ from .context import Call, Frame, NeedsWholeSegments, varying_size, watch_backwa
 from .cutting import EachSegment
 from .deciding import POOLED, slow_but_exact
 from .head import NoCache, Outer, Spread
+from .inputs import BodyInputs
 from .policy import LastCall, bodies, cut_of
 from .steps import Step
 from .trees import Path, map_leaves, tensors
@@ -26,8 +27,6 @@ from .trees import Path, map_leaves, tensors
 if TYPE_CHECKING:
     from .entry import Entry
 
-_REPLACED = ("attention_mask", "position_ids", "cache_position", PER_EXAMPLE, *BOUNDARY_NAMES)
-_NOT_MARKS = ("input_ids", "inputs_embeds", "labels", "shift_labels")
 _MARKS_FOR_ONE_PASS = ("token_type_ids", "visual_pos_masks")  # models use these for single tokens, or in the mask
 _LEAST_SHARE = 0.03  # of the real tokens; below it, sharing costs more than it saves
 
@@ -47,10 +46,12 @@ class BodyPass:
                 raise PackingError("The model changes the number of tokens before its layers, so it cannot be packed.")
         elif any(is_media(*item) for item in self.inputs.items()) and self._has_inner_body():
             return replace(self.as_it_came, frame=Frame(self.isolation, self.outer))  # it merges images and text first
-        elif why := self._why_not_unpad():
-            return self._unchanged(why)
+        else:
+            why = self._why_not_unpad()
+            if self._on_any_rank(why is not None):
+                return self._unchanged(why or "another rank's batch had to")
 
-        marks = self._marks()
+        marks = [name for name in self.kinds.may_mark if self._marks_a_token(name)]
         per_example = self.policy.per_example or self._why_per_example(marks)
         if per_example:
             return self._per_example(per_example)
@@ -58,6 +59,10 @@ class BodyPass:
         if segments.distinct == self.contents.size and not self.outer.packed and not self.outer.fit.sharded:
             return self._unchanged(did_less, announce=False)  # nothing to gain
         return self._one_pass(segments, bool(marks), did_less)
+
+    @property
+    def kinds(self) -> BodyInputs:
+        return BodyInputs.of(self.entry, self.inputs, self.contents.shape)
 
     # Whether, and how far, to pack.
 
@@ -73,8 +78,8 @@ class BodyPass:
         if contents is None:
             return "the model builds its own attention mask for it"
         self.contents = contents
-        if self.outer.fit.adapts_by_row:
-            return "its adapter is chosen row by row"
+        if self.outer.inputs.get("start_positions") is not None:
+            return "the loss of a span is taken over all slots of a row"
         if inputs.get("labels") is not None and "labels" in self.entry.parameters:
             return "the model computes its loss inside its body"
         if inputs.get("output_attentions") or getattr(self.isolation.model.config, "output_attentions", False):
@@ -83,29 +88,11 @@ class BodyPass:
             return "a row holds only padding"
         if (~contents.follows[contents.slots]).sum() > len(contents.segments):
             return "a row has padding between its tokens"
-        for name, value in inputs.items():
-            by_row = torch.is_tensor(value) and value.ndim > 1 and not self._is_per_token(value)
-            attended = name.startswith(("encoder_", "cross_attention")) and value is not None
-            if name in self.entry.parameters and name not in _REPLACED and (by_row or attended):
-                return f"it has {name}, which belongs to whole rows"
-        return None
+        by_row = self.kinds.by_row
+        return f"it has {by_row[0]}, which belongs to whole rows" if by_row else None
 
-    def _is_per_token(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and value.shape[:2] == self.contents.shape
-
-    def _is_used(self, name: str) -> bool:
-        """transformers' own bodies read only the inputs that they name. Anyone else's may read any."""
-        stock = type(self.entry.module).__module__.startswith(("transformers.", "torch."))
-        return name in self.entry.parameters or not stock
-
-    def _marks(self) -> list[str]:
-        """The inputs that single out some tokens, as token types do. They may shape the mask."""
-        marks = []
-        for name, value in self.inputs.items():
-            candidate = self._is_per_token(value) and value.ndim == 2 and name not in (*_NOT_MARKS, *_REPLACED)
-            if candidate and self._is_used(name) and self._on_any_rank(bool(self.outer.host[value].any())):
-                marks.append(name)
-        return marks
+    def _marks_a_token(self, name: str) -> bool:
+        return self._on_any_rank(bool(self.outer.host[self.inputs[name]].any()))
 
     def _on_any_rank(self, fact: bool) -> bool:
         return bool(sharding.largest_on_any_rank(int(fact), self.entry.module)) if self.outer.fit.sharded else fact
@@ -123,10 +110,10 @@ class BodyPass:
         if not self.isolation.options.shares or len(whole) == 1:
             return whole, None
         if self.policy.no_sharing:
-            return whole, f"the model cannot share prefixes: {self.policy.no_sharing}"
+            return whole, f"no prefix is shared, because {self.policy.no_sharing}"
         if self.outer.fit.noisy_embeddings:
             return whole, "NEFTune gives each example noise of its own, so nothing is shared"
-        given = {name: value for name, value in self._used_inputs().items() if self._is_per_token(value)}
+        given = self.kinds.per_token
         if marks or any(value.is_floating_point() for value in given.values()) or "input_ids" not in given:
             return whole, "prefixes are shared only where the token ids are all that the model is given"
 
@@ -152,7 +139,8 @@ class BodyPass:
     def _per_example(self, why: str) -> Step:
         contents = self.contents
         right_padded = (contents.slots[contents.segments.offsets[:-1]] % contents.shape[1] == 0).all()
-        if right_padded and not self.outer.packed and not self.outer.fit.sharded:  # as exact, and faster
+        may_share_a_call = self.policy.whole.stack or not self.policy.per_example  # experts with a capacity may not
+        if right_padded and may_share_a_call and not self.outer.packed and not self.outer.fit.sharded:  # it is faster
             return self._unchanged(why, announce=not self.policy.per_example)
         if not self.policy.per_example:
             self.isolation.say_once(f"A batch ran once per example, which is exact but slower, because {why}.")
@@ -174,6 +162,8 @@ class BodyPass:
         added = boundary_inputs(segments) if call.passes_boundaries else {}
         if "position_ids" not in row and self.policy.passes_positions:
             added["position_ids"] = torch.from_numpy(segments.position_ids[segments.distinct_tokens])[None]
+        if row.get("token_type_ids") is None and self.policy.passes_token_types:
+            added["token_type_ids"] = torch.zeros(1, segments.distinct, dtype=torch.long)
         device = call.offsets.device
         for name, value in added.items():
             row[name] = value.to(device, non_blocking=True) if torch.is_tensor(value) else value
@@ -196,8 +186,8 @@ class BodyPass:
                 "way alone. Train this model with DDP, or on padded batches."
             )
         if call.shares:
-            self.policy = isolation.policy = replace(self.policy, no_sharing=str(need))
-            isolation.say_once(f"{type(isolation.model).__name__} will share no prefixes, because {need}.")
+            self.policy = replace(self.policy, no_sharing=str(need))  # for this call only
+            isolation.say_once(f"A batch shared no prefixes, because {need}.")
             return self.plan()
         self.policy = isolation.policy = replace(self.policy, per_example=str(need), no_sharing=str(need))
         isolation.say_once(slow_but_exact(isolation.model, str(need)))
@@ -205,23 +195,13 @@ class BodyPass:
 
     # To the row, and back.
 
-    def _used_inputs(self) -> dict[str, Any]:
-        return {
-            name: value
-            for name, value in self.inputs.items()
-            if name not in _REPLACED and (self._is_used(name) or not self._is_per_token(value))
-        }
-
     def _position_shape(self) -> tuple[int, ...]:
         assert self.positions is not None
         return (*self.positions.shape[:-2], *self.contents.shape)
 
     def _row(self, spread: Spread) -> dict[str, Any]:
-        row = {
-            name: spread.collect(value) if self._is_per_token(value) else value
-            for name, value in self._used_inputs().items()
-        }
-        row.pop("logits_to_keep", None)  # only a body that holds its own head takes it, and then gives all logits
+        inputs = self.kinds
+        row = inputs.constant | {name: spread.collect(value) for name, value in inputs.per_token.items()}
         # Positions from 0 in a packed row only mark its boundaries. In a padded batch, the caller chose them.
         chosen = self.contents.own_positions or not (self.outer.packed or self.policy.passes_positions)
         if chosen and self.positions is not None:
@@ -277,7 +257,7 @@ class BodyPass:
     def _caller_may_expect_a_cache(self) -> bool:
         by_default = getattr(self.isolation.model.config.get_text_config(), "use_cache", False)
         left_open = not self.outer.packed and self.outer.inputs.get("use_cache") is None
-        return by_default and left_open and not self.entry.module.training
+        return by_default and left_open
 
     def _record(self, call: Call, did_less: str | None) -> None:
         isolation, segments = self.isolation, call.segments

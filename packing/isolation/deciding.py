@@ -21,7 +21,7 @@ from .cutting import EACH_EXAMPLE, Cut
 from .patches import set_cut
 from .policy import Isolation, Options, Policy, bodies, cut_of
 from .trials import Trials
-from .verifying import CannotRun, OneOutputPerRow, Verifier
+from .verifying import CannotRun, OneOutputPerRow, Verifier, WrongDevice
 
 POOLED = "pooler_output"  # the one output of a body that has an entry for each example
 
@@ -34,20 +34,24 @@ def decide(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any]
         raise PackingError(ADAPTS_BY_ROW)
     wants_sharing = isolation.options.shares
 
+    def search_through(part: Callable[..., Any]) -> Policy:
+        return _in_finest_precision(model, lambda: _Search(isolation, part, wants_sharing).policy())
+
     def search() -> Policy:
         body = bodies(model)[0]
         try:
-            return _Search(isolation, forward, wants_sharing).policy()
-        except (OneOutputPerRow, _NotExact) as problem:
-            if entered is body:
+            return search_through(forward)
+        except (OneOutputPerRow, CannotRun, _NotExact) as problem:
+            if entered is body or isinstance(problem, WrongDevice):
                 raise
             # The body may still be exact. That is enough for `autopack`, which gives the rest a padded batch.
-            return replace(_Search(isolation, body, wants_sharing).policy(), no_packed_rows=str(problem))
+            reason = "its head does not take a plain batch of ids" if isinstance(problem, CannotRun) else str(problem)
+            return replace(search_through(body), no_packed_rows=reason)
 
     with _trial_conditions(isolation):
         isolation.policy = None
         try:
-            policy = _in_finest_precision(model, search)
+            policy = search()
         except BaseException as error:
             isolation.policy = None
             if isinstance(error, _NotExact):
@@ -76,7 +80,6 @@ def slow_but_exact(model: Any, reason: str) -> str:
 
 def check_wrapper(isolation: Isolation, wrapper: nn.Module) -> None:
     """A wrapper's own layers are out of our reach, so they must keep the examples of a row apart by themselves."""
-    assert isolation.policy is not None
     try:
         with _trial_conditions(isolation), undisturbed(wrapper):
             set_training(wrapper, False)
@@ -89,8 +92,7 @@ def check_wrapper(isolation: Isolation, wrapper: nn.Module) -> None:
             f"{type(wrapper).__name__} could not be called with input_ids alone ({brief(error.__cause__ or error)}), "
             "so only the model inside it was checked. Make sure that its own layers do not mix tokens."
         )
-    if problem:
-        isolation.policy = replace(isolation.policy, no_packed_rows=problem)
+    isolation.wrapper_problem = problem
 
 
 def _lora_variants(model: nn.Module) -> Iterator[Any]:
@@ -137,7 +139,8 @@ class _Search:
         verifier = self.verifier
         device = next(self.model.parameters()).device.type
         whole = Cut(output_axes={(POOLED,): EACH_EXAMPLE})
-        start = Policy(device, whole=whole, passes_positions=verifier.counts_from_zero())
+        has_types = any(name.endswith("token_type_ids") for name, _ in self.model.named_buffers())
+        start = Policy(device, whole=whole, passes_positions=verifier.counts_from_zero(), passes_token_types=has_types)
 
         trials = Trials(verifier.segments, verifier.poisoned, verifier.experts)
         self.isolation.policy = start

@@ -19,6 +19,7 @@ from .body import BodyPass
 from .context import Frame, NeedsWholeSegments, current_frame, switch
 from .deciding import ADAPTS_BY_ROW
 from .head import NoCache, Outer, finish_outer, labels_as_alone
+from .inputs import unused_columns
 from .patches import Patch
 from .policy import Isolation, LastCall
 from .steps import Step
@@ -38,7 +39,10 @@ class Entry(Patch):
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
-        return {name: parameter.kind for name, parameter in inspect.signature(self.__wrapped__).parameters.items()}
+        parameters = inspect.signature(self.__wrapped__).parameters.values()
+        if any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters):  # a patch that names none
+            parameters = inspect.signature(type(self.module).forward.__get__(self.module)).parameters.values()
+        return {parameter.name: parameter.kind for parameter in parameters}
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -83,7 +87,7 @@ class Entry(Patch):
 
     def _plan_outermost(self, inputs: dict[str, Any], as_it_came: Step) -> Step:
         isolation = self.isolation
-        host = HostCopies(inputs.get("input_ids")) if isolation.options.shares else HostCopies()
+        host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if isolation.options.unpads else HostCopies()
         if torch.is_grad_enabled() and not isolation.in_trial:
             follow_checkpoints(self.module.modules())
         caches = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
@@ -95,27 +99,35 @@ class Entry(Patch):
         except MaskCrossesBoundaries:
             # With no stated offsets it may be a mask for a tree of drafts. Attention obeys that, but nothing else does.
             fit = refit(isolation, self.module, self)
-            if stated_offsets(inputs, host) is not None or fit.cut_modules or fit.policy.per_example:
+            if stated_offsets(inputs, host) is not None or not fit or fit.cut_modules or fit.policy.per_example:
                 raise
             contents = None
         packed = contents is not None and (contents.packed or self._other_ranks_may_pack(inputs, caches))
         unpads = isolation.options.unpads and not caches and inputs.get("use_cache") is not True
-        if not packed and not (unpads and contents is not None):
-            self._record_unchanged(contents, unpads)
+        if contents is None and unpads:
+            isolation.say_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
+        if contents is None or not (packed or unpads):
+            self._record_unchanged(contents, "a call that fills a cache is left as it is")
             return as_it_came
-        assert contents is not None
 
-        outer = Outer(refit(isolation, self.module, self), host, contents, packed, inputs)
+        fit = refit(isolation, self.module, self)
+        if fit is None and packed:
+            raise PackingError(ADAPTS_BY_ROW)
+        if fit is None:
+            isolation.say_once("A batch ran as it came, with its padding, because its adapter is chosen row by row.")
+            self._record_unchanged(contents, "its adapter is chosen row by row")
+            return as_it_came
+        outer = Outer(fit, host, contents, packed, inputs)
         if packed:
             self._refuse_what_cannot_be_packed(outer, caches)
+            self._name_what_is_ignored(outer)
         if self.is_body:
             return BodyPass(self, inputs, outer, as_it_came).plan()
         if packed:
-            self._name_unused_columns(inputs)
             kept = {name: value for name, value in inputs.items() if name not in BOUNDARY_NAMES}
             inputs = self.accepted(without_repeated_rows(kept, self.module) | {"use_cache": False})
         elif self.isolation.model.can_generate():
-            inputs = labels_as_alone(inputs, contents)
+            inputs = labels_as_alone(inputs, outer, isolation)
         return Step(Frame(isolation, outer), self.__wrapped__, (), inputs, partial(finish_outer, outer, inputs))
 
     def _other_ranks_may_pack(self, inputs: Mapping[str, Any], caches: list[Any]) -> bool:
@@ -125,21 +137,16 @@ class Entry(Patch):
             return False
         return sharding.is_sharded(self.module.modules())
 
-    def _record_unchanged(self, contents: Contents | None, unpads: bool) -> None:
-        if contents is not None and self.isolation.options.unpads:
-            why = "a call that fills a cache is left as it is"
-            self.isolation.last_call = LastCall(contents.size, contents.segments.total, contents.size, why)
-        elif unpads:
-            self.isolation.last_call = None
-            self.isolation.say_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
+    def _record_unchanged(self, contents: Contents | None, why: str) -> None:
+        if self.isolation.options.unpads:
+            size, real = (0, 0) if contents is None else (contents.size, contents.segments.total)
+            self.isolation.last_call = LastCall(size, real, size, why if contents else None)
 
     def _refuse_what_cannot_be_packed(self, outer: Outer, caches: list[Any]) -> None:
         if caches:
             raise PackingError("A packed row cannot fill a cache. Drop the cache, or generate from a padded batch.")
-        if outer.fit.adapts_by_row:
-            raise PackingError(ADAPTS_BY_ROW)
-        if outer.fit.policy.no_packed_rows:
-            raise PackingError(no_packed_rows(self.isolation.model, outer.fit.policy.no_packed_rows))
+        if self.isolation.no_packed_rows and not self.isolation.in_trial:
+            raise PackingError(no_packed_rows(self.isolation.model, self.isolation.no_packed_rows))
         for name, value in outer.inputs.items():
             if is_media(name, value):
                 raise PackingError(
@@ -147,18 +154,14 @@ class Entry(Patch):
                     "images, video or audio as padded batches; packing.autopack(model) removes their padding."
                 )
 
-    def _name_unused_columns(self, inputs: Mapping[str, Any]) -> None:
-        """Weights and advantages are floats, and ids are not. A stock model's own loss uses none of them."""
-        if inputs.get("labels") is None or not type(self.module).__module__.startswith("transformers."):
-            return
-        floats = [name for name, value in inputs.items() if torch.is_tensor(value) and value.is_floating_point()]
-        floats += [name for name, values in inputs.get(PER_EXAMPLE, {}).items() if isinstance(values[0], float)]
-        for name in floats:
-            if name not in self.parameters and name != "num_items_in_batch":
-                self.isolation.say_once(
-                    f"The batch has the column {name!r}, which the model's own loss does not use. To use it, compute "
-                    "the loss with packing.example_losses or packing.unpack. Otherwise remove the column."
-                )
+    def _name_what_is_ignored(self, outer: Outer) -> None:
+        for name in unused_columns(self, outer.inputs, outer.contents.shape):
+            self.isolation.say_once(
+                f"The batch has the column {name!r}, which neither the model nor its own loss uses. If a loss of "
+                "yours does, take it out of the batch before you call the model. Otherwise remove the column."
+            )
+        if outer.inputs.get("output_attentions"):
+            self.isolation.say_once("A packed row gives no attention weights. For those, use a padded batch.")
 
 
 def no_packed_rows(model: Any, reason: str) -> str:
@@ -182,7 +185,7 @@ def _is_empty(cache: Any) -> bool:
 
 def _refuse_to_continue(inputs: Mapping[str, Any], caches: list[Any], host: HostCopies) -> None:
     if any(isinstance(cache, NoCache) for cache in caches):
-        raise PackingError("This cache is from a call that autopack packed, and is empty. Pass use_cache=True there.")
+        raise PackingError(NoCache.PROBLEM)
     # Continuous batching states boundaries too, but has its own kind of cache and handles them itself.
     if tokens_of(inputs) is None or any("Paged" in type(cache).__name__ for cache in caches):
         return

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..batch.contents import Contents, HostCopies
 from ..errors import PackingError
@@ -20,6 +21,7 @@ from ..segments import IGNORE, Segments
 from .context import current_frame
 from .guard import BYPASSED
 from .patches import Patch
+from .policy import Isolation, bodies
 from .splitting import Index
 
 if TYPE_CHECKING:
@@ -29,19 +31,28 @@ if TYPE_CHECKING:
 class NoCache:
     """Stands where the caller may expect a cache, so that passing it back is an error and not a fresh start."""
 
+    PROBLEM = "This cache is from a call that autopack packed, and is empty. Pass use_cache=True there."
+
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(self.PROBLEM)
+
 
 class Spread:
-    """From the tokens that were computed to the slots of the batch. Padding gets one extra entry, after them."""
+    """From the tokens that were computed to the slots of the batch.
+
+    Padding repeats the nearest real token of its row. So a head that reads a row's first or last slot gets the
+    example's first or last token, on whichever side the padding is.
+    """
 
     def __init__(self, contents: Contents, segments: Segments) -> None:
         self.shape = contents.shape
         self.is_identity = segments.distinct == contents.size
         self.computed_slots = Index(contents.slots[segments.distinct_tokens])
-        entries = np.full(contents.size, segments.distinct)
-        entries[contents.slots] = segments.sources
-        self.entries = Index(entries)
-        first_padding = np.flatnonzero(entries == segments.distinct)[:1]
-        self.slot_of_each_entry = Index(np.append(self.computed_slots.array, first_padding))
+        slots, width = np.arange(contents.size), contents.shape[1]
+        before = np.maximum(np.searchsorted(contents.slots, slots, "right") - 1, 0)
+        after = np.minimum(np.searchsorted(contents.slots, slots, "left"), len(contents.slots) - 1)
+        nearest = np.where(contents.slots[before] // width == slots // width, before, after)
+        self.entries = Index(segments.sources[nearest])
 
     def collect(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """The batch's (B, T) at `axis` -> the row's (1, N)."""
@@ -49,11 +60,8 @@ class Spread:
         return (flat if self.is_identity else self.computed_slots.pick(flat, axis)).unsqueeze(axis)
 
     def spread(self, tensor: Tensor, axis: int = 0) -> Tensor:
-        """N at `axis` -> B * T, with zeros at the padding."""
-        if self.is_identity:
-            return tensor
-        with_padding = torch.cat([tensor, torch.zeros_like(tensor.narrow(axis, 0, 1))], axis)
-        return self.entries.repeat(with_padding, axis)
+        """N at `axis` -> B * T."""
+        return tensor if self.is_identity else self.entries.repeat(tensor, axis)
 
 
 class _Unchanged:
@@ -110,8 +118,8 @@ class DistinctHead(Patch):
         spread = outer.spread
         if spread is None or outer.hidden is None or not outer.hidden.matches(hidden):
             return self.__wrapped__(hidden)
-        distinct = self.__wrapped__(spread.slot_of_each_entry.pick(hidden.flatten(0, 1))[None])[0]
-        logits = spread.entries.repeat(distinct).unflatten(0, spread.shape)
+        distinct = self.__wrapped__(spread.collect(hidden))[0]
+        logits = spread.spread(distinct).unflatten(0, spread.shape)
         outer.logits, outer.distinct_logits = _Unchanged(logits), distinct
         return logits
 
@@ -154,16 +162,30 @@ class DistinctLoss:
         return -picked.masked_fill(ignored, 0).sum() / (items.to(logits.device) if torch.is_tensor(items) else items)
 
 
-def labels_as_alone(inputs: dict[str, Any], contents: Contents) -> dict[str, Any]:
-    """Without the targets that padding would have to predict, such as a left-padded example's first token."""
-    labels = inputs.get("labels")
+def patch_head(model: Any) -> None:
+    head = model.get_output_embeddings()
+    if head is None or DistinctHead.on(head) is not None or model in bodies(model):
+        return
+    DistinctHead(head)
+    if model.can_generate() and internals.loss_function(model) is ForCausalLMLoss:
+        model.loss_function = DistinctLoss(ForCausalLMLoss)
+
+
+def labels_as_alone(inputs: dict[str, Any], outer: Outer, isolation: Isolation) -> dict[str, Any]:
+    """Without the targets that are padding, or that padding would have to predict, such as a first token."""
+    labels, contents = inputs.get("labels"), outer.contents
     if not torch.is_tensor(labels) or labels.shape != contents.shape or len(contents.slots) == contents.size:
         return inputs
-    real = np.zeros(contents.size, bool)
-    real[contents.slots] = True
-    after_padding = np.pad(~real.reshape(contents.shape)[:, :-1], ((0, 0), (1, 0)))
-    unpredictable = torch.from_numpy(after_padding).to(labels.device, non_blocking=True)
-    return {**inputs, "labels": labels.masked_fill(unpredictable, IGNORE)}
+    padding = np.ones(contents.shape, bool)
+    padding.flat[contents.slots] = False
+    if (outer.host[labels][padding] != IGNORE).any():
+        isolation.say_once(
+            "Some padding has labels. They are left out of the loss, as an example alone has no padding. "
+            "If they were meant to teach EOS, append EOS to each example."
+        )
+    after_padding = np.pad(padding[:, :-1], ((0, 0), (1, 0)))
+    ignored = torch.from_numpy(padding | after_padding).to(labels.device, non_blocking=True)
+    return {**inputs, "labels": labels.masked_fill(ignored, IGNORE)}
 
 
 def finish_outer(outer: Outer, inputs: Mapping[str, Any], output: Any) -> Any:

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..errors import PackingError, require_choice
 from ..models import internals
@@ -18,7 +17,7 @@ from .deciding import check_wrapper, decide
 from .entry import Entry, no_packed_rows
 from .head import DistinctHead, DistinctLoss
 from .policy import ISOLATION, Isolation, Options, bodies, text_models, transformers_model
-from .verifying import CannotRun
+from .verifying import WrongDevice
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -93,15 +92,14 @@ def _decide_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> None:
         return
     try:
         decide(isolation, inner, inner)
-    except CannotRun:
+    except WrongDevice:
         if torch.cuda.is_available() and input_device(inner).type == "cpu":
             return  # it may have CUDA-only kernels, and Trainer will move it to the GPU
         raise
     if wrapper := _unknown_wrapper(outermost, inner):
         check_wrapper(isolation, wrapper)
-    assert isolation.policy is not None
-    if isolation.policy.no_packed_rows and not isolation.options.unpads:
-        raise PackingError(no_packed_rows(wrapper or inner, isolation.policy.no_packed_rows))
+    if isolation.no_packed_rows and not isolation.options.unpads:
+        raise PackingError(no_packed_rows(wrapper or inner, isolation.no_packed_rows))
 
 
 def _unknown_wrapper(outermost: nn.Module, inner: nn.Module) -> nn.Module | None:
@@ -126,12 +124,6 @@ def _install(isolation: Isolation) -> None:
         Entry(model, isolation, model in own_bodies, outermost=True)
     for module in {model, own_bodies[0]}:
         guard.add(module)
-    head = model.get_output_embeddings()
-    if isolation.options.unpads and head is not None and model not in own_bodies:
-        if DistinctHead.on(head) is None:
-            DistinctHead(head)
-        if model.can_generate() and internals.loss_function(model) is ForCausalLMLoss:
-            model.loss_function = DistinctLoss(ForCausalLMLoss)
 
 
 def _uninstall(isolation: Isolation) -> None:

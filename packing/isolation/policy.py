@@ -35,6 +35,7 @@ class Policy:
     no_fused_kernel: str | None = None
     whole: Cut = field(default_factory=Cut)  # how to run the body once per example
     passes_positions: bool = True  # false if the model does not number an example's tokens from 0
+    passes_token_types: bool = False  # its own default for them is a buffer, which a long row would outgrow
     passes_boundaries: bool = False  # some module has a kernel of its own that takes them
     # Of each kind of mask that the model asks for. None where it must be measured at each call.
     sights: dict[tuple[int, bool], Sight | None] = field(default_factory=dict)
@@ -75,6 +76,7 @@ class Isolation:
         self.policy: Policy | None = None  # until the model can run
         self.last_call: LastCall | None = None
         self.removed = False
+        self.wrapper_problem: str | None = None  # why the wrapper around the model cannot take a packed row
         self._start_in_this_process()
 
     def _start_in_this_process(self) -> None:
@@ -84,13 +86,19 @@ class Isolation:
         self._said: set[str] = set()
         register()
 
+    @property
+    def no_packed_rows(self) -> str | None:
+        return self.wrapper_problem or (self.policy.no_packed_rows if self.policy else None)
+
     def say_once(self, message: str) -> None:
         if not self.in_trial and message not in self._said:
             self._said.add(message)
             warn(message)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = {name: vars(self)[name] for name in ("model", "options", "policy", "last_call", "removed")}
+        kept = {
+            name: vars(self)[name] for name in ("model", "options", "policy", "last_call", "removed", "wrapper_problem")
+        }
         return {"version": _PICKLE_VERSION, **kept}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -19,7 +19,8 @@ class Index:
 
     def on(self, device: torch.device) -> Tensor:
         if device not in self._on_device:
-            self._on_device[device] = torch.from_numpy(self.array).to(device, non_blocking=True)
+            with torch.inference_mode(False):  # a later call that trains may use it too
+                self._on_device[device] = torch.from_numpy(self.array).to(device, non_blocking=True)
         return self._on_device[device]
 
     def pick(self, tensor: Tensor, axis: int = 0) -> Tensor:

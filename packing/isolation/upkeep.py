@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig
 from ..models import internals
 from . import sharding
 from .deciding import decide
+from .head import patch_head
 from .patches import FollowedCheckpoint, NoisePerExample, set_cut
 from .policy import DECISION, Isolation, Policy, cut_of
 
@@ -27,12 +28,16 @@ class Fit:
     cut_modules: list[nn.Module]
     sharded: bool
     noisy_embeddings: bool  # NEFTune is on
-    adapts_by_row: bool  # PEFT has handed its layers something for each row of this batch
 
 
-def refit(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any]) -> Fit:
-    """For a call that has reached `entered`, whose hooks have run. `forward` calls it again without them."""
+def refit(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any]) -> Fit | None:
+    """For a call that has reached `entered`, whose hooks have run. `forward` calls it again without them.
+
+    None means that PEFT has handed the layers something for each row of this batch, so it cannot be packed.
+    """
     modules = list(isolation.model.modules())
+    if any(map(_has_row_hook, modules)):
+        return None
     with isolation.deciding:  # waits only while another thread decides
         sharded = sharding.is_sharded(modules)
         if not isolation.in_trial:
@@ -47,6 +52,8 @@ def refit(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any])
     assert policy is not None
 
     follow_checkpoints(modules)
+    if isolation.options.unpads:
+        patch_head(isolation.model)
     cut_modules = [module for module in modules if cut_of(module)]
     for module in cut_modules:
         set_cut(module, cut_of(module))  # patches it again if another library has replaced its `forward`
@@ -55,7 +62,7 @@ def refit(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any])
     configs = [vars(module).get("config") for module in modules]
     distinct_configs = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
     noisy = _scale_noise_per_example(isolation.model.get_input_embeddings())
-    return Fit(policy, tuple(distinct_configs.values()), cut_modules, sharded, noisy, any(map(_has_row_hook, modules)))
+    return Fit(policy, tuple(distinct_configs.values()), cut_modules, sharded, noisy)
 
 
 def _is_stale(isolation: Isolation, modules: list[nn.Module]) -> bool:

@@ -1,5 +1,6 @@
 """Comparing a whole model, set up in one way, with its examples alone."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -25,7 +26,11 @@ _CROWD = 128  # copies of one example, whose tokens all want the same experts
 
 
 class CannotRun(PackingError):
-    """The model does not work even unpacked, at least on this device."""
+    """The model does not work even unpacked."""
+
+
+class WrongDevice(CannotRun):
+    """It may work on another device."""
 
 
 class OneOutputPerRow(PackingError):
@@ -57,9 +62,10 @@ class Verifier:
         except OneOutputPerRow:
             raise
         except Exception as error:
-            raise CannotRun(
-                f"The model fails on a plain {input_device(model)} input ({brief(error)}). Move it to where it can run."
-            ) from error
+            problem = f"The model fails on a plain batch of token ids on {input_device(model)} ({brief(error)})."
+            if re.search("cuda|gpu|cpu|device|triton|flash", str(error), re.IGNORECASE):
+                raise WrongDevice(f"{problem} Move it to where it can run.") from error
+            raise CannotRun(f"{problem} Only models that can read text alone can be packed.") from error
 
     def run_row(self, examples: Sequence[np.ndarray] | None = None, rows: int = 1) -> Tensor:
         batch = to_device(collate({"input_ids": ids} for ids in examples or self.examples), input_device(self.model))
@@ -73,7 +79,8 @@ class Verifier:
             scores = output["logits"]
         else:
             scores = next(tensor for tensor in tensors(output).values() if tensor.ndim > 0)  # an aux_loss may lead
-        if scores.ndim < 3:
+        is_trial_row = inputs["input_ids"].shape == (1, self.segments.total)
+        if scores.ndim < 3 or (is_trial_row and _pools_the_row(output, self.segments.total)):
             raise OneOutputPerRow("it gives one output for each row, as a classifier or a reward model does")
         return scores.flatten(0, 1)
 
@@ -169,5 +176,17 @@ class Verifier:
             yield
 
 
+def _pools_the_row(output: Any, tokens: int) -> bool:
+    """Whether some output, other than a loss, has a single entry for a row of several examples."""
+    return any(
+        tensor.ndim in (1, 2) and len(tensor) == 1 and tokens not in tensor.shape and "loss" not in str(path)
+        for path, tensor in tensors(output).items()
+    )
+
+
 def _failure(error: Exception) -> str:
-    return str(error) if isinstance(error, NeedsWholeSegments) else f"it fails on a packed row ({brief(error)})"
+    return (
+        str(error)
+        if isinstance(error, NeedsWholeSegments | OneOutputPerRow)
+        else f"it fails on a packed row ({brief(error)})"
+    )

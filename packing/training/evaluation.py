@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from accelerate.state import GradientState, PartialState
 from torch import distributed, nn
+from torch.utils.data import IterableDataset
 
 from ..errors import warn
 from ..segments import IGNORE
@@ -42,7 +43,7 @@ def without_repeated_rows(inputs: dict[str, Any], model: nn.Module) -> dict[str,
 
 def _width_of_new_rows(loader: Any, remainder: int, input_ids: Any) -> int | None:
     """How many of the batch's first tokens are not repeats. `remainder` counts the new rows of all ranks."""
-    if loader.batch_sampler is None or input_ids is None:
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None or input_ids is None:
         return None
     *_, indices = loader.batch_sampler
     new_rows = max(remainder - PartialState().process_index * len(indices), 0)

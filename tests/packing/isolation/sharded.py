@@ -33,9 +33,10 @@ def shard(model, mesh):
 def errors(architecture, how, mesh):
     """Of this rank's logits, and of the gradient, which is the mean over the ranks."""
     rank, model = distributed.get_rank(), tiny_model(architecture)
-    data = PADDED if how == "autopack" else PACKED
+    autopacks = how in ("autopack", "a hole on one rank")
+    data = PADDED if autopacks else PACKED
     alone = [run_alone(model, features) for features in data]
-    if how == "autopack":
+    if autopacks:
         shard(packing.autopack(model), mesh)
     elif how == "after sharding":
         packing.isolate(shard(model, mesh))
@@ -48,11 +49,14 @@ def errors(architecture, how, mesh):
         model.train()
 
     batch = padded(data[rank], "left") if how == "autopack" else packing.collate(data[rank])
+    if how == "a hole on one rank":  # in an added row, which has no target
+        batch = padded([*data[rank], {"input_ids": [20, 21, 22], "labels": [-100] * 3}])
+        batch["attention_mask"][-1, 1] = 1 - rank
     if how == "positions only":
         batch = {name: batch[name] for name in ("input_ids", "labels", "position_ids")}
     output = model(**batch)
     output.loss.backward()
-    logits = output.logits[batch["attention_mask"].bool()] if how == "autopack" else output.logits[0]
+    logits = output.logits[batch["attention_mask"].bool()][: len(alone[rank][0])] if autopacks else output.logits[0]
     gradients = [torch.zeros(p.shape) if p.grad is None else p.grad.full_tensor() for p in model.parameters()]
     gradient = torch.cat([part.flatten() for part in gradients])
     return max(error(logits, alone[rank][0]), error(gradient, (alone[0][2] + alone[1][2]) / 2))
@@ -64,6 +68,7 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
     ways = ["before sharding", "after sharding", "rank 1 had no weights", "checkpointing", "positions only", "autopack"]
     cases = [(architecture, how) for architecture in ("bloom", "lfm2") for how in ways]
+    cases += [("bloom", "a hole on one rank")]
     cases += [("kolibri1_1", "before sharding")] * ("kolibri1_1" in decoder_architectures())
     if sys.argv[2:]:
         names = [name for name in decoder_architectures() if name != "cpmant"] if sys.argv[2] == "all" else sys.argv[2:]

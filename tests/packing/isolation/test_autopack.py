@@ -161,7 +161,7 @@ def test_generate_and_calls_with_a_cache_are_untouched():
 
     model = packing.autopack(tiny_model("llama"))
     assert all(map(torch.equal, behaviour(model), behaviour(tiny_model("llama"))))
-    unasked = model(**padded(FAMILY)).past_key_values
+    unasked = model.train()(**padded(FAMILY)).past_key_values
     with pytest.raises(packing.PackingError, match="Pass use_cache=True"):
         model(torch.full((6, 1), 20), past_key_values=unasked)
 
@@ -281,3 +281,28 @@ def test_a_copy_packs_too_and_a_saved_checkpoint_is_plain(tmp_path):
         assert max(map(error, run_padded(each, FAMILY), wanted)) < 1e-4 and computed(each) == DISTINCT
     model.save_pretrained(tmp_path)
     assert not is_isolated(transformers.AutoModelForCausalLM.from_pretrained(tmp_path))
+
+
+@pytest.mark.parametrize(("architecture", "side"), [("electra", "left"), ("convbert", "right"), ("qwen3", "right")])
+def test_a_head_that_reads_a_padding_slot_and_a_row_longer_than_the_context(architecture, side):
+    options = {"pad_token_id": 3, "max_position_embeddings": 40, "initializer_range": 0.2}  # the batch is padded with 0
+    options |= {"num_key_value_heads": 2} if architecture == "qwen3" else {"embedding_size": 32}
+    model = tiny_encoder(transformers.AutoModelForSequenceClassification, architecture, **options)
+    wanted = torch.cat([model(torch.tensor([feature["input_ids"]])).logits for feature in FAMILY])
+    batch = padded(FAMILY, side)
+    assert error(packing.autopack(model)(batch["input_ids"], batch["attention_mask"]).logits, wanted) < 1e-4
+
+
+def test_labels_on_padding_are_left_out_with_a_warning():
+    model, batch = packing.autopack(tiny_model("llama")), padded(FAMILY, "both")
+    wanted = model(**batch).loss
+    batch["labels"][batch["attention_mask"] == 0] = 0
+    with pytest.warns(packing.PackingWarning, match="Some padding has labels"):
+        assert model(**batch).loss == wanted
+
+
+def test_training_on_a_batch_that_was_first_seen_in_inference_mode():
+    model = packing.autopack(tiny_model("mistral"))
+    with torch.inference_mode():
+        model(**padded(FAMILY))
+    assert max(map(error, run_padded(model, FAMILY), run_alone(model, FAMILY))) < 1e-4

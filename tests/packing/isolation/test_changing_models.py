@@ -18,7 +18,7 @@ import packing
 from packing.batch import pad
 from packing.models.tiny import tiny_config, tiny_model
 from tests.stand_ins import pretend_gpu
-from tests.support import assert_exact, error, gradients, make_features, run_alone, run_packed
+from tests.support import assert_exact, error, gradients, make_features, run_alone, run_packed, run_padded
 
 FEATURES = make_features([13, 19, 11])
 
@@ -223,6 +223,8 @@ def test_experts_with_a_capacity_run_once_per_example():
     model.model.layers[0].mlp = ExpertsWithCapacity(model.model.layers[0].mlp)
     with pytest.warns(packing.PackingWarning, match="experts have a capacity"):
         assert_exact(model, make_features([30]) * 8)
+        features = make_features([30]) * 8 + make_features([20])
+        assert max(map(error, run_padded(packing.autopack(model), features), run_alone(model, features))) < 1e-4
 
 
 def test_zero_3_and_context_parallelism_are_refused_by_name():
@@ -260,3 +262,25 @@ def test_data_parallel_is_refused_by_name():
     replica = packing.autopack(tiny_model("llama"))._replicate_for_data_parallel()
     with pytest.raises(packing.PackingError, match="Start with torchrun"):
         replica(**pad(FEATURES))
+
+
+class ScoresTheRow(Wrapper):
+    def forward(self, input_ids, **inputs):
+        logits = super().forward(input_ids, **inputs).logits
+        return logits, logits[:, -1, 0]
+
+
+def test_a_wrappers_refusal_covers_every_output_and_outlasts_a_new_policy():
+    with pytest.raises(packing.PackingError, match="one output for each row"):
+        packing.isolate(ScoresTheRow(nn.Identity()))
+    model = packing.autopack(Wrapper(Mixer()))
+    model.inner.backbone.norm_f = nn.Identity()
+    with pytest.raises(packing.PackingError, match="cannot be packed exactly"):
+        model(**packing.collate(FEATURES))
+
+
+def test_a_patch_that_names_no_arguments():
+    model, batch = tiny_model("mamba"), packing.collate(FEATURES)
+    wanted = run_alone(model, FEATURES)[0]
+    model.forward = lambda *args, own=model.forward, **kwargs: own(*args, **kwargs)
+    assert error(packing.isolate(model)(batch.pop("input_ids"), **batch).logits[0], wanted) < 1e-4

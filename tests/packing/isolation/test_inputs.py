@@ -86,8 +86,16 @@ def test_an_id_is_harmless_and_an_unused_weight_is_named():
         warnings.simplefilter("error", packing.PackingWarning)
         found = run_packed(model, [feature | {"id": 7, "query": "text", "state": "done"} for feature in FEATURES])
     assert all(map(torch.equal, found, wanted))
-    with pytest.warns(packing.PackingWarning, match="'weight', which the model's own loss does not use"):
-        run_packed(model, [feature | {"weight": 0.5} for feature in FEATURES])
+    with pytest.warns(packing.PackingWarning, match="'weight', which neither the model nor its own loss uses"):
+        run_packed(model, [feature | {"weight": weight} for feature, weight in zip(FEATURES, [1, 0.5, 2], strict=True)])
+    with pytest.warns(packing.PackingWarning, match="'loss_mask'"):  # as TRL calls it: the body, with no labels
+        batch = packing.collate([feature | {"loss_mask": feature["input_ids"]} for feature in FEATURES])
+        model.model(**{name: value for name, value in batch.items() if name != "labels"})
+
+
+def test_a_repeated_position_inside_an_example_is_no_boundary():
+    inputs = {"input_ids": torch.arange(20, 25)[None], "position_ids": torch.tensor([[0, 1, 2, 2, 3]])}
+    assert torch.equal(packing.isolate(tiny_model("llama"))(**inputs).logits, tiny_model("llama")(**inputs).logits)
 
 
 @pytest.mark.parametrize("items", [None, 0])
