@@ -9,7 +9,7 @@ import torch
 from ..errors import PackingError
 from ..examples.labels import Feature
 from ..segments import IGNORE, Segments
-from .columns import Columns, read_columns
+from .features import Columns, read_columns
 
 Batch = dict[str, Any]
 

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..errors import PackingError
 from ..segments import Segments
-from .columns import restarts
 from .dense_masks import DenseMask
+from .features import restarts
 
 
 @dataclass(frozen=True)

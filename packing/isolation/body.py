@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..batch import boundary_inputs
-from ..batch.columns import is_media
 from ..batch.contents import Contents, read_contents, tokens_of
+from ..batch.features import is_media
 from ..errors import PackingError
 from ..segments import Segments
 from . import guard, sharding
@@ -20,8 +20,9 @@ from .cutting import EachSegment
 from .deciding import POOLED, slow_but_exact
 from .head import NoCache, Outer, Spread
 from .inputs import BodyInputs
-from .policy import LastCall, bodies, cut_of
-from .steps import Step
+from .policy import bodies
+from .recording import record_packed, record_unchanged
+from .routes import Route
 from .trees import Path, map_leaves, tensors
 
 if TYPE_CHECKING:
@@ -32,13 +33,15 @@ _LEAST_SHARE = 0.03  # of the real tokens; below it, sharing costs more than it 
 
 
 class BodyPass:
-    def __init__(self, entry: "Entry", inputs: dict[str, Any], outer: Outer, as_it_came: Step) -> None:
+    """Plans the route of one call: as it came, once per example, or in one pass with or without sharing."""
+
+    def __init__(self, entry: "Entry", inputs: dict[str, Any], outer: Outer, as_it_came: Route) -> None:
         self.entry, self.inputs, self.outer, self.as_it_came = entry, inputs, outer, as_it_came
         self.isolation, self.policy = entry.isolation, outer.fit.policy
         self.contents: Contents = outer.contents
         self.positions = (outer.inputs if outer.packed else inputs).get("position_ids")
 
-    def plan(self) -> Step:
+    def plan(self) -> Route:
         self.outer.body_ran = True
         if self.outer.packed:
             tokens = tokens_of(self.inputs)
@@ -107,7 +110,7 @@ class BodyPass:
     def _shared(self, marks: list[str]) -> tuple[Segments, str | None]:
         """The segments with their shared prefixes, or without them and with the reason."""
         whole = self.contents.segments
-        if not self.isolation.options.shares or len(whole) == 1:
+        if not self.isolation.wishes.shares or len(whole) == 1:
             return whole, None
         if self.policy.no_sharing:
             return whole, f"no prefix is shared, because {self.policy.no_sharing}"
@@ -129,14 +132,11 @@ class BodyPass:
 
     # The three ways to run.
 
-    def _unchanged(self, why: str | None, announce: bool = True) -> Step:
-        contents = self.contents
-        self.isolation.last_call = LastCall(contents.size, contents.segments.total, contents.size, why)
-        if announce:
-            self.isolation.say_once(f"A batch ran as it came, with its padding, because {why}.")
+    def _unchanged(self, why: str | None, announce: bool = True) -> Route:
+        record_unchanged(self.isolation, self.contents, why, announce=announce)
         return self.as_it_came
 
-    def _per_example(self, why: str) -> Step:
+    def _per_example(self, why: str) -> Route:
         contents = self.contents
         right_padded = (contents.slots[contents.segments.offsets[:-1]] % contents.shape[1] == 0).all()
         may_share_a_call = self.policy.whole.stack or not self.policy.per_example  # experts with a capacity may not
@@ -151,9 +151,9 @@ class BodyPass:
         call = self._call(contents.segments, row, [self.entry.module])
         run = partial(self.policy.whole.run, rounds=call.lockstep.get(self.entry.module))
         arguments = (self.entry.__wrapped__, (), self.entry.accepted(row), call)
-        return Step(Frame(self.isolation, call=call), run, arguments, {}, partial(self._finish, call, spread, why))
+        return Route(Frame(self.isolation, call=call), run, arguments, {}, partial(self._finish, call, spread, why))
 
-    def _one_pass(self, segments: Segments, marked: bool, did_less: str | None) -> Step:
+    def _one_pass(self, segments: Segments, marked: bool, did_less: str | None) -> Route:
         spread = Spread(self.contents, segments)
         row = self._row(spread)
         call = self._call(segments, row, self.outer.fit.cut_modules)
@@ -171,9 +171,9 @@ class BodyPass:
         row["attention_mask"] = torch.ones(1, segments.distinct, dtype=torch.long, device=device)
         finish, instead = partial(self._finish, call, spread, did_less), partial(self._instead, call)
         frame = Frame(self.isolation, call=call)
-        return Step(frame, self.entry.__wrapped__, (), self.entry.accepted(row), finish, instead)
+        return Route(frame, self.entry.__wrapped__, (), self.entry.accepted(row), finish, instead)
 
-    def _instead(self, call: Call, need: NeedsWholeSegments) -> Step:
+    def _instead(self, call: Call, need: NeedsWholeSegments) -> Route:
         """A layer took a branch that the trial rows did not reach."""
         isolation = self.isolation
         if isolation.in_trial:
@@ -212,7 +212,7 @@ class BodyPass:
     def _call(self, segments: Segments, row: dict[str, Any], cut_modules: list[Any]) -> Call:
         fit, tokens = self.outer.fit, tokens_of(row)
         assert tokens is not None
-        kernel = self.isolation.options.kernel
+        kernel = self.isolation.wishes.kernel
         call = Call(
             segments,
             encode(segments),
@@ -250,7 +250,7 @@ class BodyPass:
         self.outer.expect_head(spread, next(iter(tensors(output).values()), None))
         if self._caller_may_expect_a_cache() and hasattr(output, "past_key_values"):
             output.past_key_values = NoCache()
-        self._record(call, did_less)
+        record_packed(self.isolation, self.outer.fit, self.contents, call, did_less)
         guard.note_packed_pass()
         return output
 
@@ -258,29 +258,3 @@ class BodyPass:
         by_default = getattr(self.isolation.model.config.get_text_config(), "use_cache", False)
         left_open = not self.outer.packed and self.outer.inputs.get("use_cache") is None
         return by_default and left_open
-
-    def _record(self, call: Call, did_less: str | None) -> None:
-        isolation, segments = self.isolation, call.segments
-        if isolation.in_trial:
-            for kind, sight in call.sights_measured:
-                if self.policy.sights.setdefault(kind, sight) != sight:
-                    self.policy.sights[kind] = None
-        kernels = dict(call.kernels_used)
-        if self.policy.no_fused_kernel and isolation.options.kernel == "auto" and kernels:
-            kernels = {"sdpa": self.policy.no_fused_kernel}
-        if call.offsets.is_cuda:
-            self._announce_loops(call, kernels)
-        if not kernels and isolation.last_call:  # compiled code chooses only while it is traced
-            kernels = isolation.last_call.kernels
-        isolation.last_call = LastCall(self.contents.size, segments.total, segments.distinct, did_less, kernels)
-
-    def _announce_loops(self, call: Call, kernels: dict[str, str]) -> None:
-        """A CPU loses nothing by a call for each segment, and a GPU does."""
-        if "sdpa" in kernels and self.isolation.options.kernel == "auto":
-            self.isolation.say_once(f"Attention runs once per segment, which is slower on a GPU: {kernels['sdpa']}.")
-        for module in self.outer.fit.cut_modules:
-            cut = cut_of(module)
-            if cut is not None and not (cut.takes_boundaries and call.passes_boundaries):
-                self.isolation.say_once(
-                    f"{type(module).__name__} runs once per segment, which is slower on a GPU, because {cut.reason}."
-                )

@@ -19,7 +19,7 @@ from . import sharding
 from .context import switch
 from .cutting import EACH_EXAMPLE, Cut
 from .patches import set_cut
-from .policy import Isolation, Options, Policy, bodies, cut_of
+from .policy import Isolation, Policy, Wishes, bodies, cut_of
 from .trials import Trials
 from .verifying import CannotRun, OneOutputPerRow, Verifier, WrongDevice
 
@@ -30,12 +30,12 @@ def decide(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any]
     """Set `isolation.policy` and each module's cut, or raise. `forward` calls `entered`: the model, or its body."""
     model = isolation.model
     sharding.refuse_zero_3(model)
-    if any("ALora" in type(variant).__name__ for variant in _lora_variants(model)) and not isolation.options.unpads:
+    if any("ALora" in type(variant).__name__ for variant in _lora_variants(model)) and not isolation.wishes.unpads:
         raise PackingError(ADAPTS_BY_ROW)
-    wants_sharing = isolation.options.shares
+    wants_sharing = isolation.wishes.shares
 
     def search_through(part: Callable[..., Any]) -> Policy:
-        return _in_finest_precision(model, lambda: _Search(isolation, part, wants_sharing).policy())
+        return _in_finest_precision(model, lambda: _PolicySearch(isolation, part, wants_sharing).policy())
 
     def search() -> Policy:
         body = bodies(model)[0]
@@ -104,13 +104,13 @@ def _lora_variants(model: nn.Module) -> Iterator[Any]:
 def _trial_conditions(isolation: Isolation) -> Iterator[None]:
     """Eval mode, no compiling, and per-segment SDPA, since a fused kernel may let NaN across a boundary."""
     with isolation.deciding, undisturbed(isolation.model), torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        options, last_call, frame = isolation.options, isolation.last_call, switch(None)
-        isolation.options, isolation.in_trial = Options("sdpa"), True
+        wishes, last_call, frame = isolation.wishes, isolation.last_call, switch(None)
+        isolation.wishes, isolation.in_trial = Wishes("sdpa"), True
         set_training(isolation.model, False)
         try:
             yield
         finally:
-            isolation.options, isolation.last_call, isolation.in_trial = options, last_call, False
+            isolation.wishes, isolation.last_call, isolation.in_trial = wishes, last_call, False
             switch(frame)
             torch.clear_autocast_cache()  # it may hold weights that were cast with no gradient
 
@@ -129,7 +129,7 @@ class _NotExact(Exception):
     """No way of running the model passed the verification."""
 
 
-class _Search:
+class _PolicySearch:
     def __init__(self, isolation: Isolation, forward: Callable[..., Any], wants_sharing: bool) -> None:
         self.isolation, self.model, self.wants_sharing = isolation, isolation.model, wants_sharing
         self._set_cuts({})
@@ -173,7 +173,7 @@ class _Search:
             self.isolation.policy = policy
         no_sharing = "its outputs depend on an example's whole length" if rewinds else None
         if self.wants_sharing and not rewinds:
-            with self._options(Options("sdpa", shares=True)):
+            with self._wishes(Wishes("sdpa", shares=True)):
                 no_sharing = self.verifier.check_sharing()
             # Attention is known to be causal from its mask. Only the comparison shows that a cut module is.
             if self.verifier.too_noisy and any(map(cut_of, self.model.modules())):
@@ -181,7 +181,7 @@ class _Search:
         no_fused_kernel = None
         if policy.device == "cuda":  # all of the above ran on per-segment SDPA
             shares = self.wants_sharing and not no_sharing
-            with self._options(Options("auto", shares=shares)):
+            with self._wishes(Wishes("auto", shares=shares)):
                 problem = self.verifier.check_sharing() if shares else self.verifier.check_row()
             no_fused_kernel = problem and f"with a fused kernel {problem}"
         return replace(
@@ -189,12 +189,12 @@ class _Search:
         )
 
     @contextmanager
-    def _options(self, options: Options) -> Iterator[None]:
-        before, self.isolation.options = self.isolation.options, options
+    def _wishes(self, wishes: Wishes) -> Iterator[None]:
+        before, self.isolation.wishes = self.isolation.wishes, wishes
         try:
             yield
         finally:
-            self.isolation.options = before
+            self.isolation.wishes = before
 
     def _set_cuts(self, cuts: dict[nn.Module, Cut]) -> None:
         for module in self.model.modules():

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 from ..batch import BOUNDARY_NAMES, PER_EXAMPLE
-from ..batch.columns import is_media
 from ..batch.contents import Contents, HostCopies, read_contents, stated_offsets, tokens_of
 from ..batch.dense_masks import MaskCrossesBoundaries
+from ..batch.features import is_media
 from ..errors import PackingError
 from ..training.evaluation import without_repeated_rows
 from . import sharding
@@ -21,8 +21,9 @@ from .deciding import ADAPTS_BY_ROW
 from .head import NoCache, Outer, finish_outer, labels_as_alone
 from .inputs import unused_columns
 from .patches import Patch
-from .policy import Isolation, LastCall
-from .steps import Step
+from .policy import Isolation
+from .recording import record_unchanged
+from .routes import Route
 from .upkeep import follow_checkpoints, refit
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
@@ -54,14 +55,14 @@ class Entry(Patch):
 
     @torch.compiler.disable(recursive=False)  # this frame stays Python, and the model that it calls is compiled
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        step = self._plan(args, kwargs)
+        route = self._plan(args, kwargs)
         while True:
-            previous = switch(step.frame)
+            previous = switch(route.frame)
             try:
-                output = step.forward(*step.args, **step.kwargs)
-                return _uncompiled(step.finish, output)
+                output = route.forward(*route.args, **route.kwargs)
+                return _uncompiled(route.finish, output)
             except NeedsWholeSegments as need:
-                step = _uncompiled(step.instead, need)
+                route = _uncompiled(route.instead, need)
             finally:
                 switch(previous)
 
@@ -73,49 +74,45 @@ class Entry(Patch):
         return {name: value for name, value in inputs.items() if name in self.parameters or name not in ours}
 
     @torch.compiler.disable
-    def _plan(self, args: tuple, kwargs: dict[str, Any]) -> Step:
+    def _plan(self, args: tuple, kwargs: dict[str, Any]) -> Route:
         isolation, frame = self.isolation, current_frame()
         inputs = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         if isolation.removed:
-            return Step(frame, self.__wrapped__, args, kwargs)
-        as_it_came = Step(Frame(isolation), self.__wrapped__, args, kwargs)
+            return Route(frame, self.__wrapped__, args, kwargs)
+        as_it_came = Route(Frame(isolation), self.__wrapped__, args, kwargs)
         if frame is None or frame.owner is not isolation:
             return self._plan_outermost(inputs, as_it_came)
         if frame.outer is None or not self.is_body:
-            return Step(frame, self.__wrapped__, args, kwargs)
+            return Route(frame, self.__wrapped__, args, kwargs)
         return BodyPass(self, inputs, frame.outer, as_it_came).plan()
 
-    def _plan_outermost(self, inputs: dict[str, Any], as_it_came: Step) -> Step:
+    def _plan_outermost(self, inputs: dict[str, Any], as_it_came: Route) -> Route:
         isolation = self.isolation
-        host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if isolation.options.unpads else HostCopies()
+        host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if isolation.wishes.unpads else HostCopies()
         if torch.is_grad_enabled() and not isolation.in_trial:
             follow_checkpoints(self.module.modules())
         caches = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
         if not all(map(_is_empty, caches)):
             _refuse_to_continue(inputs, caches, host)
             return as_it_came
-        try:
-            contents = read_contents(inputs, host)
-        except MaskCrossesBoundaries:
-            # With no stated offsets it may be a mask for a tree of drafts. Attention obeys that, but nothing else does.
-            fit = refit(isolation, self.module, self)
-            if stated_offsets(inputs, host) is not None or not fit or fit.cut_modules or fit.policy.per_example:
-                raise
-            contents = None
-        packed = contents is not None and (contents.packed or self._other_ranks_may_pack(inputs, caches))
-        unpads = isolation.options.unpads and not caches and inputs.get("use_cache") is not True
-        if contents is None and unpads:
-            isolation.say_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
-        if contents is None or not (packed or unpads):
-            self._record_unchanged(contents, "a call that fills a cache is left as it is")
+        contents = self._read(inputs, host)
+        unpads = isolation.wishes.unpads and not caches and inputs.get("use_cache") is not True
+        if contents is None:
+            if unpads:
+                isolation.last_call = None
+                isolation.say_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
+            return as_it_came
+        packed = contents.packed or self._other_ranks_may_pack(inputs, caches)
+        if not (packed or unpads):
+            if isolation.wishes.unpads:
+                record_unchanged(isolation, contents, "a call that fills a cache is left as it is", announce=False)
             return as_it_came
 
         fit = refit(isolation, self.module, self)
         if fit is None and packed:
             raise PackingError(ADAPTS_BY_ROW)
         if fit is None:
-            isolation.say_once("A batch ran as it came, with its padding, because its adapter is chosen row by row.")
-            self._record_unchanged(contents, "its adapter is chosen row by row")
+            record_unchanged(isolation, contents, "its adapter is chosen row by row")
             return as_it_came
         outer = Outer(fit, host, contents, packed, inputs)
         if packed:
@@ -128,19 +125,24 @@ class Entry(Patch):
             inputs = self.accepted(without_repeated_rows(kept, self.module) | {"use_cache": False})
         elif self.isolation.model.can_generate():
             inputs = labels_as_alone(inputs, outer, isolation)
-        return Step(Frame(isolation, outer), self.__wrapped__, (), inputs, partial(finish_outer, outer, inputs))
+        return Route(Frame(isolation, outer), self.__wrapped__, (), inputs, partial(finish_outer, outer, inputs))
+
+    def _read(self, inputs: dict[str, Any], host: HostCopies) -> Contents | None:
+        try:
+            return read_contents(inputs, host)
+        except MaskCrossesBoundaries:
+            # Speculative decoding passes such a mask, with no offsets. It is right if only attention mixes tokens.
+            fit = refit(self.isolation, self.module, self)
+            if stated_offsets(inputs, host) is not None or not fit or fit.cut_modules or fit.policy.per_example:
+                raise
+            return None
 
     def _other_ranks_may_pack(self, inputs: Mapping[str, Any], caches: list[Any]) -> bool:
         """Where only positions mark boundaries, one rank's row may hold a single example. It must still keep step."""
         by_positions = inputs.get("position_ids") is not None and inputs.get("attention_mask") is None
         if not by_positions or caches or inputs.get("use_cache") or self.isolation.in_trial:
             return False
-        return sharding.is_sharded(self.module.modules())
-
-    def _record_unchanged(self, contents: Contents | None, why: str) -> None:
-        if self.isolation.options.unpads:
-            size, real = (0, 0) if contents is None else (contents.size, contents.segments.total)
-            self.isolation.last_call = LastCall(size, real, size, why if contents else None)
+        return not self.isolation.no_packed_rows and sharding.is_sharded(self.module.modules())
 
     def _refuse_what_cannot_be_packed(self, outer: Outer, caches: list[Any]) -> None:
         if caches:

@@ -65,7 +65,7 @@ def explain(model: nn.Module) -> Explanation:
         per_segment = {names[bodies(inner)[0]] or "the model": policy.per_example}
 
     notes = []
-    if isolation.options.shares and policy.no_sharing:
+    if isolation.wishes.shares and policy.no_sharing:
         notes.append(f"No prefix is shared, because {policy.no_sharing}.")
     elif last.did_less and last.did_less != policy.per_example:
         notes.append(f"The last call did less than it might: {last.did_less}.")
@@ -74,7 +74,7 @@ def explain(model: nn.Module) -> Explanation:
             "No path between examples was found, but rounding moves this model's outputs too far to confirm that "
             "they are those of the examples alone. A finer precision may confirm it."
         )
-    shares = isolation.options.shares and not policy.no_sharing
+    shares = isolation.wishes.shares and not policy.no_sharing
     kernels = {} if policy.per_example else dict(last.kernels)
     tokens = (last.slots, last.real_tokens, last.computed_tokens)
     return Explanation(not policy.per_example, kernels, per_segment, shares, *tokens, tuple(notes))

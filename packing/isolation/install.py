@@ -16,7 +16,7 @@ from .attention.choosing import KERNELS
 from .deciding import check_wrapper, decide
 from .entry import Entry, no_packed_rows
 from .head import DistinctHead, DistinctLoss
-from .policy import ISOLATION, Isolation, Options, bodies, text_models, transformers_model
+from .policy import ISOLATION, Isolation, Wishes, bodies, text_models, transformers_model
 from .verifying import WrongDevice
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -70,11 +70,11 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
         _uninstall(isolation)
 
 
-def _set_up(model: nn.Module, **options: Any) -> Isolation:
-    require_choice("kernel", options["kernel"], ["auto", *KERNELS])
+def _set_up(model: nn.Module, **wishes: Any) -> Isolation:
+    require_choice("kernel", wishes["kernel"], ["auto", *KERNELS])
     inner = transformers_model(model)
     isolation = vars(inner).get(ISOLATION) or Isolation(inner)
-    isolation.options = replace(isolation.options, **options)
+    isolation.wishes = replace(isolation.wishes, **wishes)
     isolation.policy, isolation.ranks_agree = None, False
     try:
         _install(isolation)
@@ -98,7 +98,7 @@ def _decide_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> None:
         raise
     if wrapper := _unknown_wrapper(outermost, inner):
         check_wrapper(isolation, wrapper)
-    if isolation.no_packed_rows and not isolation.options.unpads:
+    if isolation.no_packed_rows and not isolation.wishes.unpads:
         raise PackingError(no_packed_rows(wrapper or inner, isolation.no_packed_rows))
 
 
@@ -128,7 +128,7 @@ def _install(isolation: Isolation) -> None:
 
 def _uninstall(isolation: Isolation) -> None:
     model = isolation.model
-    isolation.removed, isolation.options = True, Options()
+    isolation.removed, isolation.wishes = True, Wishes()
     upkeep.restore(model)
     for module in model.modules():
         for kind in (Entry, Entry, DistinctHead):  # there may be an entry above Accelerate's hooks, and one beneath

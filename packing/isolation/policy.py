@@ -18,7 +18,9 @@ _PICKLE_VERSION = 2
 
 
 @dataclass(frozen=True)
-class Options:
+class Wishes:
+    """What the model's owner asked for."""
+
     kernel: str = "auto"
     unpads: bool = False  # padded batches are packed too
     shares: bool = False  # a prefix that examples have in common is computed once
@@ -72,7 +74,7 @@ class Isolation:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.options = Options()
+        self.wishes = Wishes()
         self.policy: Policy | None = None  # until the model can run
         self.last_call: LastCall | None = None
         self.removed = False
@@ -97,7 +99,7 @@ class Isolation:
 
     def __getstate__(self) -> dict[str, Any]:
         kept = {
-            name: vars(self)[name] for name in ("model", "options", "policy", "last_call", "removed", "wrapper_problem")
+            name: vars(self)[name] for name in ("model", "wishes", "policy", "last_call", "removed", "wrapper_problem")
         }
         return {"version": _PICKLE_VERSION, **kept}
 
@@ -107,7 +109,7 @@ class Isolation:
         if version > _PICKLE_VERSION:
             raise PackingError("This model was saved by a newer release of packing. Upgrade packing to load it.")
         if version == 1:  # its decisions have another form, so they are made again when they are first needed
-            self.options = Options(state["kernel"])
+            self.wishes = Wishes(state["kernel"])
         else:
             vars(self).update(state)
 

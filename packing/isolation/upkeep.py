@@ -52,7 +52,7 @@ def refit(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any])
     assert policy is not None
 
     follow_checkpoints(modules)
-    if isolation.options.unpads:
+    if isolation.wishes.unpads:
         patch_head(isolation.model)
     cut_modules = [module for module in modules if cut_of(module)]
     for module in cut_modules:

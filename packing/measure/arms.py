@@ -11,8 +11,8 @@ from ..batch import Batch, Feature, collate, pad
 from ..recipes import RECIPES
 from ..segments import IGNORE
 
-Row = list[Feature]
-Step = list[Row]
+RowFeatures = list[Feature]
+StepRows = list[RowFeatures]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ MAIN_ARMS = tuple(ARMS)[:6]
 BASELINE = "padded_to_longest"
 
 
-def batches_of(arm: Arm, features: Sequence[Feature], steps: list[Step], capacity: int) -> list[Batch]:
+def batches_of(arm: Arm, features: Sequence[Feature], steps: list[StepRows], capacity: int) -> list[Batch]:
     """A padded batch has as many examples as a packed step has on average, or as it has rows if padded to capacity."""
     if arm.batching in RECIPES:
         return [_packed(arm.batching, step) for step in steps]
@@ -62,11 +62,11 @@ def _groups(features: Sequence[Feature], size: int) -> list[Sequence[Feature]]:
     return [features[start : start + size] for start in range(0, len(features), size)]
 
 
-def _examples(step: Step) -> list[Feature]:
+def _examples(step: StepRows) -> list[Feature]:
     return [feature for row in step for feature in row]
 
 
-def _packed(recipe: str, step: Step) -> Batch:
+def _packed(recipe: str, step: StepRows) -> Batch:
     """A recipe with offsets takes a step's rows joined into one. The others take them as rows, padded at the end."""
     if "boundaries" in RECIPES[recipe].inputs:
         return collate(_examples(step))
@@ -85,9 +85,9 @@ def _of_equal_lengths(features: list[Feature]) -> Batch:
     return {"input_ids": even, "labels": even, "use_cache": False}
 
 
-def with_other_lengths(step: Step, shift: int) -> Step:
+def with_other_lengths(step: StepRows, shift: int) -> StepRows:
     """The same rows, in which every other example hands its last `shift` tokens to the next one."""
-    rows: Step = []
+    rows: StepRows = []
     for row in step:
         examples = [np.asarray(feature["input_ids"]) for feature in row]
         for index in range(0, len(examples) - 1, 2):

@@ -27,7 +27,7 @@ from ..planning import plan_rows
 from ..recipes import RECIPES
 from ..reference import Answer, Reference
 from ..segments import Segments
-from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, Step, batches_of, with_other_lengths
+from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, StepRows, batches_of, with_other_lengths
 from .steps import peak_memory, seconds_for
 
 
@@ -171,7 +171,9 @@ def race(
 class _Runner:
     """One arm of a race: its copy of the model, its batches and its results."""
 
-    def __init__(self, name: str, model: Any, features: Sequence[Feature], steps: list[Step], capacity: int) -> None:
+    def __init__(
+        self, name: str, model: Any, features: Sequence[Feature], steps: list[StepRows], capacity: int
+    ) -> None:
         self.arm, self.model, self.steps = ARMS[name], model, steps
         self.batches = self._on_device(batches_of(self.arm, features, steps, capacity))
         self.all_tokens = sum(len(feature["input_ids"]) for feature in features)

@@ -1,4 +1,4 @@
-"""What an `Entry` does with one call. It is plain data, so that the code which runs it needs no compiling."""
+"""What an `Entry` does with one call. It is planned outside compiled code, and only `forward` is compiled."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,15 +11,15 @@ def _unchanged(output: Any) -> Any:
     return output
 
 
-def _no_other_way(need: NeedsWholeSegments) -> "Step":
+def _no_other_way(need: NeedsWholeSegments) -> "Route":
     raise need
 
 
 @dataclass(frozen=True)
-class Step:
+class Route:
     frame: Frame | None
     forward: Callable[..., Any]
     args: tuple
     kwargs: dict[str, Any]
     finish: Callable[[Any], Any] = _unchanged  # the output, as the caller gets it
-    instead: Callable[[NeedsWholeSegments], "Step"] = _no_other_way  # a slower step, if a layer rejects this one
+    instead: Callable[[NeedsWholeSegments], "Route"] = _no_other_way  # a slower route, if a layer rejects this one
