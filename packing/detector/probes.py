@@ -71,15 +71,11 @@ class Probes:
 
     def unfinished_case(self) -> Case:
         first, second, third, fourth, _ = self.short.examples
-        unfinished = self._labelled(fourth.ids[:-1], prompt=0)
-        examples = [
-            unfinished,
-            self._labelled(first.ids[:1], prompt=0),
-            self._labelled(second.ids[:-1], prompt=len(second)),
-            self._labelled(self._turns().ids[:-1], prompt=0),
-            unfinished,
-            third,
-        ]
+        unfinished, one_token = self._labelled(fourth.ids[:-1], prompt=0), self._labelled(first.ids[:1], prompt=0)
+        no_target = self._labelled(second.ids[:-1], prompt=len(second))
+        unfinished_turns = self._labelled(self._turns().ids[:-1], prompt=0)
+        # In threes, so that they are also neighbours when a collator deals them out to several rows.
+        examples = [unfinished_turns, no_target, *[unfinished] * 3, *[one_token] * 3, *[third] * 3]
         return Case("probes with no final EOS, with one token or with no target", examples)
 
     def _turns(self) -> Example:

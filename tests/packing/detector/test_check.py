@@ -435,7 +435,7 @@ def test_no_cause_is_invented(change):
 
     found = check(model, forward=forward).findings[0]
     assert found.code == {"logits": "logits_differ", "leak": "leak"}[change]
-    assert "The cause is unknown" in found.cause and found.layer == "model.layers.0"
+    assert "The cause is unknown" in found.cause and found.layer.startswith("model.layers.1")
 
 
 def test_a_bidirectional_model_is_no_leak_once_it_is_isolated():

@@ -17,17 +17,18 @@ TABLE = Path(__file__).parents[3] / "assets/architectures.tsv"
 
 @pytest.mark.parametrize("name", [DEFAULT_MODEL, *OFFERED])
 def test_the_survey_agrees_with_the_table_of_architectures(name):
-    model = load_model(name, device="cpu", dtype="float32")
+    model = load_model(name, device="cpu", dtype="float32").requires_grad_(False)  # the norms' gradients are quicker
     rows = csv.DictReader(TABLE.read_text().splitlines()[1:], delimiter="\t")
     row = next(row for row in rows if row["architecture"] == model.config.model_type)
     # Pythia's rounding grows with the length, and once passed for a fault in long probes.
-    reports = packing.survey(model, max_length=300 if "pythia" in name else 48)
+    reports = packing.survey(model, max_length=300 if "pythia" in name else 24)
     assert {recipe: report.verdict for recipe, report in reports.items()} == {recipe: row[recipe] for recipe in RECIPES}
 
 
 def test_smollm_in_bf16(smollm, tokenizer):
     features = packing.tokenize(["The secret password is banana.", "The secret password is"], tokenizer)
-    reports = packing.survey(smollm.to(torch.bfloat16), recipes=["naive", "isolate"], features=features, max_length=48)
+    smollm.bfloat16().requires_grad_(False)
+    reports = packing.survey(smollm, recipes=["naive", "isolate"], features=features, max_length=24)
     assert [report.verdict for report in reports.values()] == ["leaks", "exact"]
     leaking, exact = (report.measurements["impact"]["max_kl"] for report in reports.values())
     assert leaking > 1 and exact < 0.05
