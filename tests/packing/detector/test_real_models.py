@@ -4,7 +4,6 @@ import csv
 from pathlib import Path
 
 import pytest
-import torch
 
 import packing
 from demos.checkpoints.holding import OFFERED
