@@ -27,7 +27,7 @@ from .experiments.layout import layout_faults
 from .experiments.neftune import neftune_at, neftune_faults, neftune_strength
 from .judge import Judge
 from .locate import locate
-from .observe import Run
+from .observe import Run, observe
 from .probes import Probes
 from .reach import NEAR, limits
 from .report import Finding, Report
@@ -103,6 +103,7 @@ class _Check:
         first, *real = [self.probes.short, *self.real] if self.subject.takes_probes else self.real
         self.detector.on_progress(f"Running {first.name}, the noise, and a known leak as a control")
         trial = self.judge.run_first(first, self.detector.alone)
+        self._first_batch = trial.batch
         if neftune and model.training:
             report.add(neftune_faults(trial, neftune))
         for case in real:
@@ -195,6 +196,8 @@ class _Check:
             if case.tokens <= NEAR:
                 self.report.unreached.append(case.name)
         _free_memory()
+        # If what ran before now raises too, the case was not to blame, and the check cannot go on.
+        observe(self.subject, self._first_batch)
         return False
 
     def _obstacle(self, case: Case, batch: Any, faults: list[Finding]) -> str | None:

@@ -103,3 +103,16 @@ def test_a_real_batch_that_is_too_large_for_the_memory_is_halved():
     report = check(llama(), forward=forward, features=make_features([30] * 8), max_length=256)
     assert report.verdict == "exact" and report.reach["real_batches"] == 1
     assert "120 tokens of it were run" in report.notes[0] and report.unreached
+
+
+def test_a_set_up_that_stops_working_halfway_is_inconclusive():
+    seen = []
+
+    def forward(model, batch):
+        seen.append(batch["input_ids"].numel())
+        if min(seen) < 20:
+            raise TimeoutError("out of time")
+        return model(**batch)
+
+    report = check(llama(), forward=forward)
+    assert report.verdict == "inconclusive" and "out of time" in report.findings[0].evidence
