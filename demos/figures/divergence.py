@@ -8,7 +8,7 @@ from packing.measure.attention_maps import Attention
 from packing.segments import Segments
 
 from ..ui.markup import colour
-from .parts import ACCENT, EMPTY, HEAT, INK, LEAK, MUTED, Figure, axis, boundaries, example_axis, figure, grid, square
+from .parts import ACCENT, EMPTY, HEAT, INK, LEAK, MUTED, Figure, axis, boundaries, chart, example_axis, grid, square
 
 
 def by_token(heights: np.ndarray, top: float, segments: Segments, examples: Sequence[int]) -> Figure:
@@ -21,7 +21,7 @@ def by_token(heights: np.ndarray, top: float, segments: Segments, examples: Sequ
         "marker": {"color": colours, "line": {"width": 0}},
     }
     up = {"range": [0, 1.05 * top], "nticks": 3, "showgrid": False, "zeroline": True, "zerolinecolor": MUTED}
-    return figure(
+    return chart(
         [bars],
         76,
         xaxis=example_axis("", segments, examples),
@@ -62,4 +62,4 @@ def effects(found: Attention) -> Figure:
     box = {"x0": found.layer - 0.5, "x1": found.layer + 0.5, "y0": found.head - 0.5, "y1": found.head + 0.5}
     outline = {"type": "rect", **box, "line": {"color": INK, "width": 2}}
     across, down = (axis(title, showgrid=False, tickformat="d") for title in ("layer", "head"))
-    return figure([trace], 240, shapes=[outline], meta="heads", xaxis=across, yaxis=down)
+    return chart([trace], 240, shapes=[outline], meta="heads", xaxis=across, yaxis=down)

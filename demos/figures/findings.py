@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from .parts import EMPTY, LEAK, Figure, axis, figure
+from .parts import EMPTY, LEAK, Figure, axis, chart
 
 
 def influence(gaps: Sequence[Sequence[float]]) -> Figure:
@@ -12,14 +12,14 @@ def influence(gaps: Sequence[Sequence[float]]) -> Figure:
     trace |= {"texttemplate": "%{z:.2~g}", "hovertemplate": "%{y} moves a logit of %{x} by %{z:.3~g}<extra></extra>"}
     across = axis("moves the logits of probe…", type="category", showgrid=False)
     down = axis("changing probe…", type="category", autorange="reversed", showgrid=False)
-    return figure([trace], 260, xaxis=across, yaxis=down)
+    return chart([trace], 260, xaxis=across, yaxis=down)
 
 
 def layers(changes: Mapping[str, float]) -> Figure:
     """The names are modules' paths, which come from transformers' code."""
     trace = {"type": "bar", "y": list(changes.values()), "customdata": list(changes), "marker": {"color": LEAK}}
     trace["hovertemplate"] = "%{customdata}: %{y:.2~g}<extra></extra>"
-    return figure(
+    return chart(
         [trace],
         260,
         xaxis=axis("modules, in the order they run"),

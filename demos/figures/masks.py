@@ -7,7 +7,7 @@ import numpy as np
 from packing.segments import Segments
 
 from ..ui.markup import colour
-from .parts import ACCENT, EMPTY, LEAK, MUTED, PAPER, Figure, axis, categories, figure, square
+from .parts import ACCENT, EMPTY, LEAK, MUTED, PAPER, Figure, axis, categories, chart, square
 
 MOST_TOKENS = 256  # drawn along a side; a longer row is sampled
 
@@ -62,4 +62,4 @@ def memory(lengths: Sequence[int], mask_bytes: Sequence[int], offset_bytes: Sequ
     ]
     ticks = {"tickvals": [2**10, 2**20, 2**30], "ticktext": ["1 KB", "1 MB", "1 GB"]}
     across = axis("tokens in the row", type="log", tickvals=list(lengths), tickformat=",")
-    return figure(traces, None, xaxis=across, yaxis=axis("memory", type="log", **ticks), showlegend=True)
+    return chart(traces, None, xaxis=across, yaxis=axis("memory", type="log", **ticks), showlegend=True)

@@ -7,7 +7,7 @@ import numpy as np
 from packing.measure.throughput import Race, Timing
 from packing.planning.waste import Outlook
 
-from .parts import ACCENT, INK, LEAK, MUTED, Figure, axis, figure
+from .parts import ACCENT, INK, LEAK, MUTED, Figure, axis, chart
 
 
 def rates(race: Race) -> Figure:
@@ -41,7 +41,7 @@ def rates(race: Race) -> Figure:
     }
     down = {"categoryarray": [timing.title for timing in race.timings], "range": [len(race.timings) - 0.5, -0.5]}
     across = axis("real tokens a second", rangemode="tozero", tickformat=",")
-    return figure([bars, predicted] if race.baseline.rate else [bars], 250, xaxis=across, yaxis=down, showlegend=True)
+    return chart([bars, predicted] if race.baseline.rate else [bars], 250, xaxis=across, yaxis=down, showlegend=True)
 
 
 def _arm_colour(timing: Timing) -> str:
@@ -62,7 +62,7 @@ def losses(curves: Mapping[str, Sequence[float]], titles: Mapping[str, str], ste
         for way, values in curves.items()
     ]
     axes = {"xaxis": axis("step", range=[0, steps]), "yaxis": axis("training loss", rangemode="tozero")}
-    return figure(traces, 320, showlegend=True, hovermode="x unified", **axes)
+    return chart(traces, 320, showlegend=True, hovermode="x unified", **axes)
 
 
 def histogram(lengths: np.ndarray) -> Figure:
@@ -73,7 +73,7 @@ def histogram(lengths: np.ndarray) -> Figure:
     ranges = [f"{start}–{start + width - 1}" if width > 1 else str(start) for start in starts]
     bars |= {"customdata": ranges, "hovertemplate": "%{y:,} of %{customdata} tokens<extra></extra>"}
     down = axis("examples", **({"dtick": 1} if counts.max() < 8 else {}))
-    return figure([bars], 240, xaxis=axis("tokens in an example"), yaxis=down, bargap=0.08)
+    return chart([bars], 240, xaxis=axis("tokens in an example"), yaxis=down, bargap=0.08)
 
 
 def by_capacity(outlooks: Sequence[Outlook], series: Mapping[str, str], title: str, form: str) -> Figure:
@@ -87,4 +87,4 @@ def by_capacity(outlooks: Sequence[Outlook], series: Mapping[str, str], title: s
         for (field, name), (tone, shape) in zip(series.items(), styles, strict=True)
     ]
     axes = {"xaxis": axis("capacity", type="category"), "yaxis": axis(title, showticklabels=False, showgrid=False)}
-    return figure(traces, 280, showlegend=True, **axes)
+    return chart(traces, 280, showlegend=True, **axes)

@@ -16,7 +16,7 @@ HEAT = [[0, PAPER], [0.25, "var(--heat)"], [1, INK]]
 _MOST_MARKS = 12
 
 
-def figure(data: list[Figure], height: int | None, **layout: Any) -> Figure:
+def chart(data: list[Figure], height: int | None, **layout: Any) -> Figure:
     """Without a height, the figure is as tall as it is wide."""
     return {"data": data, "layout": {**({"height": height} if height else {}), **layout}}
 
@@ -46,18 +46,21 @@ def example_axis(title: str, segments: Segments, examples: Sequence[int], **opti
     return axis(title, **{"range": [-0.5, segments.total - 0.5], "showgrid": False, **ticks, **options})
 
 
-def boundaries(segments: Segments, axes: str = "x") -> list[Figure]:
+def boundaries(segments: Segments, both_ways: bool = False) -> list[Figure]:
+    """Dotted lines down the plot, and with `both_ways` across it too. None if there would be too many."""
+    if len(segments) > _MOST_MARKS:
+        return []
     line = {"type": "line", "line": {"color": INK, "width": 1, "dash": "dot"}}
-    places = (segments.offsets[1:-1] - 0.5).tolist() if len(segments) <= _MOST_MARKS else []
-    return [
-        {**line, f"{a}0": place, f"{a}1": place, f"{b}0": 0, f"{b}1": 1, f"{b}ref": "paper"}
-        for a, b in zip(axes, "yx", strict=False)
-        for place in places
-    ]
+    places = (segments.offsets[1:-1] - 0.5).tolist()
+    down = [{**line, "x0": place, "x1": place, "y0": 0, "y1": 1, "yref": "paper"} for place in places]
+    across = [{**line, "y0": place, "y1": place, "x0": 0, "x1": 1, "xref": "paper"} for place in places]
+    return down + across if both_ways else down
 
 
 def square(data: list[Figure], segments: Segments, examples: Sequence[int], **layout: Any) -> Figure:
-    """Tokens by tokens: queries down, keys across. `meta` asks tokens.js to link it to the row."""
+    """Tokens by tokens: queries down, keys across. `meta` asks cursors.js to link it to the row."""
     across = example_axis("looks at a token of example…", segments, examples)
     down = example_axis("a token of example…", segments, examples, range=[segments.total - 0.5, -0.5])
-    return figure(data, None, xaxis=across, yaxis=down, shapes=boundaries(segments, "xy"), meta="tokens", **layout)
+    return chart(
+        data, None, xaxis=across, yaxis=down, shapes=boundaries(segments, both_ways=True), meta="tokens", **layout
+    )

@@ -1,4 +1,4 @@
-"""Where the app runs, and so whom it trusts and how much it takes on."""
+"""Whether the app is public, and the limits that follow from that."""
 
 import ipaddress
 import os
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MB = 1 << 20
 PASTE_CHARACTERS = 1_000_000  # also the most for one example of a file
-TURNS = 500  # in one conversation: finding the assistant's tokens renders it once for each turn
+TURNS = 500  # in one conversation: with some templates, labelling it renders it once for each turn
 CAPACITY = 32_768
 QUEUE = 256
 LINK_BYTES = 100 * 1024  # of examples in a link. A file up to this size is also kept in the browser, not on the server.

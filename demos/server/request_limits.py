@@ -1,4 +1,4 @@
-"""What Gradio leaves open: the size of a request, the sum of uploads, files by URL, and routes that we never use."""
+"""Limits the size of a request and the sum of uploads, and refuses files by URL and routes that the app never uses."""
 
 import json
 import os
@@ -81,7 +81,7 @@ def _stored_bytes() -> int:
 
 
 def _names_a_remote_file(body: bytearray) -> bool:
-    """Gradio would download it, whatever its size."""
+    """Gradio would download a file that a request names by URL, whatever its size."""
     paths: list[Any] = []
     with suppress(ValueError, RecursionError):  # Gradio refuses what is not JSON
         json.loads(body, object_hook=lambda found: paths.append(found.get("path")))

@@ -58,8 +58,10 @@ def side_by_side(*children: Any) -> Markup:
     return tag("div.pair", *children)
 
 
-def tiles(*entries: tuple[str, str]) -> Markup:
-    return tag("div.tiles", *(tag("div.tile", tag("b", value), tag("span", label)) for value, label in entries))
+def key_numbers(*entries: tuple[str, str]) -> Markup:
+    return tag(
+        "div.key-numbers", *(tag("div.key-number", tag("b", value), tag("span", label)) for value, label in entries)
+    )
 
 
 def table(head: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:

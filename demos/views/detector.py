@@ -30,11 +30,11 @@ Reports = Mapping[str, Report]
 
 
 def _gpu_seconds(checkpoint: Checkpoint, recipes: list[str], *_: Any) -> int:
-    """A tiny model, as in every lesson, costs the visitor no quota. The most fits an anonymous visitor's day."""
+    """A tiny model, as in every lesson, costs the visitor no quota. The longest lease fits an anonymous visitor."""
     if checkpoint.is_tiny:
         return 0
     loading = 30 if checkpoint.is_copy else 10
-    return loading + 5 * len(recipes)
+    return loading + max(20, 5 * len(recipes))  # a single recipe is checked more thoroughly
 
 
 @model_work(_gpu_seconds)

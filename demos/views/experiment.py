@@ -1,7 +1,7 @@
 """The Train view's experiment: one tiny model, trained three ways from one seed on the same examples.
 
-Each of 2,000 keys has one of four labels, and an example is a key, its label and EOS, sometimes after a filler
-or two. There is no rule to find, so the model must memorise, unless it can copy the label from a neighbour.
+Each of 2,000 keys has one of four labels, and an example is a key, its label and EOS, sometimes after a filler.
+There is no rule to find, so the model must memorise, unless it can copy the label from a neighbour.
 """
 
 import copy
@@ -22,7 +22,8 @@ from packing.segments import IGNORE
 KEYS, LABELS, ROWS, PER_ROW, STEPS = 2000, 4, 4, 64, 120
 WAYS = {"padded": "Padded", "naive": "Packed, naive", "correct": "Packed correctly"}
 _EOS, _FILLER, _FIRST_KEY = LABELS, LABELS + 1, LABELS + 2
-_FILLERS = [place % 3 // 2 for place in range(PER_ROW)]  # the same in every row, so that all rows are equally long
+# Every third example starts with a filler token. The pattern is the same in every row, so all rows are equally long.
+_FILLERS = [1 if place % 3 == 2 else 0 for place in range(PER_ROW)]
 
 
 @dataclass

@@ -26,7 +26,7 @@ from ..state.settings import ROW, Settings
 from ..ui.markup import example, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
 from ..ui.panels import Panel, Section
 from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, require_runnable, run_to_dict, shortened
-from .notes import on_examples, on_row
+from .notes import on_examples, on_lone_example, on_row
 
 MOST_TOKENS = 512
 TITLES = {
@@ -127,6 +127,7 @@ def _panel(row: Row, found: FiveWays, notes_on_examples: Markup) -> Panel:
         _lead(row, found, token, facts),
         on_row(row, found.context),
         notes_on_examples,
+        on_lone_example(row),
         notes(found.notes),
         figure(
             "predictions",

@@ -43,6 +43,16 @@ def on_row(row: Row, context: int | None) -> Markup:
     return tag("p.which-row", said, offer)
 
 
+def on_lone_example(row: Row) -> Markup:
+    """A plan starts with the longest examples, which often have a row each. Offers a row that has more to show."""
+    sizes = [len(each) for each in row.packed.plan[:10_000]] if len(row.features) == 1 else [1]
+    if max(sizes) == 1:
+        return Markup()
+    number = next(number for number, size in enumerate(sizes, 1) if size >= min(3, max(sizes)))
+    offer = setter(f"Open row {number:,}, which holds {sizes[number - 1]:,}", row=number)
+    return tag("p.note", "This row holds only one example.", offer)
+
+
 def listed(numbers: list[int]) -> str:
     """
     >>> listed([2]), listed([9, 1, 2, 3, 5])

@@ -18,10 +18,10 @@ from ..figures.rows import MOST_ROWS, rows
 from ..server.hosting import Hosting
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
-from ..ui.markup import figure, join, lead, notes, origin, part, plot, side_by_side, tag, tiles
+from ..ui.markup import figure, join, key_numbers, lead, notes, origin, part, plot, side_by_side, tag
 from ..ui.panels import Panel, Section
 from . import tree
-from .notes import on_examples
+from .notes import on_examples, on_lone_example
 
 _ROW_LENGTHS = (512, 2048, 8192, 32_768, 131_072)
 _MOST_BARS = 2000
@@ -70,7 +70,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         yield Panel(status=f"Reading {settings.file.name}")
     row = row_of(settings, hosting)
     past_the_end = [] if row.number == settings.row else [f"There is no row {settings.row}, so this is the last."]
-    said = join([on_examples(row.data, row.packed, settings, hosting), notes(past_the_end)])
+    said = join([on_examples(row.data, row.packed, settings, hosting), notes(past_the_end), on_lone_example(row)])
     small_print = join(
         [
             origin(f"{row.data.description} Tokenised for {chosen(settings, hosting).name}; no model was run."),
@@ -215,7 +215,7 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     bound = "No plan has fewer." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
     padded_side = tag(
         "div.cell",
-        tiles(
+        key_numbers(
             (facts["waste_padded_to_capacity"], "wasted, padded to capacity"),
             (
                 part("longest", facts["waste_padded_to_longest"]),
@@ -227,7 +227,7 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     )
     packed_side = tag(
         "div.cell",
-        tiles((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
+        key_numbers((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
         rows(packed, first + 1, row.packed, row.number),
         tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
         data_part="packed",

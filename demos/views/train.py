@@ -10,7 +10,7 @@ from ..figures.measurements import losses
 from ..server.hosting import Hosting
 from ..server.worker import model_work
 from ..state.settings import Settings, whole
-from ..ui.markup import figure, join, lead, origin, plot, tag, tiles
+from ..ui.markup import figure, join, key_numbers, lead, origin, plot, tag
 from ..ui.panels import Panel, Section
 from .experiment import KEYS, LABELS, PER_ROW, ROWS, STEPS, WAYS, Curves, train
 
@@ -43,7 +43,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
                 "scores",
                 "What you would get",
                 "Accuracy of each trained model on every name, with no neighbours.",
-                tiles(*((facts.get(f"{way}_accuracy", "…"), title) for way, title in WAYS.items())),
+                key_numbers(*((facts.get(f"{way}_accuracy", "…"), title) for way, title in WAYS.items())),
             ),
             origin(
                 f"A random Llama, 32 wide and 2 deep · CPU · float32 · sdpa attention · seed {seed}, "

@@ -67,9 +67,9 @@ def test_a_file_is_the_one_source_and_its_columns_go_with_it(visit):
     app.select_option("#column-answer", "german")
     expect(app.locator(".preview mark").first).to_contain_text("das Haus")
     expect(app.locator("#set-capacity")).to_have_value("32")
-    expect(current(app, "pack").locator(".note")).to_contain_text("dropped 1 example")
+    expect(current(app, "pack").locator(".note").first).to_contain_text("dropped 1 example")
     press(app, "Split instead")
-    expect(current(app, "pack").locator(".note")).to_contain_text("split 1 example")
+    expect(current(app, "pack").locator(".note").first).to_contain_text("split 1 example")
     app.select_option("#source", "questions")
     expect(lead(app, "pack")).to_contain_text("5 padded rows")
 

@@ -209,6 +209,12 @@ def test_speed_times_the_prefixes_that_the_examples_share_and_no_more():
     assert (tree.total, tree.distinct) == (24, 16)
 
 
+def test_a_row_with_one_example_offers_a_fuller_one():
+    assert "Open row 2, which holds 2" in words(
+        shown("pack", text="a b c d e\na\nb", capacity=6, strategy="sequential")
+    )
+
+
 def test_a_stated_format_is_obeyed():
     assert downloaded(text='{"text": "a"}', format="text")["row"]["tokens"][0] == '{"'
 

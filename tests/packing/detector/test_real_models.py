@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import packing
-from demos.checkpoints.holding import OFFERED
+from demos.checkpoints.checkpoint import OFFERED
 from demos.server.hosting import DEFAULT_MODEL
 from packing.models.checkpoints import load_model
 from packing.recipes import RECIPES
