@@ -11,6 +11,7 @@ from demos.server import worker
 from demos.views import SECTIONS, speed
 from packing import PackingError
 from packing.models import checkpoints
+from packing.models.tiny import tiny_model
 from tests.demos.space.scheduler import DAILY_SECONDS
 from tests.demos.support import assert_holds, settings_of, shown, words
 from tests.stand_ins import pretend_gpu
@@ -53,8 +54,9 @@ def test_every_lesson_holds_and_the_whole_course_fits_a_days_quota(monkeypatch):
     assert "bfloat16" in said["speed"] and "flash_attention_2" in said["speed"] and "float32" in said["leak"]
 
 
-def test_the_detector_and_stats():
-    panel = shown("detector", checkpoint="distilbert/distilgpt2", recipes=["isolate"])
+def test_the_detector_and_stats(tmp_path):
+    tiny_model("llama").save_pretrained(tmp_path)
+    panel = shown("detector", checkpoint=str(tmp_path), recipes=["isolate"])
     assert panel["facts"]["isolate_verdict"] == "exact" and "bfloat16" in words(panel)
     assert shown("stats")["facts"]["rows"] == "2"
 

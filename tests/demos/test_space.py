@@ -12,6 +12,7 @@ from gradio_client.exceptions import AppError
 
 from benchmarks.load import Visitor
 from benchmarks.serving import ROOT, serving
+from packing.models.tiny import tiny_model
 from tests.demos.space.scheduler import scheduling
 from tests.test_docs import blocks
 
@@ -48,6 +49,11 @@ def address(scheduler, tmp_path_factory):
 @pytest.fixture
 def client(address):
     return Client(address, verbose=False, analytics_enabled=False)
+
+
+def uploaded(visitor, file):
+    [path] = visitor.client.post("/gradio_api/upload", files={"files": (file.name, file.read_bytes())}).json()
+    return {"name": file.name, "size": file.stat().st_size, "id": "/".join(Path(path).parts[-2:])}
 
 
 def assert_keeps(released, found, place=""):
@@ -91,12 +97,14 @@ def test_small_work_costs_no_quota_and_training_runs(address, scheduler):
     assert "thrifty" not in dict(scheduler.leases)
 
 
-def test_large_work_runs_in_a_lease_that_an_anonymous_visitor_can_get(address, scheduler):
+def test_large_work_runs_in_a_lease_that_an_anonymous_visitor_can_get(address, scheduler, tmp_path):
     visitor = Visitor(address, {"x-ip-token": "anonymous"})
+    tiny_model("llama").save_pretrained(tmp_path)
+    uploads = [uploaded(visitor, file) for file in tmp_path.iterdir()]
     panels = [
         visitor.panel("leak", **LONG_ROW),
         visitor.panel("speed", effort="quick"),
-        visitor.panel("detector", checkpoint="distilbert/distilgpt2", recipes=["positions_4d_mask"]),
+        visitor.panel("detector", checked="uploaded", uploads=uploads, recipes=["positions_no_cache"]),
     ]
     assert all(panel["facts"] and "no GPU" not in panel["html"] for panel in panels)
     assert [token for token, _ in scheduler.leases].count("anonymous") == len(panels)
