@@ -25,7 +25,16 @@ from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.markup import example, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
 from ..ui.panels import Panel, Section
-from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, require_runnable, run_to_dict, shortened
+from .model_runs import (
+    answer_of,
+    gpu_seconds,
+    lead_up_to,
+    most_telling,
+    quoted,
+    require_runnable,
+    run_to_dict,
+    shortened,
+)
 from .notes import on_examples, on_lone_example, on_row
 
 MOST_TOKENS = 512
@@ -53,7 +62,7 @@ class FiveWays:
 
     @property
     def answers(self) -> dict[str, Answer]:
-        return {name: comparison.answer for name, comparison in self.comparisons.items()}
+        return {name: answer_of(comparison) for name, comparison in self.comparisons.items()}
 
 
 @model_work(gpu_seconds)

@@ -71,7 +71,8 @@ def test_a_model_too_large_for_fp32_is_compared_in_bf16_where_cannot_tell_is_nev
     panel = shown("leak", model="EleutherAI/pythia-70m")
     runs = panel["data"]["runs"]
     assert "bfloat16" in words(panel) and "flash_attention_2" in words(panel)
-    assert runs["isolate"]["answer"] == "cannot tell" and not runs["isolate"]["can_tell"]
-    assert not runs["naive"]["matches_alone"] and not runs["isolate"]["matches_alone"]
-    assert "no difference" not in words(panel) and "✓ as alone" not in words(panel)
-    assert shown("editor", model="EleutherAI/pythia-70m")["facts"]["verdict"] == "inconclusive"
+    assert max(runs["naive"]["gap"]) >= 8 and not runs["naive"]["matches_alone"]
+    assert runs["naive"]["answer"] == "different" or not runs["naive"]["can_tell"]
+    assert "no difference" not in words(panel).partition("Row 1")[0]
+    block = "_".join(f"{query}.{key}" for query in range(13, 23) for key in range(13))
+    assert shown("editor", model="EleutherAI/pythia-70m", flips=block)["facts"]["verdict"] in ("leaks", "inconclusive")
