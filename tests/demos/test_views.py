@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from demos.checkpoints import holding
 from demos.views import SECTIONS, challenges, experiment, leak, speed
 from packing import PackingError
+from packing.measure.throughput import Race, Timing
 from packing.models.tiny import tiny_model
 from packing.segments import Segments
 from tests.demos.support import LOCAL, NASTY, PUBLIC, in_browser, on_server, problem, shown, words
@@ -213,6 +214,15 @@ def test_a_row_with_one_example_offers_a_fuller_one():
     assert "Open row 2, which holds 2" in words(
         shown("pack", text="a b c d e\na\nb", capacity=6, strategy="sequential")
     )
+
+
+@pytest.mark.parametrize(("naive_passes", "said"), [(False, "correct way is “isolate”"), (True, "none is named")])
+def test_speed_names_no_winner_if_its_check_lets_the_naive_arm_pass(naive_passes, said):
+    arms = {"padded_to_longest": (3.0, True), "naive": (1.0, naive_passes), "isolate": (2.0, True)}
+    timings = [Timing(arm, arm, 10, 10, correct=ok, seconds=[seconds]) for arm, (seconds, ok) in arms.items()]
+    race = Race("CPU", "bfloat16", "", 2, 10, timings)
+    speed._doubt_a_blind_check(race)
+    assert said in speed._lead(race).striptags()
 
 
 def test_a_stated_format_is_obeyed():
