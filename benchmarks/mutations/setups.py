@@ -1,8 +1,7 @@
 """Correct ways to pack, written without the library's help, with a place for a fault at each stage."""
 
 import random
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -170,7 +169,7 @@ class SetUp:
 
         uses_own_loss = options.objective == "plain" and options.returns == "output"
         autocast = torch.autocast("cpu", torch.bfloat16) if options.precision == "autocast" else nullcontext()
-        with autocast, self._after_first_layer(lambda hidden: self.fault.hidden(grid, hidden)):
+        with autocast, self._after_first_layer(grid):
             output = model(**inputs, **({"labels": batch["labels"]} if uses_own_loss else {}))
         if options.style == "held":
             self._held = (grid.positions, self._additive(self.fault.recomputed_mask(grid, allowed)))
@@ -211,10 +210,12 @@ class SetUp:
         is_that_call = positions is not None and kwargs.get("position_ids") is positions
         return args, {**kwargs, "attention_mask": mask} if is_that_call else kwargs
 
-    @contextmanager
-    def _after_first_layer(self, change: Callable[[Tensor], Tensor]) -> Iterator[None]:
-        with self._layers[0].register_forward_hook(lambda _, __, hidden: change(hidden)):
-            yield
+    def _after_first_layer(self, grid: Grid) -> Any:
+        def change(_: Any, __: Any, hidden: Tensor) -> Tensor:
+            rows = hidden.reshape(*grid.ids.shape, -1)  # an isolated model runs all rows as one
+            return self.fault.hidden(grid, rows).reshape(hidden.shape)
+
+        return self._layers[0].register_forward_hook(change)
 
 
 def positions_from(starts: Tensor) -> Tensor:
