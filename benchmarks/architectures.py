@@ -1,9 +1,12 @@
 """Rebuild the table of architecture by recipe, for the app and the docs: the detector on tiny random models."""
 
+import multiprocessing
 import warnings
 from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+import psutil
 import torch
 import transformers
 from tqdm import tqdm
@@ -15,6 +18,12 @@ from packing.recipes import RECIPES
 ROOT = Path(__file__).parent.parent
 MARK = "<!-- The rest of this page is written by `python -m benchmarks.architectures`. -->"
 VERDICTS = ("exact", "leaks", "differs", "inconclusive")
+
+
+def quiet_and_on_one_core() -> None:
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
+    torch.set_num_threads(1)
 
 
 def measure(architecture: str) -> list[str]:
@@ -34,9 +43,9 @@ def markdown(rows: list[list[str]]) -> str:
 
 
 def main() -> None:
-    warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
-    rows = [measure(architecture) for architecture in tqdm(decoder_architectures(), mininterval=30)]
+    names = decoder_architectures()
+    with ProcessPoolExecutor(psutil.cpu_count(), multiprocessing.get_context("spawn"), quiet_and_on_one_core) as pool:
+        rows = list(tqdm(pool.map(measure, names), total=len(names), mininterval=30))
     head = ["architecture", *RECIPES, "how"]
     method = (
         f"Measured with the detector on tiny random fp32 models on a CPU, with transformers {transformers.__version__} "

@@ -46,6 +46,11 @@ class Entry(Patch):
         return {parameter.name: parameter.kind for parameter in parameters}
 
     @property
+    def is_stock(self) -> bool:
+        """transformers' own models read only the inputs that they name. Anyone else's may read any in `**kwargs`."""
+        return type(self.module).__module__.startswith(("transformers.", "torch."))
+
+    @property
     def __signature__(self) -> inspect.Signature:
         """With `seq_lengths` added, so that Trainer's `remove_unused_columns` keeps that column."""
         signature = inspect.signature(self.__wrapped__)
@@ -68,9 +73,10 @@ class Entry(Patch):
 
     def accepted(self, inputs: dict[str, Any]) -> dict[str, Any]:
         """Without those of our own inputs that the module has no parameter for."""
-        ours = ["position_ids", PER_EXAMPLE]
-        if inspect.Parameter.VAR_KEYWORD not in self.parameters.values():
-            ours += ["use_cache", *BOUNDARY_NAMES]
+        open_ended = inspect.Parameter.VAR_KEYWORD in self.parameters.values()
+        ours = [PER_EXAMPLE] if open_ended else [PER_EXAMPLE, "use_cache", *BOUNDARY_NAMES]
+        if self.is_stock or not open_ended:
+            ours.append("position_ids")
         return {name: value for name, value in inputs.items() if name in self.parameters or name not in ours}
 
     @torch.compiler.disable

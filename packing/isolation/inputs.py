@@ -44,9 +44,7 @@ class BodyInputs:
 
 
 def _may_read(entry: "Entry", name: str) -> bool:
-    """transformers' own models read only the inputs that they name. Anyone else's may read any."""
-    stock = type(entry.module).__module__.startswith(("transformers.", "torch."))
-    return name in entry.parameters or not (stock or name in _FROM_TOKENIZERS)
+    return name in entry.parameters or not (entry.is_stock or name in _FROM_TOKENIZERS)
 
 
 def unused_columns(entry: "Entry", inputs: Mapping[str, Any], shape: tuple[int, int]) -> Iterator[str]:

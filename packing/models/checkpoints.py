@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ..errors import PackingError, brief, require_choice
+from . import internals
 from .adapters import load_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -96,7 +97,7 @@ def load_model(
             return load_adapter(model, source, **where)
     config = _load_config(source, where, trust_remote_code)
     # Always stated, even as None: otherwise config.json could name a kernel for transformers to download and run.
-    config._attn_implementation = attention
+    internals.set_attention_implementation(config, attention)
     with explained(source):
         _require_memory(source, parameter_count(config, trust_remote_code), options["dtype"], place, config)
         if random_weights:

@@ -141,3 +141,15 @@ def test_a_reward_model_is_refused_for_what_it_is():
         packing.isolate(model)
     with pytest.raises(packing.PackingError, match="one output for each row"):
         packing.autopack(model)(input_ids=torch.tensor([[20, 21, 22]]), position_ids=torch.tensor([[0, 1, 0]]))
+
+
+class ReadsKeywords(transformers.LlamaForCausalLM):
+    def forward(self, input_ids=None, **inputs):
+        self.positions = inputs.get("position_ids")
+        return super().forward(input_ids, **inputs)
+
+
+def test_a_subclass_finds_the_positions_among_its_keywords():
+    model, batch = packing.isolate(ReadsKeywords(tiny_model("llama").config)), packing.collate(FEATURES)
+    model(**batch)
+    assert model.positions is batch["position_ids"]
