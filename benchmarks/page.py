@@ -11,6 +11,8 @@ from playwright.sync_api import Page, sync_playwright
 from .serving import serving
 
 _OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
+# One event, as from a real paste. Playwright's `fill` sends one for each line.
+_PASTE = "(box, text) => { box.value = text; box.dispatchEvent(new Event('input', { bubbles: true })); }"
 _NEXT_FRAME = "new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)))"
 
 
@@ -50,7 +52,7 @@ def time_edits(page: Page) -> None:
 def time_hovers(page: Page, tokens: int) -> None:
     page.click("#tab-view-pack")
     page.fill("#set-capacity", str(tokens))
-    page.fill("#set-text", "one two three four five six seven\n" * (tokens // 8))
+    page.locator("#set-text").evaluate(_PASTE, "one two three four five six seven\n" * (tokens // 8))
     finished(page, "pack")
     page.wait_for_function("[...document.querySelectorAll('#view-pack .plot')].every((plot) => plot.hasCursor)")
     page.wait_for_timeout(2000)  # the plots are drawn anew
