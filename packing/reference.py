@@ -24,6 +24,7 @@ from .models.state import preserved
 _MARGIN = 4  # an error counts once it is this many times the noise
 _SMALLEST_ERROR = 2e-5  # anything below is rounding, even where no noise was measured
 _BLIND = 0.5  # a typical token's tolerance; above it, a plain leak could pass for noise
+_PLAIN_TO_SEE = 0.25
 _SHORT = 16  # an example of up to this many tokens shows too little of the noise in one rerun, and gets two
 _STEADY_TOKENS = 4
 _FEW_VALUES = 8  # so few values of a token have no spread to speak of, and their size stands in for it
@@ -58,7 +59,17 @@ class Comparison:
             return Answer.DIFFERENT
         if _MARGIN * np.median(self.noise) > _BLIND:
             return Answer.CANNOT_TELL
+        # Where a step of the logits is as large as their spread, most tokens round alike and the rest jump.
+        if np.quantile(np.maximum(self.errors, self.noise), 0.9) > _BLIND:
+            return Answer.CANNOT_TELL
         return Answer.SAME
+
+    @property
+    def answer_token_by_token(self) -> Answer:
+        """For a display of every token's gap: one that is plain to see is not called the same, even if it is noise."""
+        if self.answer is Answer.SAME and self.errors.max() > _PLAIN_TO_SEE:
+            return Answer.CANNOT_TELL
+        return self.answer
 
     @classmethod
     def joined(cls, parts: Iterable["Comparison"]) -> "Comparison":

@@ -25,7 +25,7 @@ from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, notes, origin, setter, tag, verdict
 from ..ui.panels import Panel, Section
 from . import challenges
-from .model_runs import answer_of, gpu_seconds, require_runnable, run_to_dict, shortened
+from .model_runs import gpu_seconds, require_runnable, run_to_dict, shortened
 from .notes import on_row
 
 MOST_TOKENS = 48
@@ -67,7 +67,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         yield Panel(problem, failed=True)
         return
     found = _run_edited.result(checkpoint, row.features, edit, notes=said)
-    kind, reason = _verdict(answer_of(found.comparison), faults)
+    kind, reason = _verdict(found.comparison.answer_token_by_token, faults)
     as_alone = replace(found.comparison, differs=np.zeros(row.segments.total, bool))
     data: dict[str, Any] = {
         "row": row.to_dict(),

@@ -26,7 +26,6 @@ from ..state.settings import ROW, Settings
 from ..ui.markup import example, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
 from ..ui.panels import Panel, Section
 from .model_runs import (
-    answer_of,
     gpu_seconds,
     lead_up_to,
     most_telling,
@@ -62,7 +61,7 @@ class FiveWays:
 
     @property
     def answers(self) -> dict[str, Answer]:
-        return {name: answer_of(comparison) for name, comparison in self.comparisons.items()}
+        return {name: comparison.answer_token_by_token for name, comparison in self.comparisons.items()}
 
 
 @model_work(gpu_seconds)

@@ -16,14 +16,6 @@ from ..checkpoints.checkpoint import Checkpoint
 from ..state.rows import Row
 
 _QUICK_ON_A_CPU = 128  # tokens, on one of the app's own small models
-_PLAIN_TO_SEE = 0.25  # an error, in units of the logits' spread
-
-
-def answer_of(comparison: Comparison) -> Answer:
-    """The page draws each token's gap. One that is plain to see is never called the same, even if it may be noise."""
-    if comparison.answer == Answer.SAME and comparison.errors.max() > _PLAIN_TO_SEE:
-        return Answer.CANNOT_TELL
-    return comparison.answer
 
 
 def gpu_seconds(checkpoint: Checkpoint, features: list[Feature], *_: Any) -> int:
@@ -78,10 +70,10 @@ def run_to_dict(title: str, run: Divergence, comparison: Comparison, row: Row) -
     top_words = np.array(row.data.words(run.top_ids.flat), object).reshape(run.top_ids.shape)
     return {
         "title": title,
-        "answer": answer_of(comparison).value,
-        "matches_alone": answer_of(comparison) == Answer.SAME,
+        "answer": comparison.answer_token_by_token.value,
+        "matches_alone": comparison.answer_token_by_token == Answer.SAME,
         "differs": comparison.differs.tolist(),
-        "can_tell": answer_of(others) == Answer.SAME,  # that the tokens which do not differ are as alone
+        "can_tell": others.answer_token_by_token == Answer.SAME,  # that the tokens which do not differ are as alone
         "gap": _rounded(run.gap),
         "kl": _rounded(run.kl),
         "losses": _rounded(run.losses),

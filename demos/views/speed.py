@@ -91,7 +91,6 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     name = checkpoint.name if checkpoint else "A random Llama, 384 wide and 4 deep"
     said = ["Only the first pairs are timed, so that both sides of each stay together."] if row.data.sides else []
     for found in _race.run(checkpoint, _drawn(row), row.packed.plan.capacity, settings.choice("effort"), notes=said):
-        _doubt_a_blind_check(found)
         timed = any(timing.seconds for timing in found.timings)
         html = [
             _lead(found),
@@ -116,14 +115,6 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         figures = {"rates": rates(found)} if timed else {}
         data = {"model": name, **found.to_dict()}
         yield Panel(join(html), figures, data, _facts(found), status=status, progress=found.done / found.total)
-
-
-def _doubt_a_blind_check(found: Race) -> None:
-    """The naive arm always leaks. If it passes, the check is blind on this model, and no pass of it counts."""
-    if any(timing.arm == "naive" and timing.correct for timing in found.timings):
-        for timing in found.timings:
-            if timing.correct:
-                timing.correct = None
 
 
 def _waste(timing: Timing) -> str:

@@ -18,7 +18,7 @@ from filelock import FileLock
 from .. import __version__
 from ..dataset.overflow import Tally
 from ..dataset.packer import report, write_batches
-from ..dataset.rows import Rows, Settings
+from ..dataset.rows import PackSettings, Rows
 from ..dataset.spill import Spill
 from ..errors import PackingError, count
 from .inputs import progress, say
@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
     output = Path(args.output).expanduser().resolve()
     if output.exists() and (not output.is_dir() or any(output.iterdir())):
         raise PackingError(f"{args.output} exists already, and nothing is overwritten. Name a new folder.")
-    settings = Settings(
+    settings = PackSettings(
         args.capacity, args.strategy, args.seed, args.overflow, args.share_prefixes, args.max_row_tokens
     )
     tally = Tally()

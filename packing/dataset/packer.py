@@ -18,7 +18,7 @@ from datasets.fingerprint import Hasher, get_temporary_cache_files_directory
 from ..errors import PackingError, brief, warn
 from ..examples.labels import MASKS
 from .overflow import Tally
-from .rows import Rows, Settings
+from .rows import PackSettings, Rows
 from .source import from_table
 
 OnReport = Callable[[dict[str, int]], None]
@@ -63,7 +63,9 @@ def pack_dataset(
     """
     if not isinstance(buffer_size, int) or buffer_size < 1:
         raise PackingError(f"buffer_size must be a whole number from 1 up; got {buffer_size!r}.")
-    settings = Settings(capacity, strategy, seed, overflow, share_prefixes, max_row_tokens, keep_rows_without_targets)
+    settings = PackSettings(
+        capacity, strategy, seed, overflow, share_prefixes, max_row_tokens, keep_rows_without_targets
+    )
 
     def pack(part: Any) -> Any:
         if isinstance(part, datasets.Dataset):
@@ -107,7 +109,7 @@ def write_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema, path: st
 
 
 def _pack_table(
-    dataset: Any, settings: Settings, cache_dir: str | os.PathLike[str] | None, on_report: OnReport | None
+    dataset: Any, settings: PackSettings, cache_dir: str | os.PathLike[str] | None, on_report: OnReport | None
 ) -> Any:
     if dataset.format["type"] == "custom":
         raise PackingError("A transform set with with_transform cannot be packed. Apply it with map first.")
@@ -155,7 +157,7 @@ class _Stream(datasets.IterableDataset):
         self.source.set_epoch(epoch)
 
 
-def _pack_stream(dataset: Any, settings: Settings, buffer_size: int, on_report: OnReport | None) -> Any:
+def _pack_stream(dataset: Any, settings: PackSettings, buffer_size: int, on_report: OnReport | None) -> Any:
     source = dataset.with_format(None)
     rows = datasets.IterableDataset.from_generator(partial(_stream_rows, source, settings, buffer_size, on_report))
     stream: Any = object.__new__(_Stream)
@@ -164,7 +166,7 @@ def _pack_stream(dataset: Any, settings: Settings, buffer_size: int, on_report: 
 
 
 def _stream_rows(
-    dataset: Any, settings: Settings, buffer_size: int, on_report: OnReport | None
+    dataset: Any, settings: PackSettings, buffer_size: int, on_report: OnReport | None
 ) -> Iterator[dict[str, Any]]:
     if settings.seed is not None:
         settings = replace(settings, seed=settings.seed + dataset.epoch)

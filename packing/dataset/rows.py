@@ -24,7 +24,7 @@ _THREADS = 2  # that make batches, while the caller's thread writes them
 
 
 @dataclass(frozen=True)
-class Settings:
+class PackSettings:
     """The options of `pack_dataset` that decide what the rows are."""
 
     capacity: int
@@ -48,7 +48,7 @@ class Settings:
 class Rows:
     """The packed rows of one source. `tally` is brought up to date as they are planned and made."""
 
-    def __init__(self, source: Source, settings: Settings, tally: Tally) -> None:
+    def __init__(self, source: Source, settings: PackSettings, tally: Tally) -> None:
         self._source, self._settings, self._tally = source, settings, tally
         # A segment is an example, or the part of one that `overflow` leaves.
         self._example, self._start, self._length = fit(source.lengths, settings.capacity, settings.overflow, tally)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..batch import Feature, to_device
 from ..errors import PackingError
+from ..models import internals
 from ..models.properties import input_device
 from ..models.state import preserved
 from ..recipes import Recipe
@@ -96,9 +97,9 @@ def _array(tensor: Tensor) -> np.ndarray:
 @contextmanager
 def _eager(model: Any) -> Iterator[None]:
     """Fused kernels never form the weights."""
-    before = model.config._attn_implementation
-    model.config._attn_implementation = "eager"
+    before = internals.attention_implementation(model.config)
+    internals.set_attention_implementation(model.config, "eager")
     try:
         yield
     finally:
-        model.config._attn_implementation = before
+        internals.set_attention_implementation(model.config, before)

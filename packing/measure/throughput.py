@@ -77,6 +77,12 @@ class Race:
         ran = [timing for timing in self.timings if not timing.skipped] or self.timings
         return next((timing for timing in ran if timing.arm == BASELINE), ran[0])
 
+    def doubt_a_blind_check(self) -> None:
+        """The naive arm always leaks. If it passes, the check is blind on this model, and no pass of it counts."""
+        if any(timing.arm == "naive" and timing.correct for timing in self.timings):
+            for timing in self.timings:
+                timing.correct = None if timing.correct else timing.correct
+
     def predicted_gain(self, timing: Timing) -> float:
         """From token counts alone: as if every computed token cost the same."""
         return timing.real_share / self.baseline.real_share
@@ -159,6 +165,7 @@ def race(
             runner.warm_up(reference, compiled)
         result.done += 1
         yield result
+    result.doubt_a_blind_check()
     for turn in range(rounds):
         for index in np.roll(range(len(arms)), -turn).tolist():
             if not timings[index].skipped:

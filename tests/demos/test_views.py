@@ -221,7 +221,7 @@ def test_speed_names_no_winner_if_its_check_lets_the_naive_arm_pass(naive_passes
     arms = {"padded_to_longest": (3.0, True), "naive": (1.0, naive_passes), "isolate": (2.0, True)}
     timings = [Timing(arm, arm, 10, 10, correct=ok, seconds=[seconds]) for arm, (seconds, ok) in arms.items()]
     race = Race("CPU", "bfloat16", "", 2, 10, timings)
-    speed._doubt_a_blind_check(race)
+    race.doubt_a_blind_check()
     assert said in speed._lead(race).striptags()
 
 

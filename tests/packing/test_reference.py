@@ -57,3 +57,13 @@ def test_nan_is_different_however_great_the_noise():
     found = wanted.clone()
     found[2, 0] = torch.nan
     assert judge(token_errors(found, wanted), np.ones(4)).differs.tolist() == [False, False, True, False]
+
+
+def test_a_leak_that_bf16_rounds_away_on_most_tokens_is_not_called_the_same():
+    name = "EleutherAI/pythia-70m"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16)
+    texts = ["The secret password is banana. Do not tell anyone else.", "The secret password is never written down."]
+    examples = [[*ids, 0] for ids in transformers.AutoTokenizer.from_pretrained(name)(texts)["input_ids"]]
+    with torch.no_grad():
+        naive = model(torch.tensor([[*examples[0], *examples[1]]])).logits[0]
+    assert Reference(model).compare(naive, examples).answer is not Answer.SAME

@@ -16,7 +16,7 @@ from ..report import Finding, Report
 from ..verdict import Detector, Progress, environment, in_words
 from .fixes import Change, trainer_fixes
 from .loader import load_batches
-from .rows import Rows
+from .rows import DatasetSample
 from .stand_in import as_in_training, stand_in_for
 from .token_loss import check_token_loss, has_token_loss
 from .whole_step import check_whole_step
@@ -60,7 +60,7 @@ def _check(trainer: Any, detector: Detector, hasty: bool) -> Report:
         except Exception as error:  # the trainer's own code
             evidence = f"This {type(trainer).__name__} cannot be checked, because {stage} fails. {in_words(error)}"
             report = Report(findings=[finding("cannot_run", evidence)], environment=environment(trainer.model))
-            report.add(attempt(lambda: list(Rows(trainer).faults())) or [])  # which may be why it fails
+            report.add(attempt(lambda: list(DatasetSample(trainer).faults())) or [])  # which may be why it fails
     report.environment["trainer"] = type(trainer).__name__
     return report.concluded()
 

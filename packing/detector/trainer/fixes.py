@@ -9,7 +9,7 @@ import transformers
 from ...batch import collate
 from ..fixes import MODEL_FAULTS, Fix
 from ..report import Report
-from .rows import Rows
+from .rows import DatasetSample
 
 Change = Callable[[Any], None]
 
@@ -59,4 +59,4 @@ def _apply(lines: list[str], trainer: Any) -> None:
     if _NO_ACCUMULATION in lines:
         trainer.args.gradient_accumulation_steps = 1
     if _UNWRAP in lines:
-        trainer.train_dataset = Rows(trainer).with_boundaries()
+        trainer.train_dataset = DatasetSample(trainer).with_boundaries()

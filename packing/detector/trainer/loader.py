@@ -17,12 +17,12 @@ _BATCHES = 2
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedBatch:
     rows: list[Any]  # whole, with the columns that the trainer removes; empty if its loader does not show them
     batch: Any
 
 
-def load_batches(trainer: Any) -> tuple[Callable[[list[Any]], Any], list[Loaded]]:
+def load_batches(trainer: Any) -> tuple[Callable[[list[Any]], Any], list[LoadedBatch]]:
     """The function that turns the dataset's rows into a batch, and the batches. `trainer` is a stand-in."""
     if trainer.train_dataset is None:
         raise PackingError("The trainer has no train_dataset, so there are no batches to check.")
@@ -31,12 +31,14 @@ def load_batches(trainer: Any) -> tuple[Callable[[list[Any]], Any], list[Loaded]
     loader = trainer.get_train_dataloader()
     inner = getattr(loader, "base_dataloader", loader)  # beneath Accelerate's wrapper, which keeps shared state
     if not isinstance(inner, DataLoader):
-        return trainer.data_collator, _on_all_shards(trainer, [Loaded([], batch) for batch in islice(loader, _BATCHES)])
+        return trainer.data_collator, _on_all_shards(
+            trainer, [LoadedBatch([], batch) for batch in islice(loader, _BATCHES)]
+        )
 
     collate = internals.without_unused_columns(trainer, inner.collate_fn) if removes_columns else inner.collate_fn
 
-    def record(rows: Any) -> Loaded:
-        return Loaded(copy.deepcopy(rows) if isinstance(rows, list) else [], collate(rows))
+    def record(rows: Any) -> LoadedBatch:
+        return LoadedBatch(copy.deepcopy(rows) if isinstance(rows, list) else [], collate(rows))
 
     recording = copy.copy(inner)
     vars(recording).update(collate_fn=record, num_workers=0, persistent_workers=False, pin_memory=False, timeout=0)
@@ -47,7 +49,7 @@ def load_batches(trainer: Any) -> tuple[Callable[[list[Any]], Any], list[Loaded]
     return collate, _on_all_shards(trainer, loaded)
 
 
-def _on_all_shards(trainer: Any, loaded: list[Loaded]) -> list[Loaded]:
+def _on_all_shards(trainer: Any, loaded: list[LoadedBatch]) -> list[LoadedBatch]:
     """The processes of a sharded model must make the same calls, so they all check the first one's batches."""
     is_sharded = any(hasattr(p, "full_tensor") or hasattr(p, "ds_id") for p in trainer.model.parameters())
     return broadcast_object_list([loaded])[0] if is_sharded else loaded

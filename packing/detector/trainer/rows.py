@@ -22,7 +22,7 @@ _TEMPLATE_CHOICES = 5  # a chat template lets only a few different tokens follow
 _LONG_OPENING = 8  # tokens; a longer opening that all rows share is a system prompt, and not the mark of a turn
 
 
-class Rows:
+class DatasetSample:
     def __init__(self, trainer: Any) -> None:
         tokenizer = getattr(trainer.processing_class, "tokenizer", trainer.processing_class)
         self.eos = eos = Probes(trainer.model, getattr(tokenizer, "eos_token_id", None)).eos

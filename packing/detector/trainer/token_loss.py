@@ -19,15 +19,15 @@ from ..probes import Probes
 from ..report import Finding, Report
 from ..subject import Subject
 from ..verdict import Detector, comparable, could_not_run
-from .loader import Loaded
-from .rows import Rows, is_tokenised
+from .loader import LoadedBatch
+from .rows import DatasetSample, is_tokenised
 from .stand_in import training_step_of
 
 _MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "pixel_values", "input_features"}
 _MEDIA_INPUTS = ("pixel", "image", "video", "audio", "input_features", "input_values")
 
 
-def has_token_loss(trainer: Any, first: Loaded) -> bool:
+def has_token_loss(trainer: Any, first: LoadedBatch) -> bool:
     if trainer.model.get_output_embeddings() is None or not isinstance(first.batch, Mapping):
         return False
     if first.rows and is_tokenised(first.rows[0]):
@@ -36,9 +36,11 @@ def has_token_loss(trainer: Any, first: Loaded) -> bool:
     return torch.is_tensor(ids) and torch.is_tensor(labels) and ids.shape == labels.shape
 
 
-def check_token_loss(trainer: Any, collate: Callable, loaded: list[Loaded], detector: Detector, hasty: bool) -> Report:
+def check_token_loss(
+    trainer: Any, collate: Callable, loaded: list[LoadedBatch], detector: Detector, hasty: bool
+) -> Report:
     model = trainer.model
-    rows, notes = Rows(trainer), list[str]()
+    rows, notes = DatasetSample(trainer), list[str]()
     subject = Subject(
         model,
         lambda examples: collate(copy.deepcopy(rows.holding(examples))),
@@ -66,7 +68,7 @@ def check_token_loss(trainer: Any, collate: Callable, loaded: list[Loaded], dete
     return report
 
 
-def _takes_probes(subject: Subject, rows: Rows) -> bool:
+def _takes_probes(subject: Subject, rows: DatasetSample) -> bool:
     if not rows.rows:
         return False
     probes = Probes(subject.model, subject.eos, subject.prompts, subject.capacity).short.examples
@@ -78,7 +80,7 @@ def _takes_probes(subject: Subject, rows: Rows) -> bool:
     return given is None or bool((given != IGNORE).any())
 
 
-def _examples(subject: Subject, collate: Callable, rows: Rows, loaded: Loaded) -> list[Example]:
+def _examples(subject: Subject, collate: Callable, rows: DatasetSample, loaded: LoadedBatch) -> list[Example]:
     """The examples of a real batch. What a row does not say, the collator says when it is given that row alone."""
     inputs = extra_inputs(subject.model)
 
@@ -112,7 +114,7 @@ def _labelled_by_collator(subject: Subject, example: Example) -> Example:
     return replace(example, labels=tuple(np.where(is_target, example.ids, IGNORE).tolist()))
 
 
-def _lost_media(model: Any, loaded: list[Loaded]) -> Iterator[Finding]:
+def _lost_media(model: Any, loaded: list[LoadedBatch]) -> Iterator[Finding]:
     """Images that are still files or pictures in the dataset cannot be run alone, but a batch without them shows."""
     if not any(word in name for name in extra_inputs(model) for word in _MEDIA_INPUTS):
         return  # a text model has no use for them

@@ -30,11 +30,11 @@ from ..overrides import isolation_off
 from ..report import Finding, Report
 from ..subject import Subject
 from ..verdict import Detector, comparable, could_not_run
-from .loader import Loaded
+from .loader import LoadedBatch
 from .stand_in import compute_loss_of
 
 
-def check_whole_step(trainer: Any, loaded: list[Loaded], detector: Detector, hasty: bool) -> Report:
+def check_whole_step(trainer: Any, loaded: list[LoadedBatch], detector: Detector, hasty: bool) -> Report:
     models = _models(trainer)
     calls: dict[str, list[Batch]] = {name: [] for name in models}
     subject = Subject(trainer.model, list, compute_loss_of(trainer))
@@ -84,7 +84,7 @@ def _record(calls: list[Batch], _: nn.Module, args: tuple, kwargs: Batch) -> Non
         calls.append(inputs)
 
 
-def _prepared(trainer: Any, loaded: list[Loaded]) -> list[Batch]:
+def _prepared(trainer: Any, loaded: list[LoadedBatch]) -> list[Batch]:
     batches = []
     for each in loaded:
         batch = dict(internals.trainer_inputs(trainer, each.batch))
@@ -160,7 +160,7 @@ def _spans(inputs: Mapping[str, Any]) -> list[tuple[int, np.ndarray]]:
     return [(index, span) for index, row in enumerate(columns) for span in example_spans(row)]
 
 
-def _hidden_boundaries(loaded: list[Loaded], calls: list[Batch], model: Any) -> Iterator[Finding]:
+def _hidden_boundaries(loaded: list[LoadedBatch], calls: list[Batch], model: Any) -> Iterator[Finding]:
     """The calls are trusted to mark their examples, unless one is longer than any that the dataset's rows make."""
     longest = 0
     for row in (row for each in loaded for row in each.rows if isinstance(row, Mapping)):
