@@ -47,8 +47,8 @@ def workloads(data: Path, tokenizer: Any, scale: float) -> Iterator[tuple[str, l
     problems = records(data / "sft/gsm8k_test.jsonl", 16)
     texts = [f"Question: {problem['question']}\nAnswer: {problem['answer']}\n\n" for problem in problems]
     prompt = "".join(texts[:3]) + f"Question: {problems[3]['question']}\nAnswer:"
-    answers = [f"{prompt} {problem['answer']}" for problem in problems[3:11]]
-    yield "8 answers to one three-shot prompt", tokenizer(answers)["input_ids"]
+    answers = [f"{prompt} {problem['answer']}" for problem in problems[3 : 3 + max(round(8 * scale), 4)]]
+    yield f"{len(answers)} answers to one three-shot prompt", tokenizer(answers)["input_ids"]
 
     unrelated = [f"{problem['question']}\n{problem['answer']}" for problem in problems[: round(16 * scale)]]
     yield f"{len(unrelated)} GSM8K examples, nothing shared", tokenizer(unrelated)["input_ids"]
@@ -120,7 +120,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", help="a checkpoint, or a config.json for random weights; default: the small Llama")
     parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
-    parser.add_argument("--scale", type=float, default=1.0, help="take this share of the 16 examples or pairs")
+    parser.add_argument("--scale", type=float, default=1.0, help="take this share of the examples")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     device = pick_device()
