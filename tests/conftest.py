@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import accelerate
 import hypothesis
 import pytest
 import torch
@@ -24,6 +25,14 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def tokenizer():
     return transformers.AutoTokenizer.from_pretrained(INSTRUCT)
+
+
+@pytest.fixture
+def fresh_accelerate():
+    """Accelerate's state belongs to the process, and keeps the first precision that it is given."""
+    accelerate.state.AcceleratorState._reset_state(True)
+    yield
+    accelerate.state.AcceleratorState._reset_state(True)
 
 
 @pytest.fixture

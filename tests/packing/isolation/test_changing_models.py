@@ -110,20 +110,15 @@ def test_a_replaced_forward_is_patched_again_or_refused():
 
 
 @pytest.mark.parametrize("isolate_first", [False, True])
-def test_accelerates_mixed_precision_cuts_nothing_and_unwraps(isolate_first):
+def test_accelerates_mixed_precision_cuts_nothing_and_unwraps(fresh_accelerate, isolate_first):
     model = tiny_model("llama")
-    try:
-        accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
-        model = (
-            accelerator.prepare(packing.isolate(model))
-            if isolate_first
-            else packing.isolate(accelerator.prepare(model))
-        )
-        assert error(run_packed(model, FEATURES)[0], run_alone(model, FEATURES)[0]) < 0.03
-        assert packing.explain(model).one_pass and not packing.explain(model).per_segment
-        assert_still_exact(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
-    finally:
-        accelerate.state.AcceleratorState._reset_state(True)
+    accelerator = accelerate.Accelerator(cpu=True, mixed_precision="bf16")
+    model = (
+        accelerator.prepare(packing.isolate(model)) if isolate_first else packing.isolate(accelerator.prepare(model))
+    )
+    assert error(run_packed(model, FEATURES)[0], run_alone(model, FEATURES)[0]) < 0.03
+    assert packing.explain(model).one_pass and not packing.explain(model).per_segment
+    assert_still_exact(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
 
 
 def test_qlora_runs_in_one_pass(tmp_path):
@@ -227,18 +222,15 @@ def test_experts_with_a_capacity_run_once_per_example():
         assert max(map(error, run_padded(packing.autopack(model), features), run_alone(model, features))) < 1e-4
 
 
-def test_zero_3_and_context_parallelism_are_refused_by_name():
+def test_zero_3_and_context_parallelism_are_refused_by_name(fresh_accelerate):
     partitioned = tiny_model("llama")
     partitioned.lm_head.weight.ds_id = 0
     with pytest.raises(packing.PackingError, match="DeepSpeed ZeRO-3"):
         packing.isolate(partitioned)
     model = packing.isolate(tiny_model("llama"))
-    try:
-        accelerate.Accelerator(cpu=True).state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
-        with pytest.raises(packing.PackingError, match="Context parallelism"):
-            run_packed(model, FEATURES)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(True)
+    accelerate.Accelerator(cpu=True).state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
+    with pytest.raises(packing.PackingError, match="Context parallelism"):
+        run_packed(model, FEATURES)
 
 
 def test_calls_from_other_threads_neither_wait_nor_see_a_packed_call():

@@ -94,9 +94,8 @@ def test_tf32_causes_no_needless_cut(monkeypatch):
     assert how.one_pass and not how.per_segment and how.shares_prefixes
 
 
-def test_isolate_after_accelerates_mixed_precision():
+def test_isolate_after_accelerates_mixed_precision(fresh_accelerate):
     model = accelerate.Accelerator(mixed_precision="bf16").prepare(small_llama())
-    accelerate.state.AcceleratorState._reset_state(True)
     run_packed(packing.isolate(model), FEATURES)
     assert_one_fused_pass(model)
 
