@@ -3,6 +3,8 @@
 import random
 from dataclasses import dataclass
 
+from torch.utils.checkpoint import CheckpointError
+
 from .faults import MUTATIONS, draw_trigger
 from .setups import Fault, Options, SetUp, draw_options
 from .truth import RIGHT, WRONG, largest_error
@@ -29,7 +31,11 @@ def faulty(number: int, seed: int = 0) -> Drawn:
         options = draw_options(draw, mutation.styles)
         where, trigger = draw_trigger(draw)
         fault = mutation.at(trigger)
-        if (error := largest_error(options, fault)) > WRONG:
+        try:
+            error = largest_error(options, fault)
+        except CheckpointError:  # torch stops this one by itself, so it is no silent fault
+            continue
+        if error > WRONG:
             return Drawn(mutation.family, f"{name}, {where}", options, fault, error)
 
 
