@@ -16,7 +16,7 @@ from ..errors import PackingError, brief, count, require_choice, warn
 from .columns import UnknownColumns, is_blank, is_metadata, split_pairs, tidy
 from .formats import Options, Records, from_file, from_text
 from .notes import Note, Notes
-from .recognising import Example, checked_columns, recognise, unknown_columns
+from .recognising import SourcedExample, checked_columns, recognise, unknown_columns
 from .schemas import PAIR
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz)$", re.IGNORECASE)
@@ -101,7 +101,7 @@ class Inventory:
     def pairs(self) -> int:
         return self.schemas[PAIR]
 
-    def examples(self, place: str, record: Any) -> Iterator[Example]:
+    def examples(self, place: str, record: Any) -> Iterator[SourcedExample]:
         """Recognise a record's examples, and count them."""
         try:
             for found in recognise(record, self.options.columns):

@@ -15,7 +15,7 @@ from .schemas import FIELDS, SCHEMAS, Schema
 _MOST_LEVELS = 8  # of records inside records
 
 
-class Example(dict[str, Any]):
+class SourcedExample(dict[str, Any]):
     """An example that remembers the record's own columns, so that `tokenize` can keep some."""
 
     __slots__ = ("columns",)
@@ -24,7 +24,7 @@ class Example(dict[str, Any]):
 
 @dataclass(slots=True)
 class Recognised:
-    example: Example
+    example: SourcedExample
     schema: str
     unused: dict[str, Any]  # what is left over, at any depth: its name -> its value
 
@@ -66,7 +66,7 @@ def recognise(record: Any, columns: Mapping[str, str] | None = None, level: int 
         yield from _recognise_inside(record, names, columns, level)
         return
     fields = Fields({name: record[column] for name, column in names.items()})
-    example = Example(schema.build(fields))
+    example = SourcedExample(schema.build(fields))
     example.columns = {column: None if column in PER_TOKEN else value for column, value in record.items()}
     unused = {str(names.get(name, name)): value for name, value in fields.left.items()}
     yield Recognised(example, schema.name, unused | fields.unused_inside)

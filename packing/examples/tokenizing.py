@@ -16,7 +16,7 @@ from .labels import PER_TOKEN, Feature
 from .messages import as_context, is_trained
 from .notes import Note, Notes, OnNote
 from .reading import Inventory
-from .recognising import Example
+from .recognising import SourcedExample
 from .spans import Span
 
 ANSWERS = ("chosen", "rejected", "both")
@@ -131,7 +131,7 @@ class Tokenizing:
             numbers, placed = [], []
             for number, record in chunk:
                 for example in inventory.examples(f"Example {number}", record):
-                    if isinstance(record, Example):
+                    if isinstance(record, SourcedExample):
                         example.columns = {**record.columns, **{k: v for k, v in record.items() if k not in example}}
                         inventory.columns.update(dict.fromkeys(str(key) for key in record.columns if self.keep))
                     numbers.append(number)
@@ -149,7 +149,7 @@ class Tokenizing:
                 found = ", ".join(inventory.columns) or "none"
                 raise PackingError(f"No example has the column {name!r} to keep. The columns are: {found:.300}.")
 
-    def features(self, examples: Sequence[tuple[str, Example]], notes: Notes) -> Iterator[tuple[int, Feature]]:
+    def features(self, examples: Sequence[tuple[str, SourcedExample]], notes: Notes) -> Iterator[tuple[int, Feature]]:
         """Tokenise recognised examples, each given with its place. Each result comes with its example's index."""
         said: list[list[Note]] = [[] for _ in examples]
         drafts: list[tuple[int, _Draft]] = []
@@ -168,7 +168,7 @@ class Tokenizing:
         for (place, _), own in zip(examples, said, strict=True):
             notes.add(own, place)
 
-    def _drafts(self, example: Example, on_note: OnNote) -> Iterator[_Draft]:
+    def _drafts(self, example: SourcedExample, on_note: OnNote) -> Iterator[_Draft]:
         columns = {name: _column(example, name) for name in self.keep}
         for side, is_chosen in _sides(example):
             if self._answers is None and not is_chosen:
@@ -256,7 +256,7 @@ class Tokenizing:
         return first, last, first_character(first) if first < last else start
 
 
-def _sides(example: Example) -> list[tuple[Mapping[str, Any], bool]]:
+def _sides(example: SourcedExample) -> list[tuple[Mapping[str, Any], bool]]:
     """The example's answers, each as an example of its own, and whether it is a good one."""
     if "chosen" not in example:
         return [(example, example.get("label", True))]
@@ -282,7 +282,7 @@ def _segments_draft(segments: list[dict[str, Any]]) -> _Draft:
     return _Draft(text, spans, needs_eos=bool(segments) and segments[-1]["label"])
 
 
-def _column(example: Example, name: str) -> Any:
+def _column(example: SourcedExample, name: str) -> Any:
     """A column of the example's record, in any letter case. None where this record lacks it."""
     value = next((value for column, value in example.columns.items() if tidy(str(column)) == tidy(name)), None)
     if is_missing(value):
