@@ -85,19 +85,10 @@ def _sharing(found: Sharing) -> Markup:
 
 
 def _outlook(data: Data, capacity: int, settings: Settings) -> Outlook:
-    """With the rows of the very plan that Pack shows."""
-    packed = pack(data, capacity, settings)
-    found = outlook(packed.lengths, capacity, BATCH_SIZE)
+    """For the segments that Pack keeps at this capacity."""
+    found = outlook(pack(data, capacity, settings).lengths, capacity, BATCH_SIZE, settings.strategy)
     assert found, "pack keeps at least one segment"
-    steps = -(-len(packed.plan) // BATCH_SIZE)
-    return replace(
-        found,
-        over_capacity=int((data.lengths > capacity).sum()),
-        rows=len(packed.plan),
-        waste_packed=1 - packed.plan.efficiency,
-        steps_packed=steps,
-        examples_per_step=len(packed.lengths) / steps,
-    )
+    return replace(found, over_capacity=int((data.lengths > capacity).sum()))
 
 
 def _line(each: Outlook) -> list[str]:

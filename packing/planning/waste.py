@@ -41,13 +41,15 @@ class Outlook:
     examples_per_step: float  # when packed
 
 
-def outlook(lengths: ArrayLike, capacity: int, batch_size: int = BATCH_SIZE) -> Outlook | None:
+def outlook(
+    lengths: ArrayLike, capacity: int, batch_size: int = BATCH_SIZE, strategy: str = "optimal"
+) -> Outlook | None:
     """None if no example fits."""
     given = np.asarray(lengths)
     fitting = given[(given > 0) & (given <= capacity)]
     if not len(fitting):
         return None
-    plan = plan_rows(fitting, capacity)
+    plan = plan_rows(fitting, capacity, strategy)
     tokens = int(fitting.sum())
     to_capacity = len(fitting) * capacity
     to_longest = padded_slots(fitting, batch_size)
