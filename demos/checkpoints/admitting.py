@@ -11,7 +11,7 @@ from pathlib import Path
 import huggingface_hub as hub
 
 from packing import PackingError
-from packing.models.checkpoints import explained
+from packing.models.checkpoints import explained, parse_hub_url
 
 from ..state.uploads import Upload
 from .checkpoint import OFFERED, Checkpoint
@@ -84,19 +84,25 @@ def _uploaded(uploads: Sequence[Upload]) -> Files:
     return Files(sizes, lambda name, folder: shutil.copy(paths[name], folder / name))
 
 
-def _on_hub(name: str) -> Files:
+def _on_hub(source: str) -> Files:
     """Uses neither the owner's token nor their cache. All files come from the commit whose sizes were checked."""
+    name, where = parse_hub_url(source)
     if not _HUB_ID.fullmatch(name) or ".." in name:
         raise PackingError("This server takes a public model's id, such as distilbert/distilgpt2, or uploaded files.")
     api = hub.HfApi(token=False)
-    about = api.model_info(name, files_metadata=True, timeout=_HUB_SECONDS)
+    about = api.model_info(name, revision=where.get("revision"), files_metadata=True, timeout=_HUB_SECONDS)
+    prefix = f"{where['subfolder']}/" if "subfolder" in where else ""
 
     def size(file: str) -> int:
-        url = hub.hf_hub_url(name, file, revision=about.sha)
+        url = hub.hf_hub_url(name, prefix + file, revision=about.sha)
         return int(api.get_hf_file_metadata(url=url, timeout=_HUB_SECONDS).size or 2**60)
 
     def fetch(file: str, folder: Path) -> None:
-        api.hf_hub_download(name, file, revision=about.sha, local_dir=folder, cache_dir=folder / ".cache")
+        places = {"local_dir": folder, "cache_dir": folder / ".cache"}
+        downloaded = api.hf_hub_download(name, prefix + file, revision=about.sha, **places)
+        Path(downloaded).replace(folder / file)  # out of its subfolder
 
-    wanted = [file for file in about.siblings or () if is_wanted(file.rfilename)][:200]
-    return Files({file.rfilename: file.size or size(file.rfilename) for file in wanted}, fetch)
+    inside = [file for file in about.siblings or () if file.rfilename.startswith(prefix)]
+    listed = {file.rfilename.removeprefix(prefix): file.size for file in inside}
+    wanted = list(filter(is_wanted, listed))[:200]
+    return Files({file: listed[file] or size(file) for file in wanted}, fetch)

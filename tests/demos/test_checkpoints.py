@@ -3,6 +3,7 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 import peft
 import pytest
@@ -119,14 +120,31 @@ def test_an_adapter_is_plain_lora_and_cannot_name_a_server_folder(folder, tmp_pa
     assert shown("detector", **uploads(adapter), recipes=("naive",))["facts"]["naive_verdict"] == "leaks"
 
 
-def test_a_hub_model_is_fetched_without_the_owners_token(monkeypatch):
+def test_a_pasted_hub_url_is_fetched_without_the_owners_token(monkeypatch):
     from huggingface_hub.utils import _headers
 
     monkeypatch.setattr(_headers, "get_token", lambda: pytest.fail("the owner's token was read"))
     monkeypatch.setattr(checkpoint, "OFFERED", {})
-    pythia = checkpoint.named("EleutherAI/pythia-70m", PUBLIC)
+    pythia = checkpoint.named("https://huggingface.co/EleutherAI/pythia-70m/tree/main", PUBLIC)
     assert holding.tokenizer_of(pythia).eos_token == "<|endoftext|>"
     assert pythia.is_untrusted and Path(pythia.source, "model.safetensors").exists()
+
+
+def test_a_hub_url_may_name_a_revision_and_a_subfolder(folder, monkeypatch):
+    def model_info(_, name, revision, **options):
+        assert (name, revision) == ("a/b", "step10")
+        files = [SimpleNamespace(rfilename=f"final/{file.name}", size=file.stat().st_size) for file in folder.iterdir()]
+        return SimpleNamespace(sha="abc", siblings=[SimpleNamespace(rfilename="model-1.safetensors", size=1), *files])
+
+    def download(_, name, file, revision, local_dir, **options):
+        assert revision == "abc" and file.startswith("final/")
+        (local_dir / "final").mkdir(exist_ok=True)
+        return shutil.copy(folder / Path(file).name, local_dir / file)
+
+    monkeypatch.setattr("huggingface_hub.HfApi.model_info", model_info)
+    monkeypatch.setattr("huggingface_hub.HfApi.hf_hub_download", download)
+    panel = shown("detector", PUBLIC, checkpoint="hf.co/a/b/tree/step10/final", recipes=["naive"])
+    assert panel["facts"]["naive_verdict"] == "leaks"
 
 
 def test_copies_and_loaded_models_are_bounded_and_a_copy_in_use_stays(folder):
