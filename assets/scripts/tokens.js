@@ -7,6 +7,7 @@ import { all, button, byId, clamp, make } from "./dom.js";
 import * as store from "./store.js";
 
 const WINDOW = 256; // tokens
+const ONE_LINE_FONTS = [12, 11.5, 11, 10.5, 10]; // pixels
 const attached = new Map(); // panels that show a row, by name
 
 export const visible = (text) => text.replaceAll("\n", "↵").replaceAll("\t", "→").replace(/^ +| +$/g, (s) => "·".repeat(s.length));
@@ -44,6 +45,7 @@ function build(panel, strip) {
   if (total > WINDOW) strip.before(windowSlider(panel, strip, total));
   fill(panel, strip, 0);
   describe(panel, strip, null);
+  if (strip.dataset.tokens === "row" && total <= WINDOW) keepOnOneLine(panel, strip);
 
   const indexAt = ({ target }) => (target.dataset.index ? Number(target.dataset.index) : null);
   strip.onpointerover = (event) => indexAt(event) !== null && light(panel, indexAt(event));
@@ -59,6 +61,28 @@ function build(panel, strip) {
     pick(panel, clamp(now + step, 0, total - 1));
   };
   panel.pinned = null;
+}
+
+/** A row should look like one row. So it is set in one line, in shorter captions, whenever it can be made to fit. */
+function keepOnOneLine(panel, strip) {
+  const row = rowOf(panel);
+  const write = (shown) => strip.tokens.forEach((token, index) => (token.textContent = shown(row.captions[index])));
+  const short = (caption) => (caption === row.eos ? "EOS" : visible(caption.replace(/^ (?=\S)/, "")));
+  const fits = (size) => {
+    strip.style.setProperty("--font", `${size}px`);
+    return strip.scrollWidth <= strip.clientWidth;
+  };
+  const fit = () => {
+    strip.classList.add("one-line");
+    write(short);
+    if (ONE_LINE_FONTS.some(fits)) return;
+    strip.classList.remove("one-line");
+    write(visible);
+  };
+  // Fitting changes the strip's height, so what is watched is the width of the line below it.
+  new ResizeObserver(() => requestAnimationFrame(fit)).observe(strip.line);
+  document.fonts.ready.then(fit);
+  fit();
 }
 
 function windowSlider(panel, strip, total) {

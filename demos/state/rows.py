@@ -84,6 +84,7 @@ class Row:
             **{name: batch[name][0].tolist() for name in ("input_ids", "labels", "position_ids", "seq_idx")},
             "tokens": self.data.words(self.ids),
             "captions": self.data.captions(self.ids),
+            "eos": self.data.tokenizer.eos_token,
             "titles": [self.data.title(number - 1) for number in self.examples],
             "cu_seqlens": batch["cu_seq_lens_q"].tolist(),
         }

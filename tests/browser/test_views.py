@@ -25,12 +25,14 @@ def test_the_first_screen_has_the_row_and_both_masks_linked_without_the_server(v
     app = visit()
     for part in ("[data-tokens=row]", "[data-plot=naive]", "[data-plot=block]"):
         expect(app.locator(part)).to_be_in_viewport(ratio=1)
+    tops = app.locator("[data-tokens=row] .token").evaluate_all("all => all.map((t) => t.getBoundingClientRect().top)")
+    assert len(tops) == 32 and max(tops) - min(tops) < 1
     cell = place_in(app, "naive", 4, 16)
     drawn(app, "block")
     app.page.context.set_offline(True)
     app.page.mouse.move(*cell)
     expect(app.locator(".lab-tooltip")).to_have_text("“·is” (example 2) can read “·banana” (example 1): a leak")
-    expect(app.locator("[data-tokens=row] [data-reach=lit]")).to_have_text("·is")
+    expect(app.locator("[data-tokens=row] [data-reach=lit]")).to_have_text("is")
     app.locator("[data-tokens=row] .token").nth(25).hover()
     expect(app.locator(".reach").first).to_contain_text("3 tokens, itself included. A naive row shows it 23 more")
     expect(app.locator("[data-figure=masks] .mark")).to_have_count(2)
