@@ -1,13 +1,14 @@
 """What `autopack` gains on four kinds of work, as ratios within one run.
 
 python -m benchmarks.sharing DATA                               # on the small Llama
-python -m benchmarks.sharing DATA --model HuggingFaceTB/SmolLM2-135M --scale 0.25
+python -m benchmarks.sharing DATA --model HuggingFaceTB/SmolLM2-135M --scale 0.5 --checkpointing
 
 DATA is the folder of public datasets that docs/contributing.md describes.
 """
 
 import json
 import statistics
+import sys
 import tempfile
 import time
 from argparse import ArgumentParser, Namespace
@@ -90,7 +91,7 @@ def with_dpo(model: Any, tokenizer: Any, args: Namespace) -> tuple[str, list[str
         for pair in pairs
     ]
     on_gpu = model.device.type == "cuda"
-    sizes = {"per_device_train_batch_size": 4, "max_length": None, "gradient_checkpointing": False}
+    sizes = {"per_device_train_batch_size": 4, "max_length": None, "gradient_checkpointing": args.checkpointing}
     options = trl.DPOConfig(tempfile.mkdtemp(), report_to=[], use_cpu=not on_gpu, bf16=on_gpu, **sizes)
     trainers = []
     for prepare in (twin, lambda model: packing.autopack(twin(model))):
@@ -100,14 +101,18 @@ def with_dpo(model: Any, tokenizer: Any, args: Namespace) -> tuple[str, list[str
     for batch in batches:
         batch["input_ids"] %= model.config.vocab_size
 
-    def seconds(trainer: Any) -> float:
+    def seconds(trainer: Any, batches: list[Any]) -> float:
         trainer.current_gradient_accumulation_steps = 1
         start = time.perf_counter()
         for batch in batches:
             float(trainer.training_step(trainer.model, dict(batch)))  # reading the loss waits for the device
         return time.perf_counter() - start
 
-    ratios = [seconds(trainers[0]) / seconds(trainers[1]) for _ in range(args.rounds + 1)][1:]
+    for trainer in trainers:
+        if args.checkpointing:  # `train` would switch it on
+            trainer.model.gradient_checkpointing_enable({"use_reentrant": False})
+        seconds(trainer, batches if on_gpu else batches[:1])  # on a GPU, each shape costs something the first time
+    ratios = [seconds(trainers[0], batches) / seconds(trainers[1], batches) for _ in range(args.rounds)]
     examples = [[ids.cpu() for ids in packing.unpack(batch["input_ids"], batch)] for batch in batches]
     trees = [Segments.sharing(group) for group in examples]
     slots = sum(batch["input_ids"].numel() for batch in batches)
@@ -122,6 +127,7 @@ def main() -> None:
     parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
     parser.add_argument("--scale", type=float, default=1.0, help="take this share of the examples")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--checkpointing", action="store_true", help="in DPO, where padding takes the most memory")
     args = parser.parse_args()
     device = pick_device()
     model = small_llama(device, pick_dtype("auto", device))
@@ -132,6 +138,7 @@ def main() -> None:
     rows = [["work", "slots", "real", "distinct", "against", "speed", "memory", "finding prefixes"]]
     for name, examples in workloads(args.data, tokenizer, args.scale):
         rows.append([name, *against_isolate(model, examples, args.rounds)])
+        print(*rows[-1], sep="  ", file=sys.stderr)  # a later work may run out of memory
     name, figures = with_dpo(model, tokenizer, args)
     print(table([*rows, [name, *figures]]))
 
