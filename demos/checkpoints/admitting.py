@@ -98,8 +98,8 @@ def _on_hub(source: str) -> Files:
         return int(api.get_hf_file_metadata(url=url, timeout=_HUB_SECONDS).size or 2**60)
 
     def fetch(file: str, folder: Path) -> None:
-        places = {"local_dir": folder, "cache_dir": folder / ".cache"}
-        downloaded = api.hf_hub_download(name, prefix + file, revision=about.sha, **places)
+        cache = folder / ".cache"
+        downloaded = api.hf_hub_download(name, prefix + file, revision=about.sha, local_dir=folder, cache_dir=cache)
         Path(downloaded).replace(folder / file)  # out of its subfolder
 
     inside = [file for file in about.siblings or () if file.rfilename.startswith(prefix)]
