@@ -115,20 +115,17 @@ def _lead(reports: Reports, model: str) -> Markup:
 
 def _table(names: list[str], reports: Reports) -> Markup:
     measured = any("impact" in report.measurements for report in reports.values())
+    head = ["Recipe", "Verdict", *(["Moved"] if measured else []), "Cause"]
 
     def line(name: str) -> list[Any]:
         title = join([RECIPES[name].title, tag("small", tag("code", RECIPES[name].code))])
         if name not in reports:
-            return [title, "…", "", ""]
+            return [title, "…", *[""] * (len(head) - 2)]
         report = reports[name]
         impact = report.measurements.get("impact")
         moved = f"{impact['top_prediction_changed']:.0%}" if impact else "–"
-        return [
-            title,
-            verdict(report.verdict),
-            moved,
-            tag("span.prose", report.findings[0].cause if report.findings else ""),
-        ]
+        cause = tag("span.prose", report.findings[0].cause if report.findings else "")
+        return [title, verdict(report.verdict), *([moved] if measured else []), cause]
 
     caption = (
         "“Moved” is the share of your examples' tokens at which the top prediction is no longer the one made alone."
@@ -137,7 +134,7 @@ def _table(names: list[str], reports: Reports) -> Markup:
         "verdicts",
         "Verdicts",
         caption if measured else "Each recipe against the examples alone.",
-        table(["Recipe", "Verdict", "Moved", "Cause"], map(line, names)),
+        table(head, map(line, names)),
     )
 
 

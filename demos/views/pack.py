@@ -209,9 +209,12 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     first = (row.number - 1) // rows_on_a_page * rows_on_a_page
     packed = plan[first : first + rows_on_a_page]
     padded = np.sort(np.concatenate(packed)[:MOST_ROWS])[:, None]
-    caption = "Numbered bars are examples, and hatching is unused room."
-    if len(padded) < len(row.packed.lengths):
-        caption += " Only some rows are drawn; the numbers cover all."
+    caption = [
+        "Numbered bars are examples, and hatching is unused room.",
+        part("longest", f" Grey is the padding to the longest example in a shuffled batch of {BATCH_SIZE}."),
+        " Only some rows are drawn; the numbers cover all." if len(padded) < len(row.packed.lengths) else "",
+        part("packed", " Choose a packed row to open it."),
+    ]
     bound = "No plan has fewer." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
     padded_side = tag(
         "div.cell",
@@ -219,7 +222,7 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
             (facts["waste_padded_to_capacity"], "wasted, padded to capacity"),
             (
                 part("longest", facts["waste_padded_to_longest"]),
-                part("longest", f"to the longest of each {BATCH_SIZE}"),
+                part("longest", f"padded to the longest of {BATCH_SIZE}"),
             ),
         ),
         rows(list(padded), 1, row.packed),
@@ -232,12 +235,7 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
         tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
         data_part="packed",
     )
-    return figure(
-        "rows",
-        "Padded and packed",
-        join([caption, part("packed", " Choose a packed row to open it.")]),
-        side_by_side(padded_side, packed_side),
-    )
+    return figure("rows", "Padded and packed", join(caption), side_by_side(padded_side, packed_side))
 
 
 _READS = (*ROW, "share_prefixes")

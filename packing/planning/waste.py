@@ -16,11 +16,22 @@ BATCH_SIZE = 8
 WORTH_SHARING = 1.05  # a smaller gain from shared prefixes counts as none
 
 
-def padded_slots(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) -> int:
-    """Slots when the examples are shuffled, and each batch is padded to its longest."""
-    lengths = np.random.default_rng(0).permutation(lengths)
+def padded_widths(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) -> NDArray[np.int64]:
+    """Each example's slots when the examples are shuffled, and each batch is padded to its longest.
+
+    >>> padded_widths(np.array([2, 5, 3]), batch_size=3)
+    array([5, 5, 5])
+    """
+    order = np.random.default_rng(0).permutation(len(lengths))
     starts = np.arange(0, len(lengths), batch_size)
-    return int((np.maximum.reduceat(lengths, starts) * np.diff(starts, append=len(lengths))).sum())
+    longest = np.maximum.reduceat(lengths[order], starts)
+    widths = np.empty(len(lengths), np.int64)
+    widths[order] = np.repeat(longest, np.diff(starts, append=len(lengths)))
+    return widths
+
+
+def padded_slots(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) -> int:
+    return int(padded_widths(lengths, batch_size).sum())
 
 
 @dataclass(frozen=True)
