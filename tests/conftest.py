@@ -1,4 +1,5 @@
 import os
+import warnings
 from pathlib import Path
 
 import accelerate
@@ -33,6 +34,29 @@ def fresh_accelerate():
     accelerate.state.AcceleratorState._reset_state(True)
     yield
     accelerate.state.AcceleratorState._reset_state(True)
+
+
+@pytest.fixture
+def quick_bf16():
+    """Multiply bf16 matrices as a GPU does: add up in fp32, and round once.
+
+    A CPU without bf16 instructions is some 20 times slower on its own way, too slow for a real model.
+    """
+
+    def in_fp32(multiply):
+        def kernel(*matrices, **options):
+            dtype = matrices[0].dtype
+            if all(matrix.dtype == torch.bfloat16 for matrix in matrices):
+                matrices = [matrix.float() for matrix in matrices]
+            return multiply(*matrices, **options, out=matrices[0].new_empty(0)).to(dtype)  # `out` avoids this kernel
+
+        return kernel
+
+    with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        library.impl("mm", in_fp32(torch.mm), "CPU")
+        library.impl("addmm", in_fp32(torch.addmm), "CPU")
+        yield
 
 
 @pytest.fixture

@@ -21,7 +21,7 @@ DURATION_FACTOR = 1.5  # by which `spaces` multiplies what a job asks for
 
 
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch):
+def gpu(monkeypatch, quick_bf16):
     def pick_dtype(dtype, _):
         return torch.float32 if dtype == "float32" else torch.bfloat16
 
@@ -29,7 +29,7 @@ def gpu(monkeypatch):
         monkeypatch.setattr(module, "pick_dtype", pick_dtype)
     monkeypatch.setattr(holding, "_held", {})
     monkeypatch.setitem(speed._SECONDS["cpu"], "quick", 3)
-    monkeypatch.setattr(speed, "_LONGEST_SECONDS", float("inf"))  # some processors only emulate bf16
+    monkeypatch.setattr(speed, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
     pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
 
 

@@ -128,9 +128,8 @@ def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(mo
     assert shown("leak")["facts"]["isolate_answer"] == "same"
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_the_experiments_effect_holds_for_other_seeds(seed):
-    *_, curves = experiment.train(related=True, seed=seed)
+def test_the_experiments_effect_holds_for_another_seed_than_the_lessons():
+    *_, curves = experiment.train(related=True, seed=2)
     assert curves.losses["correct"] == pytest.approx(curves.losses["padded"], abs=1e-2)
     assert curves.accuracy["naive"] < 0.9 < 0.99 < curves.accuracy["correct"] and curves.losses["naive"][-1] < 0.1
 

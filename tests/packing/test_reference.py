@@ -24,7 +24,7 @@ def answers(model, lengths, recipes):
     ("dtype", "expected"),
     [(torch.float32, [Answer.DIFFERENT, Answer.SAME]), (torch.bfloat16, [Answer.CANNOT_TELL, Answer.CANNOT_TELL])],
 )
-def test_pythia_whose_logits_are_near_1000(dtype, expected):
+def test_pythia_whose_logits_are_near_1000(dtype, expected, quick_bf16):
     model = transformers.AutoModelForCausalLM.from_pretrained("EleutherAI/pythia-70m", dtype=dtype)
     assert answers(model, [13, 200, 11], ["naive", "mask_only"]) == expected
 
