@@ -1,5 +1,6 @@
 """`pack_dataset`: Hugging Face datasets in, and out."""
 
+import mmap
 import os
 import tempfile
 import uuid
@@ -144,7 +145,20 @@ def _memory_mapped(batches: Iterator[pa.RecordBatch], schema: pa.Schema, folder:
         unfinished = os.path.join(scratch, "rows.arrow")
         write_batches(batches, schema, unfinished)
         os.rename(unfinished, path)
-    return datasets.table.MemoryMappedTable.from_file(path)
+    return datasets.table.MemoryMappedTable(_opened_without_reading(path), path)
+
+
+def _opened_without_reading(path: str) -> pa.Table:
+    """Arrow's own memory map would have the system read the whole file back in, which takes as long as writing it."""
+    with open(path, "rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    can_advise = hasattr(mmap, "MADV_RANDOM")
+    if can_advise:
+        mapped.madvise(mmap.MADV_RANDOM)  # no reading ahead: opening needs only each batch's header
+    table = pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
+    if can_advise:
+        mapped.madvise(mmap.MADV_NORMAL)
+    return table
 
 
 class _Stream(datasets.IterableDataset):

@@ -19,7 +19,7 @@ from .columns import ExampleColumn, Numbers
 from .overflow import OVERFLOWS, Tally, fit
 from .source import Source
 
-_TOKENS_PER_BATCH = 1 << 19
+_TOKENS_PER_BATCH = 1 << 21
 _THREADS = 2  # that make batches, while the caller's thread writes them
 
 
