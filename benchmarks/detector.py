@@ -25,7 +25,7 @@ import packing
 from packing.batch import to_device
 from packing.detector.subject import Subject
 from packing.detector.verdict import Detector
-from packing.models.checkpoints import device_name, load_model, pick_device
+from packing.models.checkpoints import device_name, load_model, pick_device, pick_dtype
 
 from .measuring import apart
 from .mutations import generator
@@ -104,13 +104,11 @@ def one_check(args: argparse.Namespace) -> None:
     print(f"SmolLM2-135M ({where}): {report.verdict} in {time.perf_counter() - start:.1f} s. Reach: {report.reach}")
 
 
-def _prepare(work: str, device: str, tokens: int) -> Callable[[], Any]:
+def _prepare(work: str, device: str, dtype: torch.dtype, tokens: int) -> Callable[[], Any]:
     """What `apart` measures. It gives the outcome, and the peak of CUDA memory beyond the weights in MB."""
     transformers.logging.set_verbosity_error()
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.LlamaConfig(**ONE_BILLION), dtype=torch.bfloat16
-        )
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**ONE_BILLION), dtype=dtype)
     packing.isolate(model.train())
 
     def step() -> str:
@@ -134,10 +132,11 @@ def _prepare(work: str, device: str, tokens: int) -> Callable[[], Any]:
 
 def memory(args: argparse.Namespace) -> None:
     device = pick_device(args.device)
+    dtype = pick_dtype("auto", device)
     tokens = args.tokens or (4096 if device.type == "cuda" else 512)
-    print(f"Peak memory beyond the weights, in bf16 on {device_name(device)}. The step has no optimiser state.")
+    print(f"Peak memory beyond the weights, in {dtype} on {device_name(device)}. The step has no optimiser state.")
     for work, title in (("step", "one forward and backward pass"), ("check", "packing.check")):
-        (result, on_gpu), seconds, on_host = apart(_prepare, work, str(device), tokens)
+        (result, on_gpu), seconds, on_host = apart(_prepare, work, str(device), dtype, tokens)
         print(f"{title}: {on_host if on_gpu is None else on_gpu:,.0f} MB in {seconds:.0f} s ({result})")
 
 

@@ -162,7 +162,8 @@ class Judge:
         return case.tokens + self.limits.call * passes
 
     def _add_blind(self, case: Case, what: str, comparison: Comparison) -> None:
-        evidence = f"Correct runs differ by {np.median(comparison.noise):.0%} in their {what}. Check in fp32."
+        noise = np.quantile(comparison.noise, 0.9)
+        evidence = f"Correct runs differ by as much as {noise:.0%} in their {what}. Check in fp32."
         self.add(case, [finding("blind", evidence)])
 
     def _record_reach(self, trial: Trial) -> None:

@@ -86,18 +86,26 @@ class Probes:
     def aligned_case(self) -> Case:
         return Case("probes of 32, 32, 64 and 17 tokens", self.make(_ALIGNED))
 
-    def many_case(self, tokens: int) -> Case:
-        """Many examples, for bugs that count them."""
-        drawn = np.random.default_rng(0).integers(len(self._tiny), size=_MANY)
-        examples = [self._tiny[index] for index in drawn]
+    def many_case(self, tokens: int, turns: bool = False) -> Case:
+        """Many examples, for bugs that count them. With `turns`, some have an EOS inside."""
+        kinds = [*self._tiny[:-1], self._with_turns(self._tiny[-1]) if turns else self._tiny[-1]]
+        examples = [kinds[index] for index in np.random.default_rng(0).integers(len(kinds), size=_MANY)]
         fitting = int(np.searchsorted(np.cumsum([len(example) for example in examples]), tokens, side="right"))
         return Case(count(fitting, "tiny probe"), examples[:fitting])
 
-    def long_case(self, tokens: int) -> Case:
+    def long_case(self, tokens: int, turns: bool = False) -> Case:
         """One long example between two short ones, which then lie as far apart as the row allows."""
         before, after = self.short.examples[2], self.short.examples[3]
         length = max(tokens - len(before) - len(after), 2)
-        return Case(f"a probe of {length:,} tokens between two short ones", [before, *self.make([length]), after])
+        [long] = self.make([length])
+        examples = [before, self._with_turns(long) if turns else long, after]
+        return Case(f"a probe of {length:,} tokens between two short ones", examples)
+
+    def _with_turns(self, example: Example) -> Example:
+        """With its last token, the EOS, also shortly before its end, and so as far along the row as can be."""
+        ids = list(example.ids)
+        ids[-min(3, len(ids))] = ids[-1]
+        return self._labelled(ids, prompt=example.labels.count(IGNORE))
 
     def uniform_case(self, like: Case) -> Case:
         """As many examples and tokens as `like`, with one length and one prompt, so that all weigh the same."""

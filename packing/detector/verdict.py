@@ -5,6 +5,7 @@ import platform
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -148,27 +149,32 @@ class _Check:
         for case in probes.small_cases() if self.detector.thorough else ():
             self._optional(case)
         examples = [example for case in self.real for example in case.examples]
-        self._unusual(probes.conversation_case(), [probes.eos in example.ids[:-1] for example in examples])
+        turns = self._unusual(probes.conversation_case(), [probes.eos in example.ids[:-1] for example in examples])
         self._unusual(probes.unfinished_case(), [example.ids[-1] != probes.eos for example in examples])
         if (aligned := probes.aligned_case()).tokens <= row:
             self._optional(aligned)
         if self.detector.thorough:
-            self._largest(probes.many_case, row)
-        self._largest(probes.long_case, row)
+            self._largest(partial(probes.many_case, turns=turns), row)
+        self._largest(partial(probes.long_case, turns=turns), row)
         for threshold in self.judge.thresholds:
             length = min(threshold.probe_length, self.limits.threshold)
             if threshold.length < length and threshold.length >= self.report.reach.get("example_tokens", 0) - 1:
                 self._optional(probes.long_case(length + 18))
 
-    def _unusual(self, case: Case, real_alike: list[bool]) -> None:
-        """A fault that only this case shows does not count if there are real examples, and none is like it."""
+    def _unusual(self, case: Case, real_alike: list[bool]) -> bool:
+        """A fault that only this case shows does not count if there are real examples, and none is like it.
+
+        Returns whether later probes may be unusual in this way too: it ran without a fault, and one would count.
+        """
         before = list(self.report.findings), self.judge.logits_differ
-        self._optional(case)
+        ran = self._optional(case)
+        counts = any(real_alike) or not real_alike
         new = [found for found in self.report.findings if found not in before[0]]
-        if new and real_alike and not any(real_alike):
+        if new and not counts:
             self.report.findings, self.judge.logits_differ = before
             self.report.unreached.append(case.name)
             self.report.note(f"None of your examples that ran is like these, and they would go wrong: {case.name}.")
+        return ran and counts and not new
 
     def _largest(self, make: Callable[[int], Case], tokens: int) -> None:
         """Run the largest case of a kind that the collator and the memory take."""

@@ -25,7 +25,7 @@ def crossing_loss(trial: Trial) -> list[Finding]:
     if len(trial.examples) < 2 or (before := _pull(trial, trial.batch)) is None:
         return []
     for parity in (1, 0):
-        sources = range(parity, len(trial.examples), 2)
+        sources = trial.in_batch_order[parity::2]
         after = _pull(trial, _with_other_examples(trial, sources))
         tokens = []
         for index, example in enumerate(trial.examples):
@@ -51,7 +51,7 @@ def explain_gradients(model: Any, compared: GradientComparison, again: Callable[
     return finding("gradients_differ", str(compared), layer)
 
 
-def _with_other_examples(trial: Trial, sources: range) -> Batch:
+def _with_other_examples(trial: Trial, sources: tuple[int, ...]) -> Batch:
     batch = trial.with_other_tokens(trial.own_places(sources))
     new_ids = batch[trial.found.key].flatten()
     changed = new_ids != torch.from_numpy(trial.found.ids.ravel())

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from ...models.properties import has_experts
 from ...reference import Answer, Comparison, judge_gradients, token_errors
@@ -69,15 +70,31 @@ def gradient_of(subject: Subject, batch: Any, loss: Callable[[Graph], Tensor], r
     return sum(sketches[1:], sketches[0])
 
 
-def compare_gradients(model: Any, packed: Sketches, alone: Sketches) -> GradientComparison:
+def compare_gradients(model: Any, packed: Sketches, alone: Sketches, tokens: int) -> GradientComparison:
     found, wanted = packed(None), alone(None)
     comparison = judge_gradients(
-        token_errors(found, wanted),
+        (token_errors(found, wanted) - _drift(model, tokens)).clip(min=0),
         lambda: token_errors(packed(0), found),  # one backward pass, where the alone run takes one for each example
         lambda: token_errors(alone(0), wanted),
         experts=has_experts(model),
     )
     return GradientComparison(list(trained_parameters(model)), found, wanted, comparison)
+
+
+def _drift(model: Any, tokens: int) -> np.ndarray:
+    """For each trained parameter, the error that it may have only because the batch has that many tokens.
+
+    On a CPU, PyTorch adds up the gradients of a LayerNorm and of an embedding token by token, in their own precision.
+    In bf16 that loses a seventh of the sum over 750 tokens, padded or packed, and other rounding loses just the same.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, nn.Embedding) or _is_layer_norm(layer)]
+    summed = {weight for layer in layers for weight in layer.parameters() if weight.is_cpu and weight.itemsize < 4}
+    steps = [torch.finfo(each.dtype).eps if each in summed else 0 for each in trained_parameters(model).values()]
+    return np.array(steps) * tokens / 16
+
+
+def _is_layer_norm(module: nn.Module) -> bool:
+    return any(kind.__name__.endswith("LayerNorm") for kind in type(module).__mro__)
 
 
 def cosine(first: Tensor, second: Tensor) -> float:

@@ -23,7 +23,8 @@ from .alone import rounded, summed_cross_entropy
 from .gradients import GradientComparison, compare_gradients, cosine, gradient_of
 from .trial import Trial
 
-_PAIRS = 6  # examples that are each run beside a copy of themselves
+_FAR_MORE = 100  # a ratio of two errors that other lengths alone do not explain
+_COPIED = 6  # examples that are each run beside copies of themselves
 
 
 class LossExperiments:
@@ -35,6 +36,7 @@ class LossExperiments:
         self._causal = causal
         self._singles: dict[tuple, Trial] = {}
         self._own_gradients: dict[tuple, Tensor] = {}
+        self._error_on_uneven_probes: float | None = None  # of the gradients, if they matched the examples' own there
         self.has_loss = first.base.loss is not None
         self.is_plain = not self.has_loss or self._is_plain(first)
         if not self.has_loss:
@@ -84,10 +86,12 @@ class LossExperiments:
         is_first = trial is self._first
         if is_first and (crossing := crossing_loss(trial)):
             return crossing
-        if is_first and with_gradients and self._causal and (faults := self._backward_faults(trial)):
+        if with_gradients and self._causal and (faults := self._backward_faults(trial)):
             return faults
         faults = self._faults_against_own(trial, with_gradients)
         if not faults:
+            if is_first and with_gradients and not trial.case.real:
+                self._error_on_uneven_probes = self.gradients[-1].error
             self.note("The loss is not plain cross-entropy. It was compared with the same loss on each example alone.")
             return []
         if crossing := [] if is_first else crossing_loss(trial):
@@ -113,12 +117,15 @@ class LossExperiments:
             return False
         if not self._matches_own(trial, self.subject.equal_examples) and self._matches_own(trial, equal_examples=True):
             return False  # it gives a short example the weight of a long one
+        earlier = self._error_on_uneven_probes
+        if earlier is not None and with_gradients and self._compare_own(trial).error > _FAR_MORE * earlier:
+            return False  # terms that are averaged in different ways would have shown on those probes too
         make = partial(Trial, self.subject, alone=self.alone, probes=trial.probes)
         backwards = make(Case(trial.case.name, trial.examples[::-1]))
         if judge_number(_mean_loss(backwards), _mean_loss(trial), trial.base.dtype) is Answer.DIFFERENT:
             return False
-        distinct = [example for example in dict.fromkeys(trial.examples) if example.targets][:_PAIRS]
-        alike = [trial.probes.uniform_case(trial.case), *(Case("", [example] * 2) for example in distinct)]
+        distinct = [example for example in dict.fromkeys(trial.examples) if example.targets][:_COPIED]
+        alike = [trial.probes.uniform_case(trial.case), *(_copies(example, trial.case) for example in distinct)]
         return not any(self._faults_against_own(make(case), with_gradients) for case in alike)
 
     def _backward_faults(self, trial: Trial) -> list[Finding]:
@@ -127,6 +134,8 @@ class LossExperiments:
             return []
         if faults := self._gradient_faults(trial, self._compare_cross_entropy):
             return faults
+        if trial.case.real and trial is not self._first:
+            return []  # on real text, a loss such as distillation may rightly pull against cross-entropy
         own = gradient_of(self.subject, trial.batch, _loss_of)
         usual = cosine(own, self.gradients[-1].wanted)
         if usual < 0 and _mean_loss(trial) > self._cross_entropy(trial, "given") / 2:
@@ -158,7 +167,7 @@ class LossExperiments:
             parts = [summed(each, rounding) * (weight * total / each.targets) for each, weight in weights.items()]
             return torch.stack(parts).sum(0)
 
-        return compare_gradients(self.subject.model, found, wanted)
+        return compare_gradients(self.subject.model, found, wanted, trial.case.tokens)
 
     def _compare_cross_entropy(self, trial: Trial) -> GradientComparison:
         """The set-up's backward pass, with a cross-entropy of ours in place of its loss."""
@@ -170,7 +179,7 @@ class LossExperiments:
             parts = [self.alone.gradient(each, rounding, from_hidden) for each in trial.examples if each.targets]
             return torch.stack(parts).sum(0)
 
-        return compare_gradients(model, found, wanted)
+        return compare_gradients(model, found, wanted, trial.case.tokens)
 
     def _computes_gradients(self, trial: Trial) -> bool:
         if not trial.base.grad_enabled:
@@ -223,6 +232,11 @@ class LossExperiments:
     def _evidence(self, trial: Trial) -> str:
         wanted = self._cross_entropy(trial, "given")
         return f"The loss is {_mean_loss(trial):.5g}; from the same logits it should be {wanted:.5g}."
+
+
+def _copies(example: Example, like: Case) -> Case:
+    """Four where that is no more than `like`, so that some are neighbours even if they are dealt out to three rows."""
+    return Case("", [example] * (4 if 4 * len(example) <= like.tokens else 2))
 
 
 def _weights(examples: list[Example], equal_examples: bool) -> dict[Example, float]:

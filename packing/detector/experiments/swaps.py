@@ -28,7 +28,7 @@ def each_in_turn(trial: Trial) -> tuple[list[list[float]], Leak | None]:
 
 def halves(trial: Trial, difference: Effect | None = None) -> list[Collection[int]]:
     """Examples to swap together, so that neighbours, the batch's two ends and one that differs are each watched."""
-    everyone = tuple(range(len(trial.examples)))
+    everyone = trial.in_batch_order
     groups = [everyone[::2], everyone[1::2], everyone[:-1]]
     if difference:
         groups.insert(0, tuple(index for index in everyone if index != difference.tokens[0][0]))

@@ -75,6 +75,11 @@ class Trial:
                 "Return the logits of every token."
             )
 
+    @property
+    def in_batch_order(self) -> tuple[int, ...]:
+        """The examples as the collator laid them out, which tells who is whose neighbour."""
+        return tuple(np.argsort([places.max() for places in self.found.places], kind="stable").tolist())
+
     def diff(self, *, lazily: bool = True) -> Effect:
         """Unless `lazily`, each example's noise is measured and its layers are traced even if it is right."""
         effect = Effect()

@@ -198,8 +198,9 @@ def _step_faults(subject: Subject, models: list[Any], batch: Batch, report: Repo
         return [finding("loss_differs", f"It is {float(found):.5g}, and {float(wanted):.5g} from the examples alone.")]
 
     def gradients() -> GradientComparison:
+        tokens = sum(ids.numel() for name, ids in batch.items() if name.endswith("_ids") and torch.is_tensor(ids))
         packed = partial(gradient_of, subject, batch, _loss)
-        return compare_gradients(subject.model, packed, partial(gradient_of, alone, batch, _loss))
+        return compare_gradients(subject.model, packed, partial(gradient_of, alone, batch, _loss), tokens)
 
     compared = gradients()
     if compared.differs:
