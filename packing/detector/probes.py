@@ -71,11 +71,13 @@ class Probes:
 
     def unfinished_case(self) -> Case:
         first, second, third, fourth, _ = self.short.examples
-        unfinished, one_token = self._labelled(fourth.ids[:-1], prompt=0), self._labelled(first.ids[:1], prompt=0)
+        unfinished = self._labelled(fourth.ids[:-1], prompt=0)
+        # They differ, because a token that reads a copy of itself may come out just as it does alone.
+        one_token = [self._labelled([token], prompt=0) for token in first.ids[:4]]
         no_target = self._labelled(second.ids[:-1], prompt=len(second))
         unfinished_turns = self._labelled(self._turns().ids[:-1], prompt=0)
-        # In threes, so that they are also neighbours when a collator deals them out to several rows.
-        examples = [unfinished_turns, no_target, *[unfinished] * 3, *[one_token] * 3, *[third] * 3]
+        # Several of each, so that they are also neighbours when a collator deals them out to several rows.
+        examples = [unfinished_turns, no_target, *[unfinished] * 3, *one_token, *[third] * 3]
         return Case("probes with no final EOS, with one token or with no target", examples)
 
     def _turns(self) -> Example:
@@ -84,7 +86,8 @@ class Probes:
         return self._labelled(turns, prompt=0)
 
     def aligned_case(self) -> Case:
-        return Case("probes of 32, 32, 64 and 17 tokens", self.make(_ALIGNED))
+        first, second, double, odd = self.make(_ALIGNED)
+        return Case("probes of 32, 64 and 17 tokens", [first, second, double, second, first, odd])
 
     def many_case(self, tokens: int, turns: bool = False) -> Case:
         """Many examples, for bugs that count them. With `turns`, some have an EOS inside."""
@@ -93,13 +96,16 @@ class Probes:
         fitting = int(np.searchsorted(np.cumsum([len(example) for example in examples]), tokens, side="right"))
         return Case(count(fitting, "tiny probe"), examples[:fitting])
 
-    def long_case(self, tokens: int, turns: bool = False) -> Case:
-        """One long example between two short ones, which then lie as far apart as the row allows."""
-        before, after = self.short.examples[2], self.short.examples[3]
-        length = max(tokens - len(before) - len(after), 2)
+    def long_case(self, tokens: int, turns: bool = False, neighbours: int = 1) -> Case:
+        """One long example between short ones, which then lie as far apart as the row allows.
+
+        With three `neighbours` on each side, it still has one on each if the examples are dealt out to three rows.
+        """
+        before, after = [self.short.examples[2]] * neighbours, [self.short.examples[3]] * neighbours
+        length = max(tokens - sum(map(len, before + after)), 2)
         [long] = self.make([length])
-        examples = [before, self._with_turns(long) if turns else long, after]
-        return Case(f"a probe of {length:,} tokens between two short ones", examples)
+        examples = [*before, self._with_turns(long) if turns else long, *after]
+        return Case(f"a probe of {length:,} tokens between short ones", examples)
 
     def _with_turns(self, example: Example) -> Example:
         """With its last token, the EOS, also shortly before its end, and so as far along the row as can be."""

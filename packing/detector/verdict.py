@@ -110,7 +110,7 @@ class _Check:
         for case in real:
             self._real_case(case)
         if self.subject.takes_probes:
-            self._other_probes()
+            self._other_probes(deals_to_rows=trial.found.shares_rows and len(trial.found.ids) > 1)
         self._say_how_far()
         if not report.findings and not report.measurements["control_gap"]:
             report.add([finding("blind", "A naive packed row, the known leak that serves as a control, showed none.")])
@@ -144,7 +144,7 @@ class _Check:
         must_fit = case.tokens <= (self.detector.max_length or 0)
         return not must_fit and not fits(case.examples) and fits([max(case.examples, key=len)])
 
-    def _other_probes(self) -> None:
+    def _other_probes(self, deals_to_rows: bool) -> None:
         probes, row = self.probes, self.limits.row
         for case in probes.small_cases() if self.detector.thorough else ():
             self._optional(case)
@@ -155,7 +155,8 @@ class _Check:
             self._optional(aligned)
         if self.detector.thorough:
             self._largest(partial(probes.many_case, turns=turns), row)
-        self._largest(partial(probes.long_case, turns=turns), row)
+        neighbours = 3 if deals_to_rows else 1
+        self._largest(partial(probes.long_case, turns=turns, neighbours=neighbours), row)
         for threshold in self.judge.thresholds:
             length = min(threshold.probe_length, self.limits.threshold)
             if threshold.length < length and threshold.length >= self.report.reach.get("example_tokens", 0) - 1:

@@ -6,18 +6,20 @@ from benchmarks.detector import outcome
 from benchmarks.mutations.faults import MUTATIONS
 
 FAMILIES = [mutation.family for mutation in MUTATIONS.values()]
-SAMPLE = [("faulty", FAMILIES.index(family)) for family in dict.fromkeys(FAMILIES)]
+SAMPLE = [("faulty", 0, FAMILIES.index(family)) for family in dict.fromkeys(FAMILIES)]
 SAMPLE += [
-    ("faulty", 78),  # a custom loss that weighs examples of equal length wrongly
-    ("faulty", 97),  # boundaries from EOS, but only in long examples
-    ("faulty", 168),  # a custom loss that crosses a boundary, in a batch of two rows under autocast
-    ("faulty", 199),  # a custom loss, and a backward pass that is wrong even on one example
-    ("correct", 77),  # LayerNorm in bf16, whose gradients drift over many tokens
+    ("faulty", 0, 78),  # a custom loss that weighs examples of equal length wrongly
+    ("faulty", 0, 97),  # boundaries from EOS, but only in long examples
+    ("faulty", 0, 168),  # a custom loss that crosses a boundary, in a batch of two rows under autocast
+    ("faulty", 0, 199),  # a custom loss, and a backward pass that is wrong even on one example
+    ("faulty", 1, 97),  # a leak between examples of one token
+    ("faulty", 1, 209),  # no boundary before a long example, in a batch of three rows
+    ("correct", 0, 77),  # LayerNorm in bf16, whose gradients drift over many tokens
 ]
-SAMPLE += [("correct", number) for number in range(3)]
+SAMPLE += [("correct", 0, number) for number in range(3)]
 
 
-@pytest.mark.parametrize(("kind", "number"), SAMPLE)
-def test_the_detector_agrees_with_brute_force(kind, number):
-    result = outcome(kind, 0, number)
+@pytest.mark.parametrize(("kind", "seed", "number"), SAMPLE)
+def test_the_detector_agrees_with_brute_force(kind, seed, number):
+    result = outcome(kind, seed, number)
     assert result.is_right, f"{result.verdict}: {result.description}"
