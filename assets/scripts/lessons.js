@@ -35,6 +35,7 @@ function begin(place) {
     if (!card().querySelector(".choice")) storage.write(progressKey(place), { done: true });
     card().querySelector("h2").focus({ preventScroll: true });
     card().closest("aside").scrollTop = 0;
+    document.querySelector(`nav [data-lesson="${place.number}"]`).scrollIntoView({ block: "nearest", inline: "center" });
     byId("lab").scrollIntoView();
     const isAsSet = isSame(open.inputs, panels.inputsOf(panel));
     const isKnown = panels.resultFor(panel, open.inputs) || isSame(panel.run?.inputs, open.inputs);
@@ -126,10 +127,19 @@ on("click", ".card .again", () => {
   if (!open.facts && !open.panel.run) panels.run(open.panel);
 });
 
-on("click", ".card .fold", (button) => {
+function toggleFold() {
   const isFolded = card().classList.toggle("folded");
+  const button = card().querySelector(".fold");
   button.textContent = isFolded ? "Unfold" : "Fold";
   button.setAttribute("aria-expanded", !isFolded);
+}
+
+on("click", ".card .fold", toggleFold);
+
+// On a phone the figure is below the card. Folded, the card stays at the top of the screen, with its Next button.
+on("click", ".card .to-figure", () => {
+  toggleFold();
+  (open.panel.body.querySelector(`[data-figure=${open.figure}]`) ?? open.panel.root).scrollIntoView();
 });
 
 on("click", "[data-choice]", (button) => {

@@ -22,7 +22,7 @@ const THEME = {
   showlegend: false,
   legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
   hoverlabel: { bgcolor: "var(--paper)", bordercolor: "var(--muted)", font: { color: "var(--ink)" } },
-  modebar: { bgcolor: "var(--paper)", color: "var(--muted)", activecolor: "var(--accent)" },
+  modebar: { bgcolor: "rgba(0, 0, 0, 0)", color: "var(--muted)", activecolor: "var(--accent)" },
   xaxis: AXIS,
   yaxis: AXIS,
 };

@@ -104,8 +104,8 @@ function fill(panel, strip, first) {
     token.dataset.index = index;
     token.style.setProperty("--c", colourOf(row, index));
     if (strip.dataset.tokens === "labels") addNumbers(token, row, index);
-    if (index === first || row.seq_idx[index] !== row.seq_idx[index - 1]) {
-      const name = make("span", "name", row.titles[row.seq_idx[index]]);
+    if (index === first || row.seq_idx[index] !== row.seq_idx[index - 1] || numberOf(row, index) !== numberOf(row, index - 1)) {
+      const name = make("span", "name", row.is_shared?.[index] ? "Shared" : row.titles[row.seq_idx[index]]);
       parts.push(make("span", "opening"));
       parts.at(-1).style.setProperty("--c", colourOf(row, index));
       parts.at(-1).append(name, token);

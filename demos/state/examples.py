@@ -109,7 +109,7 @@ def _tokenised(request: _Request) -> Data:
         notes.append(f"No chat template is loaded for {checkpoint.name}, so each turn is written as “role: text”.")
     answers = "both" if examples.pairs else None
     if answers:
-        notes.append("Both sides of each preference pair are packed, as a preference loss needs them.")
+        notes.append("Each preference pair counts as two examples, as a preference loss needs both sides.")
     options: dict[str, Any] = {
         "chat": settings.chat,
         "chat_template": template,

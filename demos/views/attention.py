@@ -22,7 +22,7 @@ from ..ui.markup import figure, join, lead, notes, origin, plot, setter, side_by
 from ..ui.panels import Panel, Section
 from .leak import MOST_TOKENS
 from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, require_runnable, shortened
-from .notes import on_row
+from .notes import on_lone_example, on_row
 
 _RULE = (
     "Heads are ranked by how much their reading of other examples raises this prediction: attention times its "
@@ -57,6 +57,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     html = [
         _lead(row, found),
         on_row(row, MOST_TOKENS),
+        on_lone_example(whole_row),
         notes(said),
         figure(
             "attention",
@@ -65,7 +66,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             tag("div.tokens", data_tokens="choose", data_selected=found.token),
             side_by_side(
                 plot("weights", "Attention weights", f"Layer {found.layer}, head {found.head}: red crosses a boundary"),
-                tag("div.cell", tag("h4", "The strongest heads"), _ranking(row, found)),
+                tag("div.cell", tag("h4", "The heads that raise it most"), _ranking(row, found)),
             ),
         ),
         figure(

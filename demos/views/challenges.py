@@ -18,7 +18,11 @@ NO_EDIT: dict[str, Any] = {"flips": "", "shifts": [], "reset_positions": True, "
 _STAGE = {"source": "secret", "capacity": samples()["secret"].capacity, "strategy": "optimal", "row": 1, "model": ""}
 _AFTER_IS = 16  # the token "is" of example 2
 BEST_KNOWN = ((13, 5), (16, 4))  # the fewest cells found to make the default model say "banana" there
-_HINT = "Let “is” read “banana”. Then let example 2's first token read the full stop after it."
+_HINTS = {
+    "banana": "Let “is” read “banana”. Then let example 2's first token read the full stop after it.",
+    "mend": "One cell is open by itself, one boundary is a token early, and one switch above the mask is off.",
+}
+_MANY_CELLS = 10
 STARTS: dict[str, dict[str, Any]] = {
     "banana": {**NO_EDIT, "token": _AFTER_IS},
     "mend": {**NO_EDIT, "token": _AFTER_IS, "flips": "27.4", "shifts": [-1, 0], "boundary_labels": False},
@@ -43,8 +47,16 @@ def check(settings: Settings, attempt: Attempt) -> tuple[bool, Markup]:
     is_solved, state = _banana(attempt) if name == "banana" else _mend(attempt)
     title = tag("b", "✓ Solved. " if is_solved else f"{CHOICES['challenge'][name]}. ")
     leave = setter("Leave", challenge="", **NO_EDIT)
-    hint = tag("details", tag("summary", "Hint"), _HINT, id="hint") if name == "banana" else None
-    return is_solved, tag("div.challenge.solved" if is_solved else "div.challenge", title, state, leave, hint)
+    hint = tag("details", tag("summary", "Hint"), _HINTS[name], id="hint")
+    is_puzzling = name == "banana" and not is_solved and attempt.faults.opened >= _MANY_CELLS
+    parts = title, state, leave, _on_positions() if is_puzzling and settings.reset_positions else None, hint
+    return is_solved, tag("div.challenge.solved" if is_solved else "div.challenge", *parts)
+
+
+def _on_positions() -> Markup:
+    """Why opening all that the naive row opens does not give its answer."""
+    said = "Unlike in the naive row, each example here counts its positions from 0, which changes what “is” picks up."
+    return tag("p", said, setter("Let them count on", reset_positions=False))
 
 
 def _banana(attempt: Attempt) -> tuple[bool, str]:

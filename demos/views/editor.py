@@ -92,8 +92,8 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         figure(
             "editor",
             "Your mask",
-            "A filled cell lets the token of its line read the token of its column. Choose a cell to switch it, or a "
-            "line's token to see its predictions. Arrow keys and Space work too.",
+            "A filled cell lets the token of its line read the token of its column. A red cell leaks, and a hollow one "
+            "is missing. Choose a cell to switch it, or a line's token for its predictions. Arrows and Space work too.",
             tag("div.editor", tag("div", _tools(), tag("div.grid-holder", data_selected=_first_token(row))), results),
         ),
         on_row(row, MOST_TOKENS),
@@ -129,7 +129,7 @@ def _verdict(answer: Answer, faults: Faults) -> tuple[str, str]:
     if faults.opened:
         return "inconclusive", f"{opened}, but here the effect is lost in rounding."
     if faults.labels:
-        return "differs", f"No logit stands out, but the loss has {count(faults.labels, 'wrong label')}."
+        return "differs", f"No logit stands out, but the loss has {count(faults.labels, 'wrong label')} at boundaries."
     if answer == Answer.CANNOT_TELL:
         return "inconclusive", "In this precision, the model's own rounding could hide a fault."
     return "exact", "Every example gets the logits and labels that it gets alone."

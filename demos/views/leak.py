@@ -46,7 +46,7 @@ TITLES = {
 }
 _ANSWERS = {
     Answer.SAME: verdict("exact", "as alone"),
-    Answer.DIFFERENT: verdict("differs", "differ"),
+    Answer.DIFFERENT: verdict("differs", "not as alone"),
     Answer.CANNOT_TELL: verdict("inconclusive", "cannot tell"),
 }
 

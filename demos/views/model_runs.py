@@ -85,7 +85,8 @@ def run_to_dict(title: str, run: Divergence, comparison: Comparison, row: Row) -
 def lead_up_to(row: Row, token: int) -> str:
     """The last few words of the token's own example, up to and with it."""
     start = token - int(row.segments.position_ids[token])
-    return row.data.text(row.ids[max(start, token - 11) : token + 1]).strip("\ufffd \n")
+    text = row.data.text(row.ids[max(start, token - 11) : token + 1]).strip("\ufffd \n")
+    return text or row.data.captions(row.ids)[token]  # such as the first part of a character
 
 
 def quoted(row: Row, token_id: int) -> str:

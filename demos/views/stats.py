@@ -23,7 +23,7 @@ from .notes import on_examples
 _WASTE = {
     "waste_padded_to_capacity": "padded to capacity",
     "waste_padded_to_longest": "to the longest",
-    "waste_packed": "packed",
+    "waste_packed": "packed: room left",
 }
 _HEAD = ["Capacity", "Over capacity", "Rows", "Gain over capacity", "Gain over longest", "Examples a step"]
 
@@ -59,7 +59,8 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             "outlook",
             "At several capacities",
             f"Planned as “{CHOICES['strategy'][settings.strategy]}”. A step is {BATCH_SIZE} examples when padded and "
-            f"{BATCH_SIZE} rows when packed. Gains count token slots; the Speed view measures them.",
+            f"{BATCH_SIZE} rows when packed. Gains count computed tokens: padding is computed, and the room left in a "
+            "packed row is not. The Speed view measures them.",
             side_by_side(
                 plot("waste", "Waste by capacity", "Waste"), plot("steps", "Steps by capacity", "Steps per epoch")
             ),
@@ -80,7 +81,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
 def _sharing(found: Sharing) -> Markup:
     if not found.is_worth_it:
         return tag("p.which-row", "Sharing prefixes would save next to nothing: the examples hardly begin alike.")
-    said = f"Sharing prefixes would compute {found.gain:.1f}× fewer tokens still, in {count(found.rows, 'row')}."
+    said = f"Sharing prefixes would gain another {found.gain:.1f}×, in {count(found.rows, 'row')}."
     return tag("p.which-row", tag("b", said), setter("See the tree", view="pack", share_prefixes=True))
 
 

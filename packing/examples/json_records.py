@@ -69,7 +69,7 @@ class _Cursor:
                 cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_LITERAL
                 if cut_short and self._read_more():
                     continue
-                raise self._broken(error.msg.removesuffix(" at"), error.pos) from None
+                raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting"), error.pos) from None
             except RecursionError:
                 raise PackingError(
                     f"Line {self.line}: the JSON nests over {MAX_NESTING} levels deep. Flatten it."

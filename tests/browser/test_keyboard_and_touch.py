@@ -73,3 +73,11 @@ def test_on_a_phone_the_card_covers_nothing_and_folds(visit):
     app.tap(".card .fold")
     expect(card.locator(".words")).to_be_hidden()
     expect(figure).to_be_in_viewport(ratio=0.4)
+
+
+def test_on_a_phone_a_long_card_leads_to_its_picture(visit):
+    app = visit("?lesson=3&step=4", **PHONE)
+    expect(app.locator("nav [aria-current]")).to_be_in_viewport(ratio=1)
+    app.tap(".card[data-ready] .to-figure")
+    expect(app.locator("[data-plot=weights]")).to_be_in_viewport(ratio=0.5)
+    expect(app.locator(".card .next")).to_be_in_viewport(ratio=1)

@@ -198,7 +198,7 @@ def test_pack_and_stats_agree_on_what_sharing_saves_and_the_tree_is_drawn():
     assert [panel["facts"][name] for name in ("row_tokens", "row_distinct", "gain")] == ["14", "8", "1.8×"]
     assert "one1 token of examples 1 to 4" in words(panel) and "two1 token of examples 1, 2" in words(panel)
     assert go.Figure(panel["figures"]["tree"]).data
-    assert "1.8× fewer tokens still, in 1 row" in words(shown("stats", **given))
+    assert "gain another 1.8×, in 1 row" in words(shown("stats", **given))
     assert "next to nothing" in words(shown("stats", text="one\ntwo"))
     assert "Choose another strategy" in problem("pack", share_prefixes=True, strategy="sequential")
 
@@ -268,3 +268,9 @@ def test_the_challenges_start_unsolved_and_can_be_solved():
         assert shown("editor", challenge=name, **challenges.STARTS[name])["facts"]["solved"] == "no"
         assert shown("editor", challenge=name, flips=flips)["facts"]["solved"] == "yes"
     assert shown("editor", challenge="banana", flips="16.4")["facts"]["solved"] == "no"
+
+
+def test_the_whole_block_says_banana_only_once_the_positions_count_on_and_the_page_says_so():
+    block = "_".join(f"{query}.{key}" for query in range(13, 23) for key in range(13))
+    assert "Let them count on" in words(shown("editor", challenge="banana", flips=block))
+    assert shown("editor", challenge="banana", flips=block, reset_positions=False)["facts"]["solved"] == "yes"
