@@ -35,7 +35,8 @@ class Probes:
 
         examples = self.make([min(length, longest or length) for length in (*_SHORT, *_TINY)])
         self.short = Case("five short probes", examples[: len(_SHORT)])
-        self._tiny = examples[len(_SHORT) :]
+        *tiniest, last = examples[len(_SHORT) :]
+        self._tiny = [*tiniest, self._labelled(last.ids, prompt=2)]  # a prompt of one token would mask no target
 
     def make(self, lengths: Sequence[int]) -> list[Example]:
         """They share no token, if the vocabulary allows, so that any piece of one can be recognised."""

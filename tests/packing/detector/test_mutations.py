@@ -14,6 +14,7 @@ SAMPLE += [
     ("faulty", 0, 199),  # a custom loss, and a backward pass that is wrong even on one example
     ("faulty", 1, 97),  # a leak between examples of one token
     ("faulty", 1, 209),  # no boundary before a long example, in a batch of three rows
+    ("faulty", 2, 74),  # prompts are trained on, but only in batches of many examples
     ("correct", 0, 77),  # LayerNorm in bf16, whose gradients drift over many tokens
 ]
 SAMPLE += [("correct", 0, number) for number in range(3)]
