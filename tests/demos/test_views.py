@@ -128,6 +128,7 @@ def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(mo
     assert shown("leak")["facts"]["isolate_answer"] == "same"
 
 
+@pytest.mark.slow
 def test_the_experiments_effect_holds_for_another_seed_than_the_lessons():
     *_, curves = experiment.train(related=True, seed=2)
     assert curves.losses["correct"] == pytest.approx(curves.losses["padded"], abs=1e-2)

@@ -24,6 +24,7 @@ def test_the_survey_agrees_with_the_table_of_architectures(name):
     assert {recipe: report.verdict for recipe, report in reports.items()} == {recipe: row[recipe] for recipe in RECIPES}
 
 
+@pytest.mark.slow
 def test_smollm_in_bf16(smollm, tokenizer, quick_bf16):
     features = packing.tokenize(["The secret password is banana.", "The secret password is"], tokenizer)
     smollm.bfloat16().requires_grad_(False)

@@ -63,6 +63,7 @@ def test_with_lora_and_checkpointing(architecture, reentrant):
     assert max(map(error, run_padded(model, FAMILY, "left"), wanted)) < 1e-4 and computed(model) == DISTINCT
 
 
+@pytest.mark.slow
 def test_smollm_in_bf16(smollm, quick_bf16):
     family = make_family()[:3]
     truth = run_alone(smollm, family)
