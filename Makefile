@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint gpu
 
 run: .venv/.app
 	$(BIN)/python app.py
@@ -9,6 +9,9 @@ run: .venv/.app
 test: .venv/.tools lint
 	@command -v chromium chromium-browser google-chrome >/dev/null || $(BIN)/playwright install chromium
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
+
+gpu: .venv/.app
+	$(BIN)/python -m benchmarks.gpu -o gpu-report $(ARGS)
 
 lint: .venv/.tools
 	$(BIN)/ruff check .

@@ -1,8 +1,7 @@
 """Time and memory per token of an isolated training step, as the row grows."""
 
 from packing.cli.tables import table
-from packing.measure.distributions import draw_lengths
-from packing.measure.throughput import fill_rows, race, random_features
+from packing.measure.throughput import made_up_features, race
 from packing.models.checkpoints import pick_device, pick_dtype
 from packing.models.tiny import small_llama
 
@@ -13,8 +12,7 @@ def main() -> None:
     rows = [["lengths", "row", "examples", "isolate, µs a token", "of the limit's speed", "KB a token"]]
     for spec in ("gsm8k", "short"):
         for capacity in (2048, 8192, 32_768):
-            lengths = draw_lengths(spec, 100_000, capacity).tolist()
-            features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, 1)])
+            features = made_up_features(model, spec, capacity, rows=1)
             *_, found = race(model, features, capacity, arms=["limit", "isolate"], rounds=2 if capacity > 2048 else 7)
             own = found.timings[1]
             costs = [

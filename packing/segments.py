@@ -79,7 +79,9 @@ class Segments:
         for index, own in enumerate(tokens):
             entry = (own.tobytes(), index)
             place = bisect_left(earlier, entry)
-            for _, neighbour in earlier[max(place - 1, 0) : place + 1]:
+            for its_bytes, neighbour in earlier[max(place - 1, 0) : place + 1]:
+                if its_bytes[: own.itemsize] != entry[0][: own.itemsize]:
+                    continue  # their first tokens differ
                 common = _common_length(own, tokens[neighbour])
                 if common > shared[index]:
                     shared[index], parents[index] = common, neighbour

@@ -10,6 +10,7 @@ import transformers
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -18,9 +19,19 @@ hypothesis.settings.load_profile("seeded")
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports no other tests, so it starts quickly and needs neither the app nor a browser."""
+    if config.getoption("markexpr") == "gpu" and collection_path.is_file():
+        return collection_path.name != "test_gpu.py"
+    if config.getoption("markexpr") == "gpu" and collection_path.name == "browser":
+        return True
+
+
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("gpu"):
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and these tests have hundreds
 
 
 @pytest.fixture(scope="session")

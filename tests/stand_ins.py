@@ -1,6 +1,8 @@
 """The GPU's attention kernels on a CPU. Each enforces and follows its documented contract, flaws included."""
 
+import sys
 from itertools import pairwise
+from types import SimpleNamespace
 
 import torch
 
@@ -40,16 +42,37 @@ def flash_3(q, k, v, **options):
     return flash_2(q, k, v, tile=16, **options), "the log-sum-exp"
 
 
-def torch_2_11(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, scale=None, window_size=(-1, -1)):
-    assert key.shape[1:] == query.shape[1:]
-    return varlen(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, scale, False, window_size)
+def flash_4(q, k, v, *, window_size, **options):
+    """Its fourth positional argument is not the offsets, and None is its word for no window."""
+    assert -1 not in window_size
+    return flash_3(q, k, v, window_size=[-1 if side is None else side for side in window_size], **options)
 
 
-STAND_INS = {"flash_attention_3": flash_3, "flash_attention_2": flash_2, "torch_varlen": torch_2_11}
+def torch_flash(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, return_debug_mask, **options):
+    window = options.pop("window_size_left"), options.pop("window_size_right")
+    output = varlen(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, options.pop("scale"), is_causal, window)
+    assert not options and not return_debug_mask
+    return output, "the log-sum-exp", "the random state", "unused", "the debug mask"
+
+
+STAND_INS = {
+    "flash_attention_3": flash_3,
+    "flash_attention_4": flash_4,
+    "flash_attention_2": flash_2,
+    "torch_varlen": torch_flash,
+}
+PACKAGES = {
+    "flash_attention_2": "flash_attn",
+    "flash_attention_3": "flash_attn_interface",
+    "flash_attention_4": "flash_attn.cute",
+}
 
 
 def pretend_gpu(monkeypatch, capability, *installed):
     monkeypatch.setattr(choosing, "gpu_capability", lambda _: capability)
-    monkeypatch.setattr(choosing, "load", {name: STAND_INS[name] for name in installed}.get)
-    monkeypatch.setattr(choosing, "LOADED", {})
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
+    monkeypatch.setattr(choosing, "KERNELS", {name: type(choosing.KERNELS[name])() for name in choosing.NAMES})
+    for name, package in PACKAGES.items():
+        module = SimpleNamespace(flash_attn_varlen_func=STAND_INS[name]) if name in installed else None
+        monkeypatch.setitem(sys.modules, package, module)
+    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: "torch_varlen" in installed)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", torch_flash)

@@ -28,7 +28,7 @@ from ..ui.markup import figure, join, lead, notes, origin, plot, table, tag, ver
 from ..ui.panels import Panel, Section
 from .notes import on_examples
 
-_SECONDS = {"cpu": {"quick": 14, "full": 55}, "cuda": {"quick": 8, "full": 30}}
+SECONDS = {"cpu": {"quick": 14, "full": 55}, "cuda": {"quick": 8, "full": 30}}
 _ROUND_COST = 10  # one round of all arms, in passes over the same tokens without padding
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # short rows share a step, or its fixed cost is all that would be timed
 _LONGEST_SECONDS = 300
@@ -40,13 +40,13 @@ _CORRECT = {True: ("exact", "yes"), False: ("leaks", "no"), None: ("inconclusive
 
 def _gpu_seconds(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str) -> int:
     loading = 30 if checkpoint and checkpoint.is_copy else 15
-    return loading + _SECONDS["cuda"][effort]
+    return loading + SECONDS["cuda"][effort]
 
 
 @model_work(_gpu_seconds)
 def _race(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str) -> Iterator[Race]:
     device = pick_device()
-    seconds = _SECONDS[device.type][effort]
+    seconds = SECONDS[device.type][effort]
     model = holding.for_training(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
     if (context := context_length(model.config)) and capacity > context:
         raise PackingError(

@@ -91,15 +91,14 @@ def pad(features: Iterable[Feature], width: int | None = None) -> Batch:
     """The batch that packing replaces: a row per example, right-padded to `width` or the longest."""
     parts = [read_columns(feature, index) for index, feature in enumerate(features)]
     shape = (len(parts), width or max(len(part.input_ids) for part in parts))
-    input_ids = torch.zeros(shape, dtype=torch.long)
-    mask = torch.zeros(shape, dtype=torch.long)
-    labels = torch.full(shape, IGNORE)
+    input_ids, mask, labels = np.zeros(shape, np.int64), np.zeros(shape, np.int64), np.full(shape, IGNORE, np.int64)
     for row, part in enumerate(parts):
         length = len(part.input_ids)
-        input_ids[row, :length] = torch.from_numpy(part.input_ids)
-        labels[row, 1:length] = torch.from_numpy(part.labels[1:])
+        input_ids[row, :length] = part.input_ids
+        labels[row, 1:length] = part.labels[1:]
         mask[row, :length] = 1
-    return {"input_ids": input_ids, "attention_mask": mask, "labels": labels, "use_cache": False}
+    arrays = {"input_ids": input_ids, "attention_mask": mask, "labels": labels}
+    return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"use_cache": False}
 
 
 def to_device(batch: Mapping[str, Any], device: torch.device | str) -> Batch:

@@ -1,5 +1,6 @@
 """What becomes of each column of a feature: it has a value for each token, or for each example, or it is refused."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,20 +11,18 @@ from numpy.typing import NDArray
 
 from ..errors import PackingError
 from ..examples.labels import PER_TOKEN, Feature, token_labels
-from ..segments import Segments
+from ..segments import Segments, ramps
 
 _MODEL_COLUMNS = ("token_type_ids", "shift_labels")  # models read these, so they must have a value for each token
-_MEDIA = ("pixel_values", "input_features", "input_values")
-_MEDIA_IF_ARRAY = ("image", "video", "audio")
+_MEDIA = re.compile("pixel_values|input_features|input_values")
+_MEDIA_IF_ARRAY = re.compile("image|video|audio")
 
 
 def is_media(name: str, value: Any) -> bool:
     """Whether it is a processor's output for images, video or audio. A file name or an id is not."""
     if value is None:
         return False
-    if any(word in name for word in _MEDIA):
-        return True
-    return any(word in name for word in _MEDIA_IF_ARRAY) and getattr(value, "ndim", 0) >= 2
+    return bool(_MEDIA.search(name) or (_MEDIA_IF_ARRAY.search(name) and getattr(value, "ndim", 0) >= 2))
 
 
 def restarts(positions: NDArray) -> NDArray[np.bool_]:
@@ -84,7 +83,7 @@ def read_columns(feature: Feature, index: int) -> Columns:
     known = {name: values[kept] for name, values in known.items()}
 
     lengths = _example_lengths(feature.get("seq_lengths"), known, who)
-    positions = known["position_ids"] if "position_ids" in known else Segments(lengths).position_ids
+    positions = known["position_ids"] if "position_ids" in known else ramps(lengths)
     others = {name: value for name, value in feature.items() if name not in PER_TOKEN}
     numbers = {name: _token_values(value, len(kept)) for name, value in others.items() if name != "seq_lengths"}
     per_token = {name: values[kept] for name, values in numbers.items() if values is not None}
@@ -106,7 +105,7 @@ def _example_lengths(seq_lengths: Any, known: dict[str, NDArray], who: str) -> N
         starts |= restarts(known["position_ids"])
     if "attention_mask" in known:  # it may number the examples: 1, 1, 2, 2
         starts[1:] |= known["attention_mask"][1:] != known["attention_mask"][:-1]
-    return Segments.from_starts(starts).lengths
+    return Segments.from_starts(starts).lengths if starts[1:].any() else np.array([total])
 
 
 def _token_values(value: Any, tokens: int) -> NDArray | None:

@@ -6,8 +6,7 @@ from typing import Any
 
 from ..errors import PackingError, count, warn
 from ..measure.arms import ARMS, MAIN_ARMS
-from ..measure.distributions import draw_lengths
-from ..measure.throughput import Race, fill_rows, race, random_features
+from ..measure.throughput import Race, fill_rows, made_up_features, race
 from ..models.checkpoints import pick_device, pick_dtype
 from ..models.properties import context_length, ordinary_tokens
 from ..models.tiny import small_llama
@@ -27,7 +26,10 @@ def run(args: Namespace) -> int:
     capacity = args.capacity or min(2048, context or 2048)
     if context and capacity > context:
         raise PackingError(f"The capacity is past the model's context of {context:,} tokens. Lower it.")
-    features = _from_data(model, args, capacity) if args.data else _made_up(model, args, capacity)
+    if args.data:
+        features = _from_data(model, args, capacity)
+    else:
+        features = made_up_features(model, args.lengths, capacity, args.rows, args.prefix, args.group)
     arms = args.arms or (list(ARMS) if device.type == "cuda" else [*MAIN_ARMS, "autopack", "limit"])
     with progress(desc="Timing", unit=" passes") as bar:
         for result in race(model, features, capacity, arms=arms, rounds=args.rounds, compiled=args.compile):
@@ -37,18 +39,6 @@ def run(args: Namespace) -> int:
     if not any(timing.seconds for timing in result.timings):
         raise PackingError("No arm could run.")
     return 0
-
-
-def _made_up(model: Any, args: Namespace, capacity: int) -> list[dict[str, Any]]:
-    """Random tokens. With `--prefix`, each `--group` of examples begins with the same ones."""
-    if args.prefix >= capacity - 1:
-        raise PackingError(f"A prefix of {args.prefix:,} tokens leaves no room in {capacity:,}. Raise the capacity.")
-    lengths = (draw_lengths(args.lengths, 100_000, capacity - args.prefix) + args.prefix).tolist()
-    features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, args.rows)])
-    for index, feature in enumerate(features):
-        first_of_group = features[index - index % args.group]
-        feature["input_ids"][: args.prefix] = first_of_group["input_ids"][: args.prefix]
-    return features
 
 
 def _from_data(model: Any, args: Namespace, capacity: int) -> list[dict[str, Any]]:

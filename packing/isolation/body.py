@@ -23,6 +23,7 @@ from .inputs import BodyInputs
 from .policy import bodies
 from .recording import record_packed, record_unchanged
 from .routes import Route
+from .splitting import send
 from .trees import Path, map_leaves, tensors
 
 if TYPE_CHECKING:
@@ -166,7 +167,7 @@ class BodyPass:
             added["token_type_ids"] = torch.zeros(1, segments.distinct, dtype=torch.long)
         device = call.offsets.device
         for name, value in added.items():
-            row[name] = value.to(device, non_blocking=True) if torch.is_tensor(value) else value
+            row[name] = send(value, device) if torch.is_tensor(value) else value
         # All ones: transformers then asks for the mask of a single example, with no boundaries mixed in.
         row["attention_mask"] = torch.ones(1, segments.distinct, dtype=torch.long, device=device)
         finish, instead = partial(self._finish, call, spread, did_less), partial(self._instead, call)
@@ -216,11 +217,12 @@ class BodyPass:
         call = Call(
             segments,
             encode(segments),
-            torch.from_numpy(segments.offsets).to(tokens.device, non_blocking=True),
+            send(torch.from_numpy(segments.offsets), tokens.device),
             (varying_size(segments.distinct), varying_size(segments.longest)),
             segments.shares,
             fit.configs,
             "sdpa" if kernel == "auto" and self.policy.no_fused_kernel else kernel,
+            fit.loaded_with,
             {} if self.isolation.in_trial else self.policy.sights,
             tuple(name for name in row if name not in self.entry.parameters),
         )

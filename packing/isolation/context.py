@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ..errors import PackingError
 from ..models import internals
 from ..segments import Segments
-from .attention.spans import Sight, Spans
+from .attention.spans import AttentionPattern, Spans
 from .splitting import Splitter
 
 if TYPE_CHECKING:
@@ -47,16 +47,17 @@ class Call:
     shares: bool
     configs: tuple[Any, ...]  # those whose attention goes through us
     kernel: str
-    known_sights: dict[tuple[int, bool], Sight | None]
+    loaded_with: str | None  # the model's own `attn_implementation`
+    known_patterns: dict[tuple[int, bool], AttentionPattern | None]
     input_names: tuple[str, ...] = ()  # the caller's own keywords, which reach attention unasked
     marked: bool = False  # an input marks single tokens, as token types do, and may shape the mask
     passes_boundaries: bool = False  # modules that have a kernel of their own for boundaries are not cut
     lockstep: dict[nn.Module, int] = field(default_factory=dict)  # module -> how often every rank must call it
 
     # What the call found out.
-    kernels_used: dict[str, str] = field(default_factory=dict)  # kernel -> why
-    sights_measured: list[tuple[tuple[int, bool], Sight | None]] = field(default_factory=list)
-    _spans: dict[Sight, Spans] = field(default_factory=dict)
+    kernels: dict[Any, tuple[str, str]] = field(default_factory=dict)  # a kind of layer -> its kernel, and why
+    patterns_measured: list[tuple[tuple[int, bool], AttentionPattern | None]] = field(default_factory=list)
+    _spans: dict[AttentionPattern, Spans] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -71,10 +72,10 @@ class Call:
     def splitter(self) -> Splitter:
         return Splitter(self.segments)
 
-    def spans(self, sight: Sight) -> Spans:
-        if sight not in self._spans:
-            self._spans[sight] = Spans(self.segments, sight)
-        return self._spans[sight]
+    def spans(self, pattern: AttentionPattern) -> Spans:
+        if pattern not in self._spans:
+            self._spans[pattern] = Spans(self.segments, pattern)
+        return self._spans[pattern]
 
 
 def varying_size(size: int) -> Tensor:

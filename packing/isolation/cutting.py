@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ..batch import BOUNDARY_NAMES
-from .attention.kernels import without_cudnn
 from .attention.masks import DeferredMask
+from .attention.sdpa import without_cudnn
 from .context import Call, Frame, NeedsWholeSegments, current_frame, switch
 from .trees import Path, leaves, map_leaves, tensors
 

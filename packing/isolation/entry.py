@@ -13,18 +13,18 @@ from ..batch.contents import Contents, HostCopies, read_contents, stated_offsets
 from ..batch.dense_masks import MaskCrossesBoundaries
 from ..batch.features import is_media
 from ..errors import PackingError
+from ..models import internals
 from ..training.evaluation import without_repeated_rows
-from . import sharding
 from .body import BodyPass
 from .context import Frame, NeedsWholeSegments, current_frame, switch
 from .deciding import ADAPTS_BY_ROW
 from .head import NoCache, Outer, finish_outer, labels_as_alone
 from .inputs import unused_columns
 from .patches import Patch
-from .policy import Isolation
+from .policy import ISOLATION, Isolation, bodies
 from .recording import record_unchanged
 from .routes import Route
-from .upkeep import follow_checkpoints, refit
+from .upkeep import Scan, refit
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
@@ -95,26 +95,25 @@ class Entry(Patch):
     def _plan_outermost(self, inputs: dict[str, Any], as_it_came: Route) -> Route:
         isolation = self.isolation
         host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if isolation.wishes.unpads else HostCopies()
-        if torch.is_grad_enabled() and not isolation.in_trial:
-            follow_checkpoints(self.module.modules())
         caches = [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
         if not all(map(_is_empty, caches)):
             _refuse_to_continue(inputs, caches, host)
             return as_it_came
-        contents = self._read(inputs, host)
+        scan = Scan(isolation.model)
+        contents = self._read(inputs, host, scan)
         unpads = isolation.wishes.unpads and not caches and inputs.get("use_cache") is not True
         if contents is None:
             if unpads:
                 isolation.last_call = None
                 isolation.say_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
             return as_it_came
-        packed = contents.packed or self._other_ranks_may_pack(inputs, caches)
+        packed = contents.packed or (scan.sharded and self._other_ranks_may_pack(inputs, caches))
         if not (packed or unpads):
             if isolation.wishes.unpads:
                 record_unchanged(isolation, contents, "a call that fills a cache is left as it is", announce=False)
             return as_it_came
 
-        fit = refit(isolation, self.module, self)
+        fit = refit(isolation, scan, self.module, self)
         if fit is None and packed:
             raise PackingError(ADAPTS_BY_ROW)
         if fit is None:
@@ -133,12 +132,12 @@ class Entry(Patch):
             inputs = labels_as_alone(inputs, outer, isolation)
         return Route(Frame(isolation, outer), self.__wrapped__, (), inputs, partial(finish_outer, outer, inputs))
 
-    def _read(self, inputs: dict[str, Any], host: HostCopies) -> Contents | None:
+    def _read(self, inputs: dict[str, Any], host: HostCopies, scan: Scan) -> Contents | None:
         try:
             return read_contents(inputs, host)
         except MaskCrossesBoundaries:
             # Speculative decoding passes such a mask, with no offsets. It is right if only attention mixes tokens.
-            fit = refit(self.isolation, self.module, self)
+            fit = refit(self.isolation, scan, self.module, self)
             if stated_offsets(inputs, host) is not None or not fit or fit.cut_modules or fit.policy.per_example:
                 raise
             return None
@@ -148,7 +147,7 @@ class Entry(Patch):
         by_positions = inputs.get("position_ids") is not None and inputs.get("attention_mask") is None
         if not by_positions or caches or inputs.get("use_cache") or self.isolation.in_trial:
             return False
-        return not self.isolation.no_packed_rows and sharding.is_sharded(self.module.modules())
+        return not self.isolation.no_packed_rows
 
     def _refuse_what_cannot_be_packed(self, outer: Outer, caches: list[Any]) -> None:
         if caches:
@@ -170,6 +169,17 @@ class Entry(Patch):
             )
         if outer.inputs.get("output_attentions"):
             self.isolation.say_once("A packed row gives no attention weights. For those, use a padded batch.")
+
+
+def _enter_a_new_forward(model: Any) -> None:
+    """Liger and TRL give a model a new `forward` method when training starts. Calls must still come to us first."""
+    isolation, forward = vars(model).get(ISOLATION), vars(model).get("forward")
+    is_method = inspect.ismethod(forward) and forward.__self__ is model
+    if isolation is not None and is_method and Entry.behind(forward, model) is None:
+        Entry(model, isolation, model in bodies(model), outermost=True)
+
+
+internals.after_forward_is_set(_enter_a_new_forward)
 
 
 def no_packed_rows(model: Any, reason: str) -> str:

@@ -20,9 +20,10 @@ from ..models import internals
 from ..segments import IGNORE, Segments
 from .context import current_frame
 from .guard import BYPASSED
+from .logits import LazyLogits
 from .patches import Patch
 from .policy import Isolation, bodies
-from .splitting import Index
+from .splitting import Index, gather, send
 
 if TYPE_CHECKING:
     from .upkeep import Fit
@@ -91,7 +92,7 @@ class Outer:
     body_ran: bool = False
     spread: Spread | None = None
     hidden: _Unchanged | None = None  # the body's output, in the batch's shape
-    logits: _Unchanged | None = None  # the head's output, in the batch's shape
+    logits: LazyLogits | None = None  # the head's output, in the batch's shape
     distinct_logits: Tensor | None = None
 
     def expect_head(self, spread: Spread, hidden: Any) -> None:
@@ -118,10 +119,12 @@ class DistinctHead(Patch):
         spread = outer.spread
         if spread is None or outer.hidden is None or not outer.hidden.matches(hidden):
             return self.__wrapped__(hidden)
-        distinct = self.__wrapped__(spread.collect(hidden))[0]
-        logits = spread.spread(distinct).unflatten(0, spread.shape)
-        outer.logits, outer.distinct_logits = _Unchanged(logits), distinct
-        return logits
+        distinct = self.__wrapped__(spread.collect(hidden)).squeeze(0)
+        if outer.inputs.get("labels") is None or not distinct.requires_grad:  # the caller has come for the logits
+            return spread.spread(distinct).unflatten(0, spread.shape)
+        outer.logits = LazyLogits.of(distinct, spread.entries.on(distinct.device), spread.shape)
+        outer.distinct_logits = distinct
+        return outer.logits
 
 
 class DistinctLoss:
@@ -148,8 +151,8 @@ class DistinctLoss:
         shift_labels: Tensor | None = None,
         **kwargs: Any,
     ) -> Tensor:
-        assert outer.logits and outer.spread and outer.distinct_logits is not None
-        if not outer.logits.matches(logits):
+        assert outer.logits is not None and outer.distinct_logits is not None
+        if logits is not outer.logits or internals.write_count(logits):
             options = (vocab_size, num_items_in_batch, ignore_index, shift_labels)
             return self.loss_function(logits, labels, *options, **kwargs)
         if shift_labels is None:
@@ -157,7 +160,11 @@ class DistinctLoss:
         targets = shift_labels.flatten().to(logits.device)
         ignored = targets == ignore_index
         log_probabilities = outer.distinct_logits.float().log_softmax(-1)
-        picked = log_probabilities[outer.spread.entries.on(logits.device), targets.masked_fill(ignored, 0)]
+        tokens, vocabulary = log_probabilities.shape
+        places = outer.logits.entries * vocabulary + targets
+        # A label outside the vocabulary gets a place past the end, and so raises as it does in transformers.
+        places = places.masked_fill((targets < 0) | (targets >= vocabulary), tokens * vocabulary)
+        picked = gather(log_probabilities.flatten(), places.masked_fill(ignored, 0))
         items = (~ignored).sum() if num_items_in_batch is None else num_items_in_batch
         return -picked.masked_fill(ignored, 0).sum() / (items.to(logits.device) if torch.is_tensor(items) else items)
 
@@ -184,7 +191,7 @@ def labels_as_alone(inputs: dict[str, Any], outer: Outer, isolation: Isolation) 
             "If they were meant to teach EOS, append EOS to each example."
         )
     after_padding = np.pad(padding[:, :-1], ((0, 0), (1, 0)))
-    ignored = torch.from_numpy(padding | after_padding).to(labels.device, non_blocking=True)
+    ignored = send(torch.from_numpy(padding | after_padding), labels.device)
     return {**inputs, "labels": labels.masked_fill(ignored, IGNORE)}
 
 

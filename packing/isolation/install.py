@@ -12,7 +12,7 @@ from ..errors import PackingError, require_choice
 from ..models import internals
 from ..models.properties import input_device
 from . import guard, sharding, upkeep
-from .attention.choosing import KERNELS
+from .attention.choosing import NAMES
 from .deciding import check_wrapper, decide
 from .entry import Entry, no_packed_rows
 from .head import DistinctHead, DistinctLoss
@@ -31,7 +31,8 @@ def isolate(model: Model, *, kernel: str = "auto") -> Model:
 
     Args:
         model: a transformers language model, or a wrapper around one, such as PEFT's.
-        kernel: "auto", or one of "flash_attention_3", "flash_attention_2", "torch_varlen" and "sdpa".
+        kernel: "auto", or one of "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen"
+            and "sdpa".
     """
     _set_up(model, kernel=kernel)
     return model
@@ -71,7 +72,7 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
 
 
 def _set_up(model: nn.Module, **wishes: Any) -> Isolation:
-    require_choice("kernel", wishes["kernel"], ["auto", *KERNELS])
+    require_choice("kernel", wishes["kernel"], ["auto", *NAMES])
     inner = transformers_model(model)
     isolation = vars(inner).get(ISOLATION) or Isolation(inner)
     isolation.wishes = replace(isolation.wishes, **wishes)

@@ -35,13 +35,18 @@ class Patch:
     @classmethod
     def on(cls: type[Kind], module: nn.Module) -> Kind | None:
         """The patch of this kind that the module's `forward` leads to, if any."""
-        for place in _PLACES:
-            forward = vars(module).get(place)
-            while forward is not None:
-                found = getattr(forward, "patch", forward)
-                if isinstance(found, cls) and found.module is module:
-                    return found
-                forward = getattr(found, "__wrapped__", None)
+        attributes = vars(module)
+        above, beneath = (attributes.get(place) for place in _PLACES)
+        return cls.behind(above, module) or cls.behind(beneath, module)
+
+    @classmethod
+    def behind(cls: type[Kind], forward: Any, module: nn.Module) -> Kind | None:
+        """The module's patch of this kind that `forward` is, or that it wraps."""
+        while forward is not None:
+            found = getattr(forward, "patch", forward)
+            if isinstance(found, cls) and found.module is module:
+                return found
+            forward = getattr(found, "__wrapped__", None)
         return None
 
     def remove(self) -> None:

@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from ..errors import PackingError, warn
 from .attention.interface import register
-from .attention.spans import Sight
+from .attention.spans import AttentionPattern
 from .cutting import Cut
 
 ISOLATION = "_packing_isolation"  # the model's attribute that holds its `Isolation`
@@ -40,7 +40,7 @@ class Policy:
     passes_token_types: bool = False  # its own default for them is a buffer, which a long row would outgrow
     passes_boundaries: bool = False  # some module has a kernel of its own that takes them
     # Of each kind of mask that the model asks for. None where it must be measured at each call.
-    sights: dict[tuple[int, bool], Sight | None] = field(default_factory=dict)
+    sights: dict[tuple[int, bool], AttentionPattern | None] = field(default_factory=dict)
     too_noisy: bool = False  # the last comparison with the examples alone could not tell
 
 

@@ -16,10 +16,10 @@ def record_unchanged(isolation: Isolation, contents: Contents, why: str | None, 
 def record_packed(isolation: Isolation, fit: Fit, contents: Contents, call: Call, did_less: str | None) -> None:
     policy = fit.policy
     if isolation.in_trial:
-        for kind, sight in call.sights_measured:
-            if policy.sights.setdefault(kind, sight) != sight:
+        for kind, pattern in call.patterns_measured:
+            if policy.sights.setdefault(kind, pattern) != pattern:
                 policy.sights[kind] = None
-    kernels = dict(call.kernels_used)
+    kernels = dict(call.kernels.values())
     if policy.no_fused_kernel and isolation.wishes.kernel == "auto" and kernels:
         kernels = {"sdpa": policy.no_fused_kernel}
     if call.offsets.is_cuda:

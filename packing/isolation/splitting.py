@@ -10,6 +10,13 @@ from torch import Tensor
 from ..segments import Segments, ramps
 
 
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """Copy from the host without waiting for the device. CUDA promises that only for pinned memory."""
+    if device.type == "cuda":
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
+
+
 class Index:
     """Integers that are worked out on the host, and sent to each device once, without waiting for it."""
 
@@ -20,16 +27,20 @@ class Index:
     def on(self, device: torch.device) -> Tensor:
         if device not in self._on_device:
             with torch.inference_mode(False):  # a later call that trains may use it too
-                self._on_device[device] = torch.from_numpy(self.array).to(device, non_blocking=True)
+                self._on_device[device] = send(torch.from_numpy(self.array), device)
         return self._on_device[device]
 
     def pick(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """`index_select`, for an index that names no entry twice."""
-        return tensor.movedim(axis, 0).index_select(0, self.on(tensor.device)).movedim(0, axis)
+        if axis:
+            return self.pick(tensor.movedim(axis, 0)).movedim(0, axis)
+        return tensor.index_select(0, self.on(tensor.device))
 
     def repeat(self, tensor: Tensor, axis: int = 0) -> Tensor:
         """`index_select`, for an index that may name an entry many times."""
-        return _Repeat.apply(tensor.movedim(axis, 0), self.on(tensor.device)).movedim(0, axis)
+        if axis:
+            return self.repeat(tensor.movedim(axis, 0)).movedim(0, axis)
+        return gather(tensor, self.on(tensor.device))
 
 
 class Splitter:
@@ -125,7 +136,7 @@ class _Permute(torch.autograd.Function):
         return _Permute.apply(gradient, *ctx.back), None, None, None
 
 
-class _Repeat(torch.autograd.Function):
+class Gather(torch.autograd.Function):
     """`index_select` on axis 0 whose backward pass adds up in fp32: bf16 would lose most of a long sum."""
 
     @staticmethod
@@ -137,3 +148,6 @@ class _Repeat(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))
         return wide.new_zeros(ctx.shape).index_add_(0, ctx.index, wide).to(gradient.dtype), None
+
+
+gather = Gather.apply

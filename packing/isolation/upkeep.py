@@ -19,6 +19,32 @@ from .patches import FollowedCheckpoint, NoisePerExample, set_cut
 from .policy import DECISION, Isolation, Policy, cut_of
 
 
+class Scan:
+    """One walk over the model's modules. It needs no batch, so it is done while the device is still busy."""
+
+    def __init__(self, model: Any) -> None:
+        self.modules = internals.all_modules(model)
+        self.cut_modules: list[nn.Module] = []
+        self.has_new_module = False
+        self.has_row_hook = False
+        configs = {}
+        for module in self.modules:
+            attributes = vars(module)
+            if DECISION not in attributes:
+                self.has_new_module |= not _only_wraps(module)
+            elif attributes[DECISION].cut is not None:
+                self.cut_modules.append(module)
+            for hook in attributes[internals.PRE_HOOKS].values():
+                self.has_row_hook |= _is_row_hook(hook)
+            if "config" in attributes:
+                configs[id(attributes["config"])] = attributes["config"]
+            for name in internals.CHECKPOINT_FUNCTIONS:
+                if name in attributes and not isinstance(attributes[name], FollowedCheckpoint):
+                    attributes[name] = FollowedCheckpoint(attributes[name])
+        self.configs = tuple(config for config in configs.values() if isinstance(config, PreTrainedConfig))
+        self.sharded = sharding.is_sharded(self.modules)
+
+
 @dataclass(frozen=True)
 class Fit:
     """The policy, and the facts about the model as it is now that a call needs."""
@@ -28,63 +54,53 @@ class Fit:
     cut_modules: list[nn.Module]
     sharded: bool
     noisy_embeddings: bool  # NEFTune is on
+    loaded_with: str | None  # the model's own `attn_implementation`
 
 
-def refit(isolation: Isolation, entered: nn.Module, forward: Callable[..., Any]) -> Fit | None:
+def refit(isolation: Isolation, scan: Scan, entered: nn.Module, forward: Callable[..., Any]) -> Fit | None:
     """For a call that has reached `entered`, whose hooks have run. `forward` calls it again without them.
 
     None means that PEFT has handed the layers something for each row of this batch, so it cannot be packed.
     """
-    modules = list(isolation.model.modules())
-    if any(map(_has_row_hook, modules)):
+    if scan.has_row_hook:
         return None
     with isolation.deciding:  # waits only while another thread decides
-        sharded = sharding.is_sharded(modules)
         if not isolation.in_trial:
             sharding.refuse_split_rows()
-            if _is_stale(isolation, modules):
+            if _is_stale(isolation, scan):
                 isolation.policy, isolation.ranks_agree = None, False
-            if sharded and not isolation.ranks_agree:
+            if scan.sharded and not isolation.ranks_agree:
                 sharding.agree_on_policy(isolation, lambda: decide(isolation, entered, forward))
+                scan = Scan(isolation.model)
             elif isolation.policy is None:
                 decide(isolation, entered, forward)
+                scan = Scan(isolation.model)
         policy = isolation.policy
     assert policy is not None
 
-    follow_checkpoints(modules)
     if isolation.wishes.unpads:
         patch_head(isolation.model)
-    cut_modules = [module for module in modules if cut_of(module)]
-    for module in cut_modules:
+    for module in scan.cut_modules:
         set_cut(module, cut_of(module))  # patches it again if another library has replaced its `forward`
-    if policy.per_example or cut_modules:
+    if policy.per_example or scan.cut_modules:
         sharding.refuse_zero_3(isolation.model)
-    configs = [vars(module).get("config") for module in modules]
-    distinct_configs = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
     noisy = _scale_noise_per_example(isolation.model.get_input_embeddings())
-    return Fit(policy, tuple(distinct_configs.values()), cut_modules, sharded, noisy)
+    loaded_with = internals.own_attention_implementation(isolation.model.config)
+    return Fit(policy, scan.configs, scan.cut_modules, scan.sharded, noisy, loaded_with)
 
 
-def _is_stale(isolation: Isolation, modules: list[nn.Module]) -> bool:
+def _is_stale(isolation: Isolation, scan: Scan) -> bool:
     policy = isolation.policy
-    if policy is None or any(DECISION not in vars(module) and not _only_wraps(module) for module in modules):
+    if policy is None or scan.has_new_module:
         return True
     # On another device a module may gain or lose a kernel that takes boundaries. Attention chooses at each call.
-    has_cuts = policy.per_example or any(map(cut_of, modules))
+    has_cuts = policy.per_example or scan.cut_modules
     return bool(has_cuts) and policy.device != next(isolation.model.parameters()).device.type
 
 
 def _only_wraps(module: nn.Module) -> bool:
     """As torch's wrappers for checkpointing, compiling and sharding do, and its containers."""
     return type(module).__module__.startswith("torch.") and next(module.children(), None) is not None
-
-
-def follow_checkpoints(modules: Any) -> None:
-    for module in modules:
-        attributes = vars(module)
-        for name in internals.CHECKPOINT_FUNCTIONS:
-            if name in attributes and not isinstance(attributes[name], FollowedCheckpoint):
-                attributes[name] = FollowedCheckpoint(attributes[name])
 
 
 def _scale_noise_per_example(embeddings: nn.Module) -> bool:
@@ -96,10 +112,9 @@ def _scale_noise_per_example(embeddings: nn.Module) -> bool:
     return embeddings.training and any(isinstance(hook, NoisePerExample) for hook in hooks.values())
 
 
-def _has_row_hook(module: nn.Module) -> bool:
+def _is_row_hook(hook: Any) -> bool:
     """Activated LoRA and `adapter_names` reach the layers through hooks that PEFT adds for the one call."""
-    hooks = internals.forward_pre_hooks(module).values()
-    return any(getattr(getattr(hook, "func", None), "__module__", "").startswith("peft.") for hook in hooks)
+    return getattr(getattr(hook, "func", None), "__module__", "").startswith("peft.")
 
 
 def restore(model: Any) -> None:

@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
 from ..batch import Batch, Feature, collate, pad
 from ..recipes import RECIPES
-from ..segments import IGNORE
+from ..segments import IGNORE, Segments
 
 RowFeatures = list[Feature]
 StepRows = list[RowFeatures]
@@ -18,7 +17,7 @@ StepRows = list[RowFeatures]
 @dataclass(frozen=True)
 class Arm:
     title: str
-    batching: str  # "capacity", "longest", "grouped", "limit", or the name of a recipe
+    batching: str  # "capacity", "longest", "grouped", "limit", "same memory", or the name of a recipe
     kernel: str | None = None  # for isolate and autopack, or "flash" for transformers' own flash attention
     autopacks: bool = False
 
@@ -31,7 +30,10 @@ ARMS = {
     "dense_mask": Arm("Packed, dense mask", "positions_no_cache"),  # transformers' own packed path
     "isolate": Arm("Packed, isolate", "isolate", "auto"),
     "autopack": Arm("Padded, autopack", "longest", "auto", autopacks=True),
+    "padded_same_memory": Arm("Padded, in a packed step's memory", "same memory"),
+    "autopack_same_memory": Arm("autopack, in a packed step's memory", "same memory", "auto", autopacks=True),
     "limit": Arm("Limit: equal lengths", "limit"),
+    "isolate_flash_attention_4": Arm("isolate, FlashAttention 4", "isolate", "flash_attention_4"),
     "isolate_flash_attention_3": Arm("isolate, FlashAttention 3", "isolate", "flash_attention_3"),
     "isolate_flash_attention_2": Arm("isolate, FlashAttention 2", "isolate", "flash_attention_2"),
     "isolate_torch_varlen": Arm("isolate, PyTorch varlen", "isolate", "torch_varlen"),
@@ -42,20 +44,36 @@ MAIN_ARMS = tuple(ARMS)[:6]
 BASELINE = "padded_to_longest"
 
 
-def batches_of(arm: Arm, features: Sequence[Feature], steps: list[StepRows], capacity: int) -> list[Batch]:
-    """A padded batch has as many examples as a packed step has on average, or as it has rows if padded to capacity."""
+def batches_of(arm: Arm, steps: list[StepRows], capacity: int) -> list[Batch]:
+    """Most arms make one batch of each step's examples. The others deal the same examples out in their own way."""
     if arm.batching in RECIPES:
         return [_packed(arm.batching, step) for step in steps]
     if arm.batching == "limit":
         return [_of_equal_lengths(_examples(step)) for step in steps]
+    if arm.batching == "longest":
+        return [pad(_examples(step)) for step in steps]
+
+    features = [feature for step in steps for feature in _examples(step)]
     if arm.batching == "capacity":  # every such batch costs the same, so a few stand for all
         groups = _groups(features, len(steps[0]))[: max(len(steps), 2)]
         return [pad(group, capacity) for group in groups]
-    size = -(-len(features) // len(steps))
-    if arm.batching == "grouped":
-        features = sorted(features, key=lambda feature: len(feature["input_ids"]))
-        size = min(size, -(-len(features) // 2))  # one batch alone would have nothing to group
-    return [pad(group) for group in _groups(features, size)]
+    if arm.batching == "same memory":
+        return [pad(group) for group in _groups_that_fit(arm, features, len(steps[0]) * capacity)]
+    size = -(-len(features) // max(len(steps), 2))  # one batch alone would have nothing to group
+    by_length = sorted(features, key=lambda feature: len(feature["input_ids"]))
+    return [pad(group) for group in _groups(by_length, size)]
+
+
+def _groups_that_fit(arm: Arm, features: list[Feature], most_tokens: int) -> list[list[Feature]]:
+    """The examples in order, in batches that send at most this many tokens through the layers."""
+    groups: list[list[Feature]] = [[]]
+    for feature in features:
+        ids = [member["input_ids"] for member in (*groups[-1], feature)]
+        computed = Segments.sharing(ids).distinct if arm.autopacks else len(ids) * max(map(len, ids))
+        if computed > most_tokens:
+            groups.append([])
+        groups[-1].append(feature)
+    return groups
 
 
 def _groups(features: Sequence[Feature], size: int) -> list[Sequence[Feature]]:
@@ -85,14 +103,12 @@ def _of_equal_lengths(features: list[Feature]) -> Batch:
     return {"input_ids": even, "labels": even, "use_cache": False}
 
 
-def with_other_lengths(step: StepRows, shift: int) -> StepRows:
-    """The same rows, in which every other example hands its last `shift` tokens to the next one."""
-    rows: StepRows = []
-    for row in step:
-        examples = [np.asarray(feature["input_ids"]) for feature in row]
-        for index in range(0, len(examples) - 1, 2):
-            if len(examples[index]) > shift + 1:
-                examples[index + 1] = np.append(examples[index + 1], examples[index][-shift:])
-                examples[index] = examples[index][:-shift]
-        rows.append([{"input_ids": ids} for ids in examples])
-    return rows
+def with_other_lengths(step: StepRows, cut: int) -> StepRows:
+    """The same rows, in which each example has lost its last `cut` tokens, but at most a sixteenth of its length."""
+
+    def shortened(feature: Feature) -> Feature:
+        length = len(feature["input_ids"])
+        kept = length - min(cut, length // 16)
+        return {name: values[:kept] for name, values in feature.items()}
+
+    return [[shortened(feature) for feature in row] for row in step]

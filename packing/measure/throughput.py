@@ -1,6 +1,7 @@
 """Timing real training steps, forward and backward, on the same examples batched in different ways.
 
-Each arm is warmed up, and then the arms take turns, so that a drift in the machine's speed hits all alike.
+Each arm is warmed up, and then the arms take turns, so that a drift in the machine's speed hits all alike. In
+training no two batches are alike, so each round has new lengths, and whatever a new shape costs is timed.
 The figure is real tokens a second: padding costs time and counts for nothing.
 """
 
@@ -28,6 +29,7 @@ from ..recipes import RECIPES
 from ..reference import Answer, Reference
 from ..segments import Segments
 from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, StepRows, batches_of, with_other_lengths
+from .distributions import draw_lengths
 from .steps import peak_memory, seconds_for
 
 
@@ -40,9 +42,10 @@ class Timing:
     kernel: str = ""
     error: float | None = None  # of its logits from those of the examples alone, relative to their spread
     correct: bool | None = None  # whether that is no more than noise; None if the precision is too coarse to tell
-    peak_bytes: int | None = None  # for a step with as many real tokens as a packed step has
+    peak_bytes: int | None = None  # of its most costly batch
     computed: int | None = None  # tokens that go through the layers, where those are not all the slots
-    seconds: list[float] = field(default_factory=list)
+    seconds: list[float] = field(default_factory=list)  # of each round
+    round_tokens: list[int] = field(default_factory=list)  # the real tokens of each round
     skipped: str | None = None  # why it could not run
 
     @property
@@ -52,7 +55,7 @@ class Timing:
 
     @property
     def rates(self) -> list[float]:
-        return [self.tokens / seconds for seconds in self.seconds]
+        return [tokens / seconds for tokens, seconds in zip(self.round_tokens, self.seconds, strict=True)]
 
     @property
     def rate(self) -> float | None:
@@ -87,9 +90,9 @@ class Race:
         """From token counts alone: as if every computed token cost the same."""
         return timing.real_share / self.baseline.real_share
 
-    def measured_gain(self, timing: Timing) -> float | None:
-        """The median of the ratios within each round."""
-        ratios = [own / base for own, base in zip(timing.rates, self.baseline.rates, strict=False)]
+    def measured_gain(self, timing: Timing, over: Timing | None = None) -> float | None:
+        """The median of the ratios within each round, by default over the baseline."""
+        ratios = [own / base for own, base in zip(timing.rates, (over or self.baseline).rates, strict=False)]
         return statistics.median(ratios) if ratios else None
 
     def to_dict(self) -> dict[str, Any]:
@@ -107,6 +110,18 @@ class Race:
 def random_features(model: Any, lengths: Sequence[int]) -> list[dict[str, Any]]:
     random, tokens = np.random.default_rng(0), ordinary_tokens(model)
     return [{"input_ids": random.choice(tokens, length)} for length in lengths]
+
+
+def made_up_features(model: Any, spec: str, capacity: int, rows: int, prefix: int = 0, group: int = 8) -> list[Any]:
+    """Random examples that fill `rows` rows, with the lengths that `spec` names. Each `group` follows one `prefix`."""
+    if prefix >= capacity - 1:
+        raise PackingError(f"A prefix of {prefix:,} tokens leaves no room in {capacity:,}. Raise the capacity.")
+    lengths = (draw_lengths(spec, 100_000, capacity - prefix) + prefix).tolist()
+    features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, rows)])
+    for index, feature in enumerate(features):
+        first_of_group = features[index - index % group]
+        feature["input_ids"][:prefix] = first_of_group["input_ids"][:prefix]
+    return features
 
 
 def fill_rows(lengths: Sequence[int], capacity: int, rows: int) -> list[int]:
@@ -148,13 +163,13 @@ def race(
     for name in arms:
         require_choice("arm", name, ARMS)
     device = input_device(model)
-    plan = plan_rows([len(feature["input_ids"]) for feature in features], capacity)
+    plan = plan_rows([len(feature["input_ids"]) for feature in features], capacity, "sequential")
     rows = [[features[index] for index in row] for row in plan]
     steps = [rows[start : start + rows_per_step] for start in range(0, len(rows), rows_per_step)]
     memory = "peak memory" if device.type == "cuda" else "activations kept for the backward pass"
-    memory += ", scaled to a step of the same number of real tokens in each arm"
+    memory += " of each arm's most costly batch"
     dtype = str(model.dtype).removeprefix("torch.")
-    runners = [_Runner(name, model, features, steps, capacity) for name in arms]
+    runners = [_Runner(name, model, steps, capacity) for name in arms]
     timings = [runner.timing for runner in runners]
     result = Race(device_name(device), dtype, memory, len(features), capacity, timings, total=len(arms) * (rounds + 1))
     yield result
@@ -170,7 +185,7 @@ def race(
         for index in np.roll(range(len(arms)), -turn).tolist():
             if not timings[index].skipped:
                 with _skipped_on_failure(timings[index]):
-                    runners[index].time_one_round(turn)
+                    runners[index].time_one_round(turn + 1)
             result.done += 1
             yield result
 
@@ -178,21 +193,24 @@ def race(
 class _Runner:
     """One arm of a race: its copy of the model, its batches and its results."""
 
-    def __init__(
-        self, name: str, model: Any, features: Sequence[Feature], steps: list[StepRows], capacity: int
-    ) -> None:
-        self.arm, self.model, self.steps = ARMS[name], model, steps
-        self.batches = self._on_device(batches_of(self.arm, features, steps, capacity))
-        self.all_tokens = sum(len(feature["input_ids"]) for feature in features)
-        slots = sum(batch["labels"].numel() for batch in self.batches)
-        self.timing = Timing(name, self.arm.title, self.all_tokens, slots)
-        if self.arm.batching == "limit":
-            self.timing.tokens = slots
-        elif self.arm.batching == "capacity":  # its few batches stand for examples of the mean length
-            self.timing.tokens = round(slots / capacity * self.all_tokens / len(features))
+    def __init__(self, name: str, model: Any, steps: list[StepRows], capacity: int) -> None:
+        self.arm, self.model, self.steps, self.capacity = ARMS[name], model, steps, capacity
+        self.batches, tokens = self._batches(cut=0)
+        self.timing = Timing(name, self.arm.title, tokens, _slots(self.batches))
         if self.arm.autopacks:
             examples = ([ids.cpu() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches)
             self.timing.computed = sum(Segments.sharing(group).distinct for group in examples)
+
+    def _batches(self, cut: int) -> tuple[list[Batch], int]:
+        """The batches of one round, and their real tokens."""
+        steps = [with_other_lengths(step, cut) for step in self.steps]
+        batches = self._on_device(batches_of(self.arm, steps, self.capacity))
+        lengths = [len(feature["input_ids"]) for step in steps for row in step for feature in row]
+        if self.arm.batching == "limit":
+            return batches, _slots(batches)
+        if self.arm.batching == "capacity":  # its few batches stand for examples of the mean length
+            return batches, round(_slots(batches) / self.capacity * statistics.mean(lengths))
+        return batches, sum(lengths)
 
     def _on_device(self, batches: list[Batch]) -> list[Batch]:
         return [to_device(batch, input_device(self.model)) for batch in batches]
@@ -202,19 +220,24 @@ class _Runner:
         if self.arm.batching != "limit":
             self._judge(reference)
         self.model.train()
-        largest = max(self.batches, key=lambda batch: batch["labels"].numel())
-        with peak_memory(self.model) as peak:
-            seconds_for(self.model, [largest])
-        real_tokens = self.timing.tokens / self.timing.slots * largest["labels"].numel()
-        self.timing.peak_bytes = round(peak() * self.all_tokens / len(self.steps) / real_tokens)
+        self.timing.peak_bytes = self._peak_bytes()
         self.timing.kernel = internals.attention_implementation(self.model.config) or ""
         if self.arm.batching == "isolate" or self.arm.autopacks:
             kernels = " + ".join(explain(self.model).kernels) or "own layers"
             self.timing.kernel = kernels.replace("sdpa", "per-segment sdpa")
         if compiled:
             self.model.compile()
-        if compiled or input_device(self.model).type == "cuda":  # each shape costs something the first time
-            seconds_for(self.model, self.batches)
+            seconds_for(self.model, self.batches + self._batches(cut=100)[0])  # it compiles again once sizes vary
+
+    def _peak_bytes(self) -> int:
+        peaks = []
+        for batch in self.batches:
+            with peak_memory(self.model) as peak:
+                seconds_for(self.model, [batch])
+            peaks.append(peak())
+        if self.arm.batching == "capacity":  # as if a batch held all the examples of the fullest step
+            return max(peaks) * max(sum(map(len, step)) for step in self.steps) // len(self.batches[0]["labels"])
+        return max(peaks)
 
     @torch.no_grad()
     def _judge(self, reference: Reference) -> None:
@@ -222,20 +245,21 @@ class _Runner:
         features = random_features(self.model, [12, 24])
         logits: list[torch.Tensor] = []
         with without_dropout(self.model), without_dropout(reference.model):
-            for batch in self._on_device(batches_of(self.arm, features, [[list(features)]], 36)):
+            for batch in self._on_device(batches_of(self.arm, [[list(features)]], 36)):
                 found = self.model(**batch).logits
                 logits += [found[0]] if self.arm.batching in RECIPES else unpack(found, batch)
             comparison = reference.compare(torch.cat(logits), [feature["input_ids"] for feature in features])
         self.timing.error = float(comparison.errors.mean())
         self.timing.correct = {Answer.SAME: True, Answer.DIFFERENT: False}.get(comparison.answer)
 
-    def time_one_round(self, turn: int) -> None:
-        batches = self.batches
-        if self.arm.batching == "isolate" and input_device(self.model).type == "cuda":
-            # In training no two rows are alike, so a kernel that prepares for each new length must pay for it here.
-            steps = [with_other_lengths(step, turn + 1) for step in self.steps]
-            batches = self._on_device(batches_of(self.arm, [], steps, 0))
+    def time_one_round(self, number: int) -> None:
+        batches, tokens = self._batches(cut=number)
         self.timing.seconds.append(seconds_for(self.model, batches))
+        self.timing.round_tokens.append(tokens)
+
+
+def _slots(batches: list[Batch]) -> int:
+    return sum(batch["labels"].numel() for batch in batches)
 
 
 def _set_up(model: Any, arm: Arm) -> Any:

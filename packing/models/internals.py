@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel, modeling_flash_attention_utils
 from transformers.loss.loss_utils import LOSS_MAPPING
 
 _IMPLEMENTATION = "_attn_implementation_internal"
@@ -14,7 +14,11 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 # Where transformers and torch's CheckpointWrapper keep the function that checkpoints a layer.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")
+PRE_HOOKS = "_forward_pre_hooks"  # a module's table of them
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
+
+CAST = torch.ops.aten._to_copy.default  # the operator behind `.to()` and `.float()`
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # for a tensor subclass that only handles operators
 
 
 def attention_implementation(config: Any) -> str | None:
@@ -46,13 +50,36 @@ def override_attention_implementation(override: Callable[[Any], str | None]) -> 
     setattr(PreTrainedConfig, _IMPLEMENTATION, property(read, write, delete))
 
 
+def own_attention_implementation(config: Any) -> str | None:
+    """What the config names by itself, whatever `override_attention_implementation` says."""
+    return config.__dict__.get(_IMPLEMENTATION)
+
+
+def after_forward_is_set(callback: Callable[[Any], None]) -> None:
+    """From now on, `model.forward = ...` on any transformers model is followed by `callback(model)`."""
+
+    def set_attribute(model: Any, name: str, value: Any) -> None:
+        super(PreTrainedModel, model).__setattr__(name, value)
+        if name == "forward":
+            callback(model)
+
+    PreTrainedModel.__setattr__ = set_attribute
+
+
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """`model.modules()` in another order, without the Python call that it makes for each module at each depth."""
+    modules, seen = [model], {model, None}
+    for module in modules:  # the list grows as it is read
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                modules.append(child)  # type: ignore[arg-type]
+    return modules
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     """The module's live table of forward hooks."""
     return module._forward_hooks
-
-
-def forward_pre_hooks(module: nn.Module) -> dict[int, Any]:
-    return module._forward_pre_hooks
 
 
 def remove_hooks(module: nn.Module, hooks: list[Any]) -> None:
@@ -83,6 +110,11 @@ def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     return module._buffers
 
 
+def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
+    """An instance of a tensor subclass whose `__torch_dispatch__` supplies the values."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
+
+
 def write_count(tensor: Tensor) -> int:
     """How often the tensor has been changed in place."""
     return tensor._version
@@ -108,6 +140,17 @@ def autograd_inside_operator() -> Iterator[None]:
         torch.enable_grad(),
     ):
         yield
+
+
+def cuda_flash_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
+    """PyTorch's own FlashAttention 2, which takes offsets and has a backward pass. Its output comes first."""
+    return torch.ops.aten._flash_attention_forward(*args, **kwargs)
+
+
+def hub_varlen_function(repository: str) -> Callable[..., Any] | None:
+    """`flash_attn_varlen_func` of the Hub kernel that transformers fetched when it loaded a model."""
+    functions, _ = modeling_flash_attention_utils.lazy_import_flash_attention(repository)
+    return functions[1]
 
 
 def cpu_flash_attention(query: Tensor, key: Tensor, value: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:

@@ -28,7 +28,7 @@ def gpu(monkeypatch, quick_bf16):
     for module in (checkpoints, holding, speed):
         monkeypatch.setattr(module, "pick_dtype", pick_dtype)
     monkeypatch.setattr(holding, "_held", {})
-    monkeypatch.setitem(speed._SECONDS["cpu"], "quick", 3)
+    monkeypatch.setitem(speed.SECONDS["cpu"], "quick", 3)
     monkeypatch.setattr(speed, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
     pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
 

@@ -1,6 +1,5 @@
-"""The first mechanism: attention that stays inside each example, and never builds a row-by-row mask.
+"""Attention that stays inside each example, and never builds a mask for the whole row.
 
-transformers calls `interface`. The model's request for a mask (`masks`) tells what a token may see, `spans` turns
-that into runs of queries and keys, and one of the `kernels` computes them. `operator` wraps the kernels for
-`torch.compile` and for shared prefixes.
+`spans` turns a row into runs of queries and keys. A `kernel` computes them: one of the fused ones in `flash`, or
+`sdpa`, which runs anywhere. `choosing` picks the kernel, and `operator` wraps it for `torch.compile`.
 """

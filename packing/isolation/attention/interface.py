@@ -13,10 +13,11 @@ from ...batch import BOUNDARY_NAMES
 from ...errors import PackingError
 from ...models import internals
 from ..context import IMPLEMENTATION, UNFOLLOWED_CHECKPOINT, Call, NeedsWholeSegments, current_call, implementation_now
-from . import choosing, kernels
+from . import choosing, operator
+from .flash import FusedKernel
+from .kernel import AttentionOptions, Layer
 from .masks import DeferredMask, defer
-from .operator import attend_as_operator
-from .spans import Offsets, Sight
+from .spans import AttentionPattern, Offsets
 
 _NOT_FOR_ATTENTION = ("position_ids", "cache_position", "layer_idx", *BOUNDARY_NAMES)
 
@@ -54,47 +55,57 @@ def packed_attention(
     if not (query.shape[0] == 1 and query.shape[2] == key.shape[2] == call.tokens):
         raise NeedsWholeSegments("its attention does not have one query and one key for each token")
     if isinstance(attention_mask, DeferredMask):
-        sight = attention_mask.sight
+        pattern = attention_mask.pattern
     elif attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-        sight = Sight(window=sliding_window)
+        pattern = AttentionPattern(window=sliding_window)
     else:
         raise NeedsWholeSegments("it builds its own attention mask")
-    if call.shares and (sight.custom or not sight.causal):
+    if call.shares and (pattern.custom or not pattern.causal):
         raise NeedsWholeSegments("its attention is not plainly causal")
 
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else value.dtype
-    query, key, value = (tensor.to(dtype).transpose(1, 2) for tensor in (query, key, value))
+    device = query.device
+    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    query = query.to(dtype).squeeze(0).transpose(0, 1)  # (T, H, D)
+    key = key.to(dtype).squeeze(0).transpose(0, 1)
+    value = value.to(dtype).squeeze(0).transpose(0, 1)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    needs = kernels.Needs(scale, sight, dropout, softcap, s_aux, attention_mask.allowed if sight.custom else None)
-    features = (bool(dropout), bool(softcap), s_aux is not None, sight.custom)
-    kernel = _choose(call.kernel, query.device, dtype, int(query.shape[-1]), int(value.shape[-1]), *features)
-    return _attend(kernel, query, key, value, needs, call), None
+    mask = attention_mask.allowed if pattern.custom else None
+    options = AttentionOptions(scale, pattern, dropout, softcap, s_aux, mask)
+    extras = (bool(dropout), bool(softcap), s_aux is not None, pattern.custom)
+    name = _choose(call.kernel, call.loaded_with, device, dtype, int(query.shape[-1]), int(value.shape[-1]), *extras)
+    if not torch.compiler.is_compiling():
+        output = choosing.KERNELS[name].attend(query, key, value, call.spans(pattern), options)
+    else:
+        output = _attend_compiled(name, query, key, value, options, call)
+    return output.unsqueeze(0), None
 
 
-def _attend(kernel: str, query: Tensor, key: Tensor, value: Tensor, needs: kernels.Needs, call: Call) -> Tensor:
-    if needs.sight.custom or not (call.shares or torch.compiler.is_compiling()):
-        return _attend_directly(kernel, query, key, value, needs, call)
-    if kernel == "sdpa" or call.shares or needs.sight.chunk:
-        return attend_as_operator(kernel, query, key, value, call.row, needs)
-    # Compiled, with nothing shared: a fused kernel is an operator already, and has its own backward pass.
-    offsets = call.offsets.to(query.device)
-    return kernels.fused(kernel, query, key, value, Offsets(offsets, offsets, call.longest, call.longest), needs)
+def _attend_compiled(
+    name: str, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, call: Call
+) -> Tensor:
+    kernel = choosing.KERNELS[name]
+    if options.pattern.custom:
+        return _attend_outside_the_graph(name, query, key, value, options, call)
+    if isinstance(kernel, FusedKernel) and kernel.can_be_compiled and not (call.shares or options.pattern.chunk):
+        offsets = call.offsets.to(query.device)  # the spans are the examples
+        return kernel.varlen(query, key, value, Offsets(offsets, offsets, call.longest, call.longest), options)
+    return operator.attend(name, query, key, value, call.row, options)
 
 
 @torch.compiler.disable
-def _attend_directly(
-    kernel: str, query: Tensor, key: Tensor, value: Tensor, needs: kernels.Needs, call: Call
+def _attend_outside_the_graph(
+    name: str, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, call: Call
 ) -> Tensor:
-    return kernels.attend(kernel, query, key, value, call.spans(needs.sight), needs)
+    return choosing.KERNELS[name].attend(query, key, value, call.spans(options.pattern), options)
 
 
 @torch.compiler.assume_constant_result
-def _choose(wanted: str, *layer: Any) -> str:
-    """Compiled code runs this once, while it is traced."""
-    kernel, why = choosing.choose(choosing.Layer(*layer), wanted)
-    _call().kernels_used.setdefault(kernel, why)
-    return kernel
+def _choose(wanted: str, loaded_with: str | None, device: torch.device, *facts: Any) -> str:
+    """Once in a call for each kind of layer. Compiled code runs this only while it is traced."""
+    chosen = _call().kernels
+    if (device, facts) not in chosen:
+        chosen[device, facts] = choosing.choose(Layer(choosing.gpu_capability(device), *facts), wanted, loaded_with)
+    return chosen[device, facts][0]
 
 
 def _call() -> Call:

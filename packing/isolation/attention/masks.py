@@ -14,7 +14,7 @@ from transformers.masking_utils import (
 
 from ...models import internals
 from ..context import UNFOLLOWED_CHECKPOINT, Call, NeedsWholeSegments, current_call
-from .spans import Sight
+from .spans import AttentionPattern
 
 Request = dict[str, Any]  # the keywords with which transformers asks for a mask
 
@@ -25,8 +25,8 @@ class DeferredMask:
     Any attempt to compute with it raises, so a layer with its own mask arithmetic cannot go unnoticed.
     """
 
-    def __init__(self, request: Request, sight: Sight, conversions: tuple = ()) -> None:
-        self._request, self.sight, self._conversions = request, sight, conversions
+    def __init__(self, request: Request, pattern: AttentionPattern, conversions: tuple = ()) -> None:
+        self._request, self.pattern, self._conversions = request, pattern, conversions
 
     def native(self, count: int, length: int) -> Any:
         """The mask that the model's own attention would get for `count` unpadded examples of this length."""
@@ -47,7 +47,7 @@ class DeferredMask:
         raise _misuse()
 
     def to(self, *args: Any, **kwargs: Any) -> "DeferredMask":
-        return DeferredMask(self._request, self.sight, (*self._conversions, (args, kwargs)))
+        return DeferredMask(self._request, self.pattern, (*self._conversions, (args, kwargs)))
 
     def __getitem__(self, index: Any) -> "DeferredMask":
         whole = (slice(None), slice(0, None))
@@ -68,12 +68,12 @@ def defer(request: Request, call: Call) -> DeferredMask:
     request = {**request, "attention_mask": None, "q_offset": 0, "kv_offset": 0}
     function = request.get("mask_function", causal_mask_function)
     if function is causal_mask_function:
-        return DeferredMask(request, Sight())
+        return DeferredMask(request, AttentionPattern())
     if function is bidirectional_mask_function:
-        return DeferredMask(request, Sight(causal=False))
-    # Looking a sight up needs no arithmetic, so it neither breaks a compiled graph nor waits for the device.
-    known = None if call.marked else call.known_sights.get(_kind(request))
-    return DeferredMask(request, known or _measured_sight(request, call))
+        return DeferredMask(request, AttentionPattern(causal=False))
+    # Looking a pattern up needs no arithmetic, so it neither breaks a compiled graph nor waits for the device.
+    known = None if call.marked else call.known_patterns.get(_kind(request))
+    return DeferredMask(request, known or _measured_pattern(request, call))
 
 
 def _kind(request: Request) -> tuple[int, bool]:
@@ -81,8 +81,8 @@ def _kind(request: Request) -> tuple[int, bool]:
 
 
 @torch.compiler.disable
-def _measured_sight(request: Request, call: Call) -> Sight:
-    """Name the sight from a few rows of the mask."""
+def _measured_pattern(request: Request, call: Call) -> AttentionPattern:
+    """Name the pattern from a few rows of the mask."""
     size = request.get("local_size")
     row_sized = [tensor for tensor in _captured_tensors(request["mask_function"]) if call.tokens in tensor.shape]
     if row_sized and call.marked:
@@ -94,15 +94,15 @@ def _measured_sight(request: Request, call: Call) -> Sight:
     seen = torch.cat([_rows(request, query, 1, length)[0, 0] for query in queries]).cpu()
 
     query, key = torch.tensor(queries)[:, None], torch.arange(length)
-    candidates = {Sight(): key <= query, Sight(causal=False): (key - query).abs() < length}
+    candidates = {AttentionPattern(): key <= query, AttentionPattern(causal=False): (key - query).abs() < length}
     if size:
-        candidates[Sight(window=size)] = (key <= query) & (query - key < size)
-        candidates[Sight(chunk=size)] = (key <= query) & (key // size == query // size)
-        candidates[Sight(causal=False, window=size + 1)] = (key - query).abs() <= size
-    fits = [sight for sight, mask in candidates.items() if torch.equal(mask, seen)]
-    sight = fits[0] if fits and not request.get("use_vmap") else Sight(custom=True)
-    call.sights_measured.append((_kind(request), None if row_sized else sight))
-    return sight
+        candidates[AttentionPattern(window=size)] = (key <= query) & (query - key < size)
+        candidates[AttentionPattern(chunk=size)] = (key <= query) & (key // size == query // size)
+        candidates[AttentionPattern(causal=False, window=size + 1)] = (key - query).abs() <= size
+    fits = [pattern for pattern, mask in candidates.items() if torch.equal(mask, seen)]
+    pattern = fits[0] if fits and not request.get("use_vmap") else AttentionPattern(custom=True)
+    call.patterns_measured.append((_kind(request), None if row_sized else pattern))
+    return pattern
 
 
 def _rows(request: Request, first: int, count: int, length: int) -> Tensor:

@@ -1,9 +1,7 @@
-"""Packed attention as one registered operator, with the row as a tensor argument.
+"""Packed attention as one registered operator, for `torch.compile`. Code that is not compiled never calls it.
 
-That serves two ends. `torch.compile` does not look inside, so a loop over segments neither breaks its graph nor
-ties it to one row. And only the distinct tokens' keys and values are kept for the backward pass, not the copies
-that shared prefixes need. The price is that the backward pass computes the attention again, except on the CPU's
-plain path, which keeps what it needs (`two_part`).
+The compiler does not look inside, so a loop over segments neither breaks its graph nor ties it to one row. The price
+is that the backward pass computes the attention again, except where `two_part` can run.
 """
 
 from collections.abc import Iterator
@@ -17,9 +15,12 @@ from torch import Tensor
 
 from ...models import internals
 from ...segments import Segments
-from . import two_part
-from .kernels import Needs, attend
-from .spans import Sight, Spans
+from . import choosing, two_part
+from .kernel import AttentionOptions
+from .spans import AttentionPattern, Spans
+
+# The operator reads its row on the host. A CUDA graph would record the launches for one row, and replay them for all.
+_NOT_IN_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
 
 
 def encode(segments: Segments) -> Tensor:
@@ -27,14 +28,14 @@ def encode(segments: Segments) -> Tensor:
     return torch.from_numpy(np.concatenate([segments.lengths, segments.shared, segments.parents]))
 
 
-def attend_as_operator(kernel: str, query: Tensor, key: Tensor, value: Tensor, row: Tensor, needs: Needs) -> Tensor:
-    seed = torch.randint(1 << 62, (), device="cpu") if needs.dropout else None
-    sight = [int(needs.sight.causal), needs.sight.window or 0, needs.sight.chunk or 0]
-    options = (kernel, sight, float(needs.scale), float(needs.dropout), float(needs.softcap or 0))
-    return _forward(query, key, value, needs.sinks, row, seed, *options)[0]
+def attend(kernel: str, query: Tensor, key: Tensor, value: Tensor, row: Tensor, options: AttentionOptions) -> Tensor:
+    seed = torch.randint(1 << 62, (), device="cpu") if options.dropout else None
+    pattern = [int(options.pattern.causal), options.pattern.window or 0, options.pattern.chunk or 0]
+    numbers = (float(options.scale), float(options.dropout), float(options.softcap or 0))
+    return _forward(query, key, value, options.sinks, row, seed, kernel, pattern, *numbers)[0]
 
 
-@torch.library.custom_op("packing::attention", mutates_args=())
+@torch.library.custom_op("packing::attention", mutates_args=(), tags=_NOT_IN_CUDA_GRAPHS)
 def _forward(
     query: Tensor,
     key: Tensor,
@@ -43,28 +44,26 @@ def _forward(
     row: Tensor,
     seed: Tensor | None,
     kernel: str,
-    sight: list[int],
+    pattern: list[int],
     scale: float,
     dropout: float,
     softcap: float,
 ) -> tuple[Tensor, Tensor]:
-    """The output, and for `two_part` the logarithm of each query's softmax denominator."""
-    spans, needs = _decode(row, sight, scale, dropout, softcap, sinks)
-    output, log_sums = _empty_outputs(query, key, value)
+    """The output, and a second result that only `two_part` fills in."""
+    spans, options = _decode(row, pattern, scale, dropout, softcap, sinks)
+    if kernel == "sdpa" and two_part.can_run(query, value, spans, options):
+        return two_part.forward(query, key, value, spans, scale)
     with _repeatable(seed, query.device):
-        if kernel == "sdpa" and two_part.can_serve(query, value, needs):
-            two_part.forward(query, key, value, spans, scale, output, log_sums)
-            return output, log_sums
-        return attend(kernel, query, key, value, spans, needs).contiguous(), log_sums.zero_()
+        output = choosing.KERNELS[kernel].attend(query, key, value, spans, options)
+    return output.contiguous(), two_part.empty_outputs(query, value)[1].zero_()
 
 
 @_forward.register_fake
 def _empty_outputs(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    wide = torch.promote_types(query.dtype, torch.float32)
-    return query.new_empty(*query.shape[:3], value.shape[3]), query.new_empty(query.shape[:3], dtype=wide)
+    return two_part.empty_outputs(query, value)
 
 
-@torch.library.custom_op("packing::attention_backward", mutates_args=())
+@torch.library.custom_op("packing::attention_backward", mutates_args=(), tags=_NOT_IN_CUDA_GRAPHS)
 def _backward(
     gradient: Tensor,
     output: Tensor,
@@ -76,20 +75,19 @@ def _backward(
     row: Tensor,
     seed: Tensor | None,
     kernel: str,
-    sight: list[int],
+    pattern: list[int],
     scale: float,
     dropout: float,
     softcap: float,
 ) -> list[Tensor]:
     """The gradients of the query, the key, the value and any sinks."""
     inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value, sinks) if tensor is not None]
-    spans, needs = _decode(row, sight, scale, dropout, softcap, None if sinks is None else inputs[3])
-    with _repeatable(seed, query.device):
-        if kernel == "sdpa" and two_part.can_serve(query, value, needs):
-            return two_part.backward(gradient, query, key, value, spans, scale, output, log_sums)
-        with internals.autograd_inside_operator():
-            again = attend(kernel, inputs[0], inputs[1], inputs[2], spans, needs)
-            return [found.contiguous() for found in torch.autograd.grad(again, inputs, gradient)]
+    spans, options = _decode(row, pattern, scale, dropout, softcap, None if sinks is None else inputs[3])
+    if kernel == "sdpa" and two_part.can_run(query, value, spans, options):
+        return two_part.backward(gradient, query, key, value, spans, scale, output, log_sums)
+    with _repeatable(seed, query.device), internals.autograd_inside_operator():
+        again = choosing.KERNELS[kernel].attend(inputs[0], inputs[1], inputs[2], spans, options)
+        return [found.contiguous() for found in torch.autograd.grad(again, inputs, gradient)]
 
 
 @_backward.register_fake
@@ -111,16 +109,16 @@ _forward.register_autograd(_differentiate, setup_context=_save)
 
 
 def _decode(
-    row: Tensor, sight: list[int], scale: float, dropout: float, softcap: float, sinks: Tensor | None
-) -> tuple[Spans, Needs]:
-    causal, window, chunk = sight
-    needs = Needs(scale, Sight(bool(causal), window or None, chunk or None), dropout, softcap or None, sinks)
-    return _spans(row.numpy().tobytes(), needs.sight), needs
+    row: Tensor, pattern: list[int], scale: float, dropout: float, softcap: float, sinks: Tensor | None
+) -> tuple[Spans, AttentionOptions]:
+    causal, window, chunk = pattern
+    decoded = AttentionPattern(bool(causal), window or None, chunk or None)
+    return _spans(row.numpy().tobytes(), decoded), AttentionOptions(scale, decoded, dropout, softcap or None, sinks)
 
 
 @lru_cache(maxsize=8)  # every layer of a call asks for the same few
-def _spans(row: bytes, sight: Sight) -> Spans:
-    return Spans(Segments(*np.frombuffer(row, np.int64).reshape(3, -1)), sight)
+def _spans(row: bytes, pattern: AttentionPattern) -> Spans:
+    return Spans(Segments(*np.frombuffer(row, np.int64).reshape(3, -1)), pattern)
 
 
 @contextmanager

@@ -8,16 +8,19 @@ import torch
 from torch import Tensor
 
 from ...segments import Segments, ramps
-from ..splitting import Index, Splitter
+from ..splitting import Index, Splitter, gather
 
 
-class Sight(NamedTuple):
+class AttentionPattern(NamedTuple):
     """What a token may see inside its own example. By default, itself and all that came before it."""
 
     causal: bool = True
     window: int | None = None  # it sees only tokens fewer than this many places away
     chunk: int | None = None  # it sees only its own chunk of this many tokens
     custom: bool = False  # none of these; only the mask itself can tell
+
+
+Sight = AttentionPattern  # its name in models that were pickled in format version 2
 
 
 class Offsets(NamedTuple):
@@ -37,19 +40,21 @@ class Spans:
     with the last key. FlashAttention aligns its causal mask in the same way.
     """
 
-    def __init__(self, segments: Segments, sight: Sight) -> None:
+    def __init__(self, segments: Segments, pattern: AttentionPattern) -> None:
         self.segments = segments
+        self.shares = segments.shares
         starts = segments.offsets[:-1].astype(np.int64)
-        if sight.chunk:
-            starts = np.flatnonzero(segments.position_ids % sight.chunk == 0)
+        if pattern.chunk:
+            starts = np.flatnonzero(segments.position_ids % pattern.chunk == 0)
         ends = np.append(starts[1:], segments.total)
         example = segments.segment_ids[starts]
         first_queries = np.maximum(starts, segments.offsets[example] + segments.shared[example])
-        first_keys = np.maximum(starts, first_queries - sight.window + 1) if sight.window else starts
+        first_keys = np.maximum(starts, first_queries - pattern.window + 1) if pattern.window else starts
         has_queries = first_queries < ends  # a repeated example has none
         self.queries = (ends - first_queries)[has_queries]
         self.keys = (ends - first_keys)[has_queries]
         self._first_keys = first_keys[has_queries]
+        self._offsets: dict[torch.device, Offsets] = {}
 
     @cached_property
     def key_index(self) -> Index:
@@ -61,11 +66,16 @@ class Spans:
         """For a row that shares nothing, where a span's queries and keys are the same tokens."""
         return Splitter(Segments(self.queries))
 
-    def offsets(self, device: torch.device) -> Offsets:
-        queries, keys = self._offsets
-        return Offsets(queries.on(device), keys.on(device), int(self.queries.max()), int(self.keys.max()))
+    def keys_of_each_span(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """The distinct tokens' keys and values -> those of each span, end to end, with a copy of each shared one."""
+        if not self.shares:
+            return key, value
+        index = self.key_index.on(key.device)
+        return gather(key, index), gather(value, index)
 
-    @cached_property
-    def _offsets(self) -> tuple[Index, Index]:
-        queries = Index(Segments(self.queries).offsets)
-        return queries, Index(Segments(self.keys).offsets) if self.segments.shares else queries
+    def offsets(self, device: torch.device) -> Offsets:
+        if device not in self._offsets:
+            queries = Index(Segments(self.queries).offsets).on(device)
+            keys = Index(Segments(self.keys).offsets).on(device) if self.shares else queries
+            self._offsets[device] = Offsets(queries, keys, int(self.queries.max()), int(self.keys.max()))
+        return self._offsets[device]

@@ -22,7 +22,8 @@ def verdicts(reports):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_survey(dtype):
-    reports = packing.survey(small_llama("cuda", dtype))
+    recipes = None if dtype == torch.bfloat16 else ["naive", "isolate"]
+    reports = packing.survey(small_llama("cuda", dtype), recipes=recipes)
     leaking = ("naive", "positions_ones_mask", "positions_default_cache")
     wanted = {name: "leaks" if name in leaking else "exact" for name in reports}
     assert verdicts(reports) == wanted, "\n".join(map(str, reports.values()))

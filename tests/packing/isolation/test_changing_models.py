@@ -3,6 +3,7 @@
 import copy
 import gc
 import threading
+from types import MethodType
 
 import accelerate
 import peft
@@ -18,7 +19,7 @@ import packing
 from packing.batch import pad
 from packing.models.tiny import tiny_config, tiny_model
 from tests.stand_ins import pretend_gpu
-from tests.support import assert_exact, error, gradients, make_features, run_alone, run_packed, run_padded
+from tests.support import assert_exact, error, gradients, make_family, make_features, run_alone, run_packed, run_padded
 
 FEATURES = make_features([13, 19, 11])
 
@@ -107,6 +108,31 @@ def test_a_replaced_forward_is_patched_again_or_refused():
         assert_still_exact(packing.isolate(model))
     model.forward = lambda own=model.forward, **inputs: own(**inputs)
     assert_still_exact(model)
+
+
+def forward_with_a_fused_loss(self, input_ids=None, attention_mask=None, labels=None, **inputs):
+    """As Liger's: it takes the head's weights, and calls neither the head nor the model's loss."""
+    logits = self.model(input_ids, attention_mask, **inputs).last_hidden_state @ self.lm_head.weight.T
+    loss = None if labels is None else functional.cross_entropy(logits[:, :-1].flatten(0, 1), labels[:, 1:].flatten())
+    return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+
+@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("autopack_first", [False, True])
+def test_a_new_forward_with_its_own_loss_on_left_padding(autopack_first, lora):
+    model = inner = tiny_model("llama")
+    if lora:  # PEFT calls `forward` directly, so no hook sees the call
+        config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(inner, config)
+    family = make_family()[::-1]
+    family[0] = dict.fromkeys(("input_ids", "labels"), family[0]["input_ids"][:7])  # its first token has a label
+    wanted = run_alone(model, family)
+    if autopack_first:
+        packing.autopack(model)
+    inner.forward = MethodType(forward_with_a_fused_loss, inner)
+    if not autopack_first:
+        packing.autopack(model)
+    assert max(map(error, run_padded(model, family, "left"), wanted)) < 1e-4
 
 
 @pytest.mark.parametrize("isolate_first", [False, True])

@@ -7,6 +7,7 @@ from torch._dynamo.backends.debugging import aot_eager
 
 import packing
 from packing.models.tiny import tiny_model
+from tests.stand_ins import pretend_gpu, torch_flash
 from tests.support import error, make_family, make_features, run_alone, run_packed, run_padded
 
 RANDOM = np.random.default_rng(0)
@@ -70,6 +71,27 @@ def test_shared_prefixes(graphs):
         assert max(map(error, run_padded(model, features, "both"), alone)) < 1e-4
     assert len(graphs) <= 8 and set(map(attention_calls, graphs)) - {0} == {2}
     assert "sdpa" in packing.explain(model).kernels
+
+
+def test_cuda_graphs_leave_out_the_operators_that_read_the_row_on_the_host(graphs):
+    run_padded(compiled(packing.autopack(tiny_model("llama", num_hidden_layers=1)), graphs), make_family())
+    assert any(map(attention_calls, graphs))
+    for operator in (torch.ops.packing.attention, torch.ops.packing.attention_backward):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+@pytest.mark.parametrize("kernel", ["torch_varlen", "flash_attention_4"])  # one is traced, and one cannot be
+def test_fused_kernels(graphs, monkeypatch, kernel):
+    model = tiny_model("llama", num_hidden_layers=1)
+    wanted = [run_alone(model, features) for features in ROWS[:2]]
+    compiled(packing.isolate(model), graphs)
+    pretend_gpu(monkeypatch, (9, 0), kernel)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", torch.compiler.disable(torch_flash))
+    for features, alone in zip(ROWS, wanted, strict=False):
+        with torch.autocast("cpu", torch.float16):
+            assert max(map(error, run_packed(model, features), alone)) < 0.01
+    assert [*packing.explain(model).kernels] == [kernel]
+    assert any(map(attention_calls, graphs)) == (kernel == "flash_attention_4")
 
 
 def test_a_model_with_cut_modules(graphs):

@@ -10,11 +10,12 @@ import transformers
 from torch._dynamo.utils import counters
 
 import packing
+from benchmarks.gpu import kernels
+from benchmarks.gpu.running import Skipped
 from packing.batch import to_device
 from packing.isolation.attention import choosing
 from packing.models.tiny import small_llama, tiny_model
 from tests.support import (
-    assert_exact,
     distinct_tokens,
     error,
     make_family,
@@ -30,12 +31,6 @@ FEATURES = make_features([130, 19, 1, 257, 64])
 FAMILY = make_family(scale=13)
 
 
-def require(kernel):
-    layer = choosing.Layer(torch.device("cuda", 0), torch.bfloat16, 16, 16)
-    if kernel != "sdpa" and (obstacle := choosing.obstacle(kernel, layer)):
-        pytest.skip(obstacle)
-
-
 def assert_as_close_as_alone(found, alone, truth):
     errors = [(error(f, t), error(a, t)) for f, a, t in zip(found, alone, truth, strict=True)]
     assert all(own < 3 * of_alone + 5e-3 for own, of_alone in errors), errors
@@ -48,36 +43,51 @@ def assert_one_fused_pass(model):
 
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt_oss", "jamba", "qwen3_next", "falcon", "mpt"])
 def test_fp32_is_exact(architecture):
+    """Short examples: without their optional kernels, recurrent layers launch several kernels for each token."""
+    model, features, family = tiny_model(architecture).cuda(), make_features([70, 19, 1]), make_family()
     with torch.backends.cudnn.flags(allow_tf32=False):
-        assert_exact(tiny_model(architecture).cuda(), FEATURES, tolerance=1e-3)
-        model = tiny_model(architecture).cuda()
-        wanted = run_alone(model, FAMILY)
-        assert max(map(error, run_padded(packing.autopack(model), FAMILY, "both"), wanted)) < 1e-3
+        alone, family_alone = run_alone(model, features), run_alone(model, family)
+        packing.autopack(model)
+        assert max(map(error, run_packed(model, features), alone)) < 1e-3
+        assert max(map(error, run_padded(model, family, "both"), family_alone)) < 1e-3
 
 
-@pytest.mark.parametrize("kernel", choosing.KERNELS)
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "gpt2"])
-def test_half_precision_is_as_close_to_fp32_as_the_examples_alone_are(kernel, architecture):
-    require(kernel)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("kernel", choosing.NAMES)
+def test_each_kernel_with_and_without_shared_prefixes_windows_and_grouped_heads(kernel, dtype):
+    try:
+        passed, _, figures = kernels.check(kernel, dtype, torch.device("cuda"))
+    except Skipped as reason:
+        pytest.skip(str(reason))
+    assert passed, figures
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gpt2"])
+@pytest.mark.parametrize("features", [FEATURES, make_features([2, 1, 1, 2])])
+def test_half_precision_is_as_close_to_fp32_as_the_examples_alone_are(architecture, features):
     model = tiny_model(architecture).cuda()
-    truth, alone = run_alone(model, FEATURES), run_alone(model.bfloat16(), FEATURES)
-    packed = run_packed(packing.isolate(model, kernel=kernel), FEATURES)
-    assert [*packing.explain(model).kernels] == [kernel]
+    truth, alone = run_alone(model, features), run_alone(model.bfloat16(), features)
+    packed = run_packed(packing.isolate(model), features)
+    assert_one_fused_pass(model)
     assert_as_close_as_alone(packed, alone, truth)
-    swapped = run_packed(model, [*make_features([130], seed=1), *FEATURES[1:]])[0]
-    assert torch.equal(swapped[130:], packed[0][130:])
+    first = len(features[0]["input_ids"])
+    swapped = run_packed(model, [*make_features([first], seed=1), *features[1:]])[0]
+    assert torch.equal(swapped[first:], packed[0][first:])
 
 
-@pytest.mark.parametrize("kernel", choosing.KERNELS)
-@pytest.mark.parametrize("architecture", ["llama", "mistral", "llama4_text"])  # plain, a window, chunks
-def test_shared_prefixes_with_unequal_query_and_key_offsets(kernel, architecture):
-    require(kernel)
-    dense = {"moe_layers": []} if architecture == "llama4_text" else {}
-    model = tiny_model(architecture, **dense).cuda()
+def test_shared_prefixes_inside_chunks():
+    model = tiny_model("llama4_text", moe_layers=[]).cuda()
     truth, alone = run_alone(model, FAMILY), run_alone(model.bfloat16(), FAMILY)
-    found = run_padded(packing.autopack(model, kernel=kernel), FAMILY, "left")
+    found = run_padded(packing.autopack(model), FAMILY, "left")
     assert_as_close_as_alone(found, alone, truth)
     assert packing.explain(model).computed_tokens == distinct_tokens(FAMILY)
+
+
+def test_attention_dropout_in_a_fused_kernel():
+    model = packing.autopack(tiny_model("llama", attention_dropout=0.3).cuda().bfloat16()).train()
+    first, second = (run_padded(model, FAMILY) for _ in range(2))
+    assert_one_fused_pass(model)
+    assert not torch.equal(first[0], second[0]) and first[2].isfinite().all()
 
 
 @pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe", "gemma3_text", "qwen3"])
@@ -140,20 +150,18 @@ def test_autopack_waits_for_the_device_once(architecture):
 
 
 @pytest.mark.parametrize("shares", [False, True])
-def test_inductor(shares):
-    model = tiny_model("llama", num_hidden_layers=2).cuda().bfloat16()
+def test_inductor_with_cuda_graphs_replays_no_stale_row(shares):
+    """The rows have the same size and other boundaries, so each could be run by a graph that recorded another."""
+    model = tiny_model("llama", num_hidden_layers=1).cuda().bfloat16()
     prepare, run = (packing.autopack, run_padded) if shares else (packing.isolate, run_packed)
-    rows = [make_family(scale) for scale in (2, 3, 5, 7)]
+    family = make_family(scale=3)
+    rows = [family[start:] + family[:start] for start in range(5)]
     wanted = [run_alone(model, features) for features in rows]
     torch.compiler.reset()
     counters.clear()
-    prepare(model).compile()
+    prepare(model).compile(mode="reduce-overhead", dynamic=False)
     for features, alone in zip(rows, wanted, strict=True):
+        torch.compiler.cudagraph_mark_step_begin()
         assert max(map(error, run(model, features), alone)) < 0.06
     assert 0 < counters["stats"]["unique_graphs"] <= 8
     assert_one_fused_pass(model)
-
-
-def test_the_detector_tells_recipes_apart_in_bf16():
-    reports = packing.survey(small_llama("cuda", torch.bfloat16), recipes=["naive", "isolate"])
-    assert [report.verdict for report in reports.values()] == ["leaks", "exact"]

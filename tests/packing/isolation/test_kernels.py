@@ -4,14 +4,16 @@ from functools import partial
 
 import pytest
 import torch
+from transformers import modeling_flash_attention_utils
 
 import packing
-from packing.isolation.attention import choosing, kernels
-from packing.isolation.attention.spans import Sight, Spans
+from packing.isolation.attention import choosing
+from packing.isolation.attention.kernel import AttentionOptions, Layer
+from packing.isolation.attention.spans import AttentionPattern, Spans
 from packing.models.tiny import tiny_model
 from packing.segments import Segments
-from tests.stand_ins import STAND_INS, pretend_gpu
-from tests.support import error, make_features, run_alone, run_packed
+from tests.stand_ins import STAND_INS, flash_2, flash_4, pretend_gpu
+from tests.support import error, make_family, make_features, run_alone, run_packed, run_padded
 
 FEATURES = make_features([13, 19, 1, 11])
 
@@ -42,6 +44,10 @@ def test_each_kernel_is_called_as_its_contract_says(pretend, kernel, architectur
     [
         ((9, 0), torch.bfloat16, 64, {}, "flash_attention_3", "fastest"),
         ((8, 0), torch.float16, 64, {}, "flash_attention_2", "Hopper"),
+        ((10, 0), torch.bfloat16, 128, {}, "flash_attention_4", "SM100"),
+        ((12, 0), torch.bfloat16, 256, {}, "flash_attention_2", "heads of 256"),
+        ((12, 0), torch.bfloat16, 256, {"dropout": True}, "sdpa", "heads of 256"),
+        ((8, 9), torch.bfloat16, 224, {}, "sdpa", "heads of 224"),
         ((9, 0), torch.bfloat16, 64, {"dropout": True}, "flash_attention_2", "dropout"),
         ((9, 0), torch.bfloat16, 64, {"dropout": True, "softcap": True}, "sdpa", "with a softcap"),
         ((9, 0), torch.bfloat16, 64, {"sinks": True}, "sdpa", "sinks"),
@@ -52,7 +58,7 @@ def test_each_kernel_is_called_as_its_contract_says(pretend, kernel, architectur
 )
 def test_the_choice_and_its_reason(pretend, capability, dtype, size, needs, kernel, why):
     pretend(capability, *STAND_INS)
-    chosen, reason = choosing.choose(choosing.Layer(torch.device("cpu"), dtype, size, size, **needs))
+    chosen, reason = choosing.choose(Layer(capability, dtype, size, size, **needs))
     assert chosen == kernel and why in reason
 
 
@@ -62,13 +68,44 @@ def test_a_kernel_that_was_asked_for_and_cannot_run_is_an_error():
         run_packed(model, FEATURES)
 
 
-def test_pytorchs_real_kernel_accepts_our_call_on_meta_tensors(monkeypatch):
-    monkeypatch.setattr(choosing, "gpu_capability", lambda _: (9, 0))
-    monkeypatch.setattr(torch.backends.cuda, "is_flash_attention_available", lambda: True)
-    assert choosing.obstacle("torch_varlen", choosing.Layer(torch.device("meta"), torch.bfloat16, 16, 16)) is None
-    spans = Spans(Segments([13, 31], [0, 4]), Sight(window=8))
+@pytest.mark.parametrize(
+    ("capability", "loaded_with", "needs", "kernel"),
+    [
+        ((9, 0), "flash_attention_2", {}, "flash_attention_2"),
+        ((9, 0), "paged|flash_attention_4", {}, "flash_attention_4"),
+        ((8, 0), "flash_attention_3", {}, "flash_attention_3"),
+        ((9, 0), "flash_attention_4", {"dropout": True}, "flash_attention_2"),
+        ((9, 0), "sdpa", {}, "flash_attention_3"),
+        ((9, 0), "someone/flash-attn2", {}, "flash_attention_3"),  # its contract is unknown
+    ],
+)
+def test_the_models_own_flash_attention_comes_first(pretend, capability, loaded_with, needs, kernel):
+    pretend(capability, *STAND_INS)
+    assert choosing.choose(Layer(capability, torch.bfloat16, 64, 64, **needs), "auto", loaded_with)[0] == kernel
+
+
+@pytest.mark.parametrize(
+    ("repository", "function"), [("kernels-community/flash-attn2", flash_2), ("kernels-community/flash-attn4", flash_4)]
+)
+def test_a_kernel_from_the_hub(pretend, monkeypatch, repository, function):
+    model, family = tiny_model("mistral"), make_family()
+    wanted = run_alone(model, family)
+    packing.autopack(model)
+    pretend((9, 0), "torch_varlen")
+    fetched = {repository: (None, function, None, None, None)}
+    monkeypatch.setattr(modeling_flash_attention_utils, "_lazy_imports", lambda name, *_, **__: fetched[name])
+    monkeypatch.setattr(modeling_flash_attention_utils, "_loaded_implementation", None)
+    model.config._attn_implementation = repository
+    with torch.autocast("cpu", torch.float16):
+        assert max(map(error, run_padded(model, family), wanted)) < 0.01
+    assert packing.explain(model).kernels == {repository: "the model was loaded with it"}
+
+
+def test_pytorchs_real_kernel_accepts_our_call_on_meta_tensors():
+    pattern = AttentionPattern(window=8)
+    spans = Spans(Segments([13, 31], [0, 4]), pattern)
     options = {"device": "meta", "dtype": torch.bfloat16, "requires_grad": True}
-    query, key = torch.empty(1, 40, 4, 16, **options), torch.empty(1, 40, 2, 16, **options)
-    output = kernels.attend("torch_varlen", query, key, key, spans, kernels.Needs(0.25, Sight(window=8)))
+    query, key = torch.empty(40, 4, 16, **options), torch.empty(40, 2, 16, **options)
+    output = choosing.KERNELS["torch_varlen"].attend(query, key, key, spans, AttentionOptions(0.25, pattern, 0.1))
     output.sum().backward()
     assert output.shape == query.shape and key.grad.shape == key.shape

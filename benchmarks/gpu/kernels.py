@@ -1,0 +1,110 @@
+"""Each attention kernel inside a model, against the examples alone, forward and backward.
+
+The truth is the alone run in fp32. In half precision a kernel may lie twice as far from it as the alone run does.
+"""
+
+import copy
+from functools import cache, partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import packing
+from packing.batch import pad, to_device
+from packing.errors import brief
+from packing.isolation.attention import choosing
+from packing.isolation.attention.kernel import Layer
+from packing.isolation.attention.sdpa import without_cudnn
+from packing.models.tiny import tiny_model
+from packing.segments import Segments
+
+from .running import Checks, Outcome, Skipped
+
+ON_THE_HUB = ("kernels-community/flash-attn2", "kernels-community/flash-attn3")  # only if they are in the cache
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_HEADS, _HEAD_SIZE = 4, 64
+_WINDOW = 40
+
+
+def checks(device: torch.device) -> Checks:
+    for kernel, precision in product([*choosing.NAMES, *ON_THE_HUB], DTYPES):
+        name = f"{kernel.replace('kernels-community', 'Hub')}, {precision}"
+        yield name, partial(check, kernel, DTYPES[precision], device)
+
+
+def check(kernel: str, dtype: torch.dtype, device: torch.device) -> Outcome:
+    layer = Layer(choosing.gpu_capability(device), dtype, _HEAD_SIZE, _HEAD_SIZE)
+    if obstacle := choosing.KERNELS.get(kernel, choosing.KERNELS["torch_varlen"]).obstacle(layer):
+        raise Skipped(obstacle)
+
+    ratios = {}
+    for window, key_heads in product([None, _WINDOW], [_HEADS, _HEADS // 2]):
+        model = _with_kernel(copy.deepcopy(_model(window, key_heads, device)).to(dtype), kernel)
+        for shared in (False, True):
+            examples = _examples(shared, device)
+            found = _run(model, [examples])
+            how = packing.explain(model)
+            assert [*how.kernels] == [kernel] and how.computed_tokens == Segments.sharing(examples).distinct, how
+
+            truth, alone = (_alone(window, key_heads, shared, each, device) for each in (torch.float32, dtype))
+            case = f"window {window}, {key_heads} key heads, {'shared prefixes' if shared else 'nothing shared'}"
+            ratios[case] = {
+                name: float((found[name] - truth[name]).norm() / (alone[name] - truth[name]).norm()) for name in truth
+            }
+    worst = np.max([ratio for case in ratios.values() for ratio in case.values()])  # NaN if any is
+    summary = f"{len(ratios)} cases, with up to {worst:.2f}x the alone run's error"
+    return bool(worst <= 2), summary, {"error_over_the_alone_runs": ratios}
+
+
+@cache
+def _model(window: int | None, key_heads: int, device: torch.device) -> Any:
+    heads: dict[str, Any] = {"num_attention_heads": _HEADS, "num_key_value_heads": key_heads, "head_dim": _HEAD_SIZE}
+    return tiny_model("mistral", num_hidden_layers=1, sliding_window=window, **heads).to(device)
+
+
+def _with_kernel(model: Any, kernel: str) -> Any:
+    if kernel not in ON_THE_HUB:
+        return packing.autopack(model, kernel=kernel)
+    try:
+        model.set_attn_implementation(kernel)
+    except (ImportError, OSError, ValueError) as error:
+        raise Skipped(f"it is not in the cache ({brief(error):.80})") from None
+    return packing.autopack(model)
+
+
+def _examples(shared: bool, device: torch.device) -> list[np.ndarray]:
+    """On a GPU their lengths cross the kernels' tiles of 64 and 128."""
+    random = np.random.default_rng(0)
+    lengths = [257, 19, 1, 130, 64] if device.type == "cuda" else [70, 19, 1, 45, 8]
+    long, short, single, middle, other = (random.integers(10, 100, length) for length in lengths)
+    if not shared:
+        return [long, short, single, middle, other]
+    late_fork = np.append(long[:-20], middle)
+    fork_of_a_fork = np.append(late_fork[:-5], single)
+    early_fork = np.append(long[:11], short)
+    return [long, late_fork, other, long[:5], fork_of_a_fork, early_fork, long]
+
+
+@cache
+def _alone(window: int | None, key_heads: int, shared: bool, dtype: torch.dtype, device: torch.device) -> Any:
+    model = copy.deepcopy(_model(window, key_heads, device)).to(dtype)
+    with without_cudnn(device):
+        return _run(model, [[example] for example in _examples(shared, device)])
+
+
+def _run(model: Any, batches: list[list[np.ndarray]]) -> dict[str, Tensor]:
+    """The real tokens' logits, and the gradients of their summed loss for the attention's three projections."""
+    attention = model.model.layers[0].self_attn
+    weights = {name: getattr(attention, f"{name[0]}_proj").weight for name in ("queries", "keys", "values")}
+    logits, losses = [], []
+    for examples in batches:
+        batch = to_device(pad({"input_ids": ids} for ids in examples), model.device)
+        output = model(**batch, num_items_in_batch=1)
+        logits.append(output.logits[batch["attention_mask"].bool()].detach())
+        losses.append(output.loss)
+    gradients = torch.autograd.grad(losses, list(weights.values()))
+    results = {"logits": torch.cat(logits), **dict(zip(weights, gradients, strict=True))}
+    return {name: result.float() for name, result in results.items()}

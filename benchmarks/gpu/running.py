@@ -1,0 +1,94 @@
+"""Running each part in a process of its own, because a faulty kernel spoils CUDA for the rest of its process.
+
+A part is a module whose `checks(device)` yields pairs: a name, and a function that returns that check's `Outcome`.
+"""
+
+import multiprocessing
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from importlib.metadata import version
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from packing.errors import brief
+
+from .report import FAILED, PASSED, SKIPPED, Check, Report, line_of
+
+Outcome = tuple[bool, str, dict[str, Any]]  # whether it passed, its summary, and its figures
+Checks = Iterator[tuple[str, Callable[[], Outcome]]]
+
+SILENT_SECONDS = 300  # a part that reports nothing for this long has hung
+
+
+class Skipped(Exception):
+    """The check cannot run on this machine. The message says why."""
+
+
+def run_parts(parts: dict[str, str], chosen: list[str], folder: Path) -> Report:
+    """`parts` gives each part's module."""
+    on_gpu = torch.cuda.is_available()
+    machine = {
+        "device": torch.cuda.get_device_name() if on_gpu else "CPU",
+        "rehearsal": not on_gpu,
+        **{package: version(package) for package in ("torch", "transformers")},
+    }
+    report = Report(folder, machine, parts)
+    for name in chosen:
+        report.start(name)
+        began = time.monotonic()
+        for check in _in_another_process(parts[name], torch.device("cuda:0" if on_gpu else "cpu")):
+            report.add(name, check)
+            print(line_of(check), file=sys.stderr)
+        report.finish(name, time.monotonic() - began)
+    return report
+
+
+def _in_another_process(module: str, device: torch.device) -> Iterator[Check]:
+    context = multiprocessing.get_context("spawn")
+    receiver, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_send_checks, args=(module, device, sender))
+    process.start()
+    sender.close()  # so that the pipe ends when the process does
+    try:
+        while receiver.poll(SILENT_SECONDS):
+            yield receiver.recv()
+        yield Check("the whole part", FAILED, f"it reported nothing for {SILENT_SECONDS} s, and was stopped")
+    except EOFError:
+        process.join(SILENT_SECONDS)
+        if process.exitcode != 0:
+            yield Check("the whole part", FAILED, f"its process ended with code {process.exitcode}")
+    finally:
+        process.kill()
+        process.join()
+
+
+def _send_checks(module: str, device: torch.device, sender: Connection) -> None:
+    transformers.logging.disable_progress_bar()
+    try:
+        for name, check in import_module(module).checks(device):
+            sender.send(_run(name, check))
+    except Exception as error:  # in the part's set-up
+        sender.send(_stopped("the whole part", error))
+
+
+def _run(name: str, check: Callable[[], Outcome]) -> Check:
+    try:
+        passed, summary, figures = check()
+    except Exception as error:
+        return _stopped(name, error)
+    return Check(name, PASSED if passed else FAILED, summary, figures)
+
+
+def _stopped(name: str, error: Exception) -> Check:
+    if isinstance(error, Skipped):
+        return Check(name, SKIPPED, str(error))
+    if isinstance(error, torch.OutOfMemoryError):
+        return Check(name, SKIPPED, "this GPU has too little memory")
+    return Check(name, FAILED, brief(error), {"traceback": "".join(traceback.format_exception(error))})
