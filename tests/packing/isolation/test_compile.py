@@ -18,7 +18,8 @@ ROWS = [make_features(RANDOM.integers(2, 30, RANDOM.integers(1, 7)).tolist()) fo
 def graphs():
     torch.compiler.reset()
     # transformers' own attention sets a context variable, which a compiled checkpoint refuses without this.
-    with torch._dynamo.config.patch(skip_fwd_side_effects_in_bwd_under_checkpoint=True):
+    option = "skip_fwd_side_effects_in_bwd_under_checkpoint"
+    with torch._dynamo.config.patch({option: True} if hasattr(torch._dynamo.config, option) else {}):
         yield []
     torch.compiler.reset()
 
