@@ -1,9 +1,11 @@
+import json
 import re
 import shutil
 
 import pytest
 from playwright.sync_api import expect
 
+from benchmarks.serving import ROOT
 from tests.browser.support import chosen_source, everywhere, lead, link_of, open_view, press, ready, reloaded, upload
 from tests.demos.test_links import RELEASED_LINK
 
@@ -27,6 +29,22 @@ def test_examples_settings_and_theme_survive_a_reload_until_they_are_forgotten(v
         app.click("#forget")
     expect(app.locator("#set-capacity")).to_have_value("32")
     expect(app.locator("#drafts option, body.dark")).to_have_count(0)
+
+
+def test_what_the_released_page_stored_in_the_browser_opens(visit):
+    """Two drafts, a capacity, the dark theme, and a lesson that was left open."""
+    app, stored = visit(), json.loads((ROOT / "tests/released/7cff2c5/browser_storage.json").read_text())
+    app.evaluate(
+        "areas => Object.entries(areas).forEach(([area, items]) => Object.assign(window[area], items))", stored
+    )
+    app = reloaded(app)
+    expect(app.locator(".card .steps")).to_contain_text("Step 1")
+    expect(app.locator("body.dark")).to_have_count(1)
+    app.click(".card .close")
+    expect(app.locator("#set-text")).to_have_value("My first draft.\nIt has two lines, and <b>markup</b>.")
+    expect(app.locator("#set-capacity")).to_have_value("48")
+    app.select_option("#source", app.locator("#drafts option", has_text="mine.csv").get_attribute("value"))
+    expect(app.locator("#file-in-use")).to_contain_text("mine.csv, 46 bytes")
 
 
 def test_an_edit_without_a_network_is_marked_and_then_answered(visit):

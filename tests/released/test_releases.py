@@ -1,10 +1,13 @@
-"""What the first release (53886a4) offered and stored still works. The `.pt` files were saved by it.
+"""What each release offered and stored still works. The files in a release's folder were written by that release.
 
-Its packed folders, links, endpoints and reports are tested beside the code that reads them.
+Packed folders, links, endpoints and reports are tested beside the code that reads them, and the browser's storage in
+tests/browser.
 """
 
+import copy
 import dataclasses
 import inspect
+import io
 import shlex
 from pathlib import Path
 
@@ -13,9 +16,10 @@ import torch
 
 import packing
 from packing.cli.arguments import parser
-from tests.support import error, make_features, run_alone, run_packed
+from tests.support import distinct_tokens, error, make_family, make_features, run_alone, run_packed, run_padded
 
-SIGNATURES = Path(__file__).with_name("signatures.txt").read_text().splitlines()
+HERE = Path(__file__).parent
+SIGNATURES = sorted({line for file in HERE.glob("*/signatures.txt") for line in file.read_text().splitlines()})
 MODEL = "--device cpu --dtype float32 --attention sdpa"
 DATA = "--tokenizer t --columns prompt=q --split train --encoding utf-8 --paragraphs --chat --trust-remote-code"
 
@@ -47,11 +51,24 @@ def test_each_flag_is_still_taken(command):
     assert parser().parse_args(shlex.split(command)).command == command.split()[0]
 
 
+def test_each_flag_takes_as_many_values_and_has_its_default():
+    """A line holds a command, a flag, its number of values, and its default."""
+    [commands] = (action.choices for action in parser()._actions if action.dest == "command")
+    offered = {
+        f"{name} {flag} {1 if action.nargs is None else action.nargs} {action.default!r}"
+        for name, command in commands.items()
+        for action in command._actions
+        for flag in action.option_strings
+    }
+    assert set((HERE / "7cff2c5/flags.txt").read_text().splitlines()) - offered == set()
+
+
 @pytest.mark.filterwarnings("ignore::packing.PackingWarning")
+@pytest.mark.parametrize("release", ["53886a4", "7cff2c5"])
 @pytest.mark.parametrize(("architecture", "cut"), [("lfm2", "model.layers.0.conv"), ("bloom", "transformer")])
 @pytest.mark.parametrize("explain_first", [False, True])
-def test_an_isolated_model_that_was_saved_whole(architecture, cut, explain_first):
-    model = torch.load(Path(__file__).with_name(f"isolated_{architecture}.pt"), weights_only=False)
+def test_an_isolated_model_that_was_saved_whole(release, architecture, cut, explain_first):
+    model = torch.load(HERE / release / f"isolate_{architecture}.pt", weights_only=False)
     features = make_features([13, 19, 11])
     if explain_first:
         assert [*packing.explain(model).per_segment] == [cut]
@@ -59,3 +76,18 @@ def test_an_isolated_model_that_was_saved_whole(architecture, cut, explain_first
     how = packing.explain(model)
     assert [field.name for field in dataclasses.fields(how)][:3] == ["one_pass", "kernels", "per_segment"]
     assert (how.one_pass, [*how.per_segment]) == (architecture == "lfm2", [cut])
+
+
+@pytest.mark.parametrize("architecture", ["lfm2", "mistral"])  # this Mistral trained with checkpointing and NEFTune
+def test_an_autopacked_model_that_was_saved_whole_can_be_copied_and_saved_again(architecture):
+    model, family = torch.load(HERE / f"7cff2c5/autopack_{architecture}.pt", weights_only=False), make_family()
+    untouched = type(model)(model.config).eval()
+    untouched.load_state_dict(model.state_dict())
+    wanted = run_alone(untouched, family)
+    torch.save(model, file := io.BytesIO())
+    for each in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False), model):
+        assert packing.explain(each).slots == 6 * 19  # of the call before it was saved
+        assert max(map(error, run_padded(each, family, "left"), wanted)) < 1e-4
+        assert packing.explain(each).computed_tokens == distinct_tokens(family)
+    assert run_padded(model.train(), family)[2].isfinite().all()
+    assert ("NEFTune" in str(packing.explain(model))) == (architecture == "mistral")
