@@ -25,7 +25,7 @@ from packing.batch import pad
 from packing.batch.contents import require_contents
 from packing.cli.arguments import DEFAULT_TOKENIZER
 from packing.cli.tables import table
-from packing.isolation.head import Spread
+from packing.isolation.running.layout import Layout
 from packing.measure.throughput import race
 from packing.models.checkpoints import load_model, pick_device, pick_dtype
 from packing.models.state import twin
@@ -72,7 +72,7 @@ def seconds_to_find_prefixes(batch: dict[str, Any]) -> float:
     start = time.perf_counter()
     contents = require_contents(batch)
     tokens = batch["input_ids"].numpy().ravel()[contents.slots]
-    Spread(contents, Segments.sharing([tokens[place] for place in contents.segments.slices]))
+    Layout(contents, Segments.sharing([tokens[place] for place in contents.segments.slices]))
     return time.perf_counter() - start
 
 

@@ -7,6 +7,8 @@ first use, so that `import packing`, reading and planning load no torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from .version import __version__ as __version__
+
 if TYPE_CHECKING:
     from .batch import collate, unpack
     from .dataset import pack_dataset
@@ -16,8 +18,6 @@ if TYPE_CHECKING:
     from .isolation import autopack, explain, isolate
     from .planning import plan_rows
     from .training import EqualExampleWeight, example_losses
-
-__version__ = "0.1.0"
 
 __all__ = [
     "EqualExampleWeight",

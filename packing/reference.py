@@ -1,9 +1,9 @@
 """The one answer to "is this what the example gets alone?": same, different, or cannot tell.
 
-Two correct runs never agree to the last bit, because they add their numbers in another order. How far apart they
-lie depends on the model, the example's length and the precision: from 1e-7 of the logits' spread to more than all
-of it. So the noise is measured, not assumed. The example runs alone a second time with its rounding errors drawn
-anew, and a result is different only if it lies well beyond that second run.
+Two correct runs never agree to the last bit, because they add their numbers in another order. The size of the
+gap depends on the model, the example's length and the precision: from 1e-7 of the logits' spread to more than all
+of it. So the noise is measured, not assumed. The example runs alone a second time with new random rounding
+errors, and a result is different only if it is much further off than that second run.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -23,11 +23,11 @@ from .models.state import preserved
 
 _MARGIN = 4  # an error counts once it is this many times the noise
 _SMALLEST_ERROR = 2e-5  # anything below is rounding, even where no noise was measured
-_BLIND = 0.5  # a typical token's tolerance; above it, a plain leak could pass for noise
-_PLAIN_TO_SEE = 0.25
-_SHORT = 16  # an example of up to this many tokens shows too little of the noise in one rerun, and gets two
-_STEADY_TOKENS = 4
-_FEW_VALUES = 8  # so few values of a token have no spread to speak of, and their size stands in for it
+_USELESS_TOLERANCE = 0.5  # with a tolerance above this, even an obvious leak could pass for noise
+_VISIBLE_ERROR = 0.25  # an error that a reader would notice in a plot
+_SHORT_EXAMPLE = 16  # an example of up to this many tokens is rerun twice, to measure its noise on enough values
+_STEADY_TOKENS = 4  # with experts, an error must last for this many tokens in a row
+_FEW_VALUES = 8  # a token with so few values has no useful spread, so its largest value is the scale
 _SKETCH_SIDE = 16
 _SKETCH_CHUNK = 1 << 22  # values of a gradient that are widened to fp32 at a time
 
@@ -49,7 +49,7 @@ class Comparison:
     """One entry for each token, in the units of `token_errors`."""
 
     errors: np.ndarray
-    noise: np.ndarray  # how far a correct run lay
+    noise: np.ndarray  # the errors of a second run that is known to be correct
     tolerance: np.ndarray
     differs: np.ndarray  # true where the error is more than noise
 
@@ -57,17 +57,17 @@ class Comparison:
     def answer(self) -> Answer:
         if self.differs.any():
             return Answer.DIFFERENT
-        if _MARGIN * np.median(self.noise) > _BLIND:
+        if _MARGIN * np.median(self.noise) > _USELESS_TOLERANCE:
             return Answer.CANNOT_TELL
-        # Where a step of the logits is as large as their spread, most tokens round alike and the rest jump.
-        if np.quantile(np.maximum(self.errors, self.noise), 0.9) > _BLIND:
+        # Coarse rounding hides errors from the median, so also check the 90th percentile.
+        if np.quantile(np.maximum(self.errors, self.noise), 0.9) > _USELESS_TOLERANCE:
             return Answer.CANNOT_TELL
         return Answer.SAME
 
     @property
     def answer_token_by_token(self) -> Answer:
-        """For a display of every token's gap: one that is plain to see is not called the same, even if it is noise."""
-        if self.answer is Answer.SAME and self.errors.max() > _PLAIN_TO_SEE:
+        """The answer for a plot of the tokens' errors. A visible error turns "same" into "cannot tell"."""
+        if self.answer is Answer.SAME and self.errors.max() > _VISIBLE_ERROR:
             return Answer.CANNOT_TELL
         return self.answer
 
@@ -78,9 +78,9 @@ class Comparison:
 
 
 def token_errors(found: Tensor, wanted: Tensor) -> np.ndarray:
-    """Each token's distance from `wanted`, over the spread of that token's values or of a typical token's.
+    """Each token's distance from `wanted`, relative to how much that token's values vary.
 
-    Axis 0 counts the tokens. NaN is far from everything.
+    The scale is at least that of the median token. Axis 0 counts the tokens. NaN gives a huge error.
 
     >>> token_errors(torch.tensor([[1.0, -1.0], [2.0, -2.0]]), torch.tensor([[1.0, -1.0], [1.0, -1.0]]))
     array([0., 1.], dtype=float32)
@@ -122,18 +122,18 @@ def judge(errors: np.ndarray, noise: np.ndarray, *, experts: bool = False) -> Co
 
     Args:
         noise: (T,), or (runs, T).
-        experts: the model routes tokens to experts. A near tie then sends the odd token another way, which is no
-            fault, so where the noise is coarse an error counts only if it holds for several tokens in a row.
+        experts: the model routes tokens to experts. Rounding can then send a single token to another expert, which
+            is no fault. So in low precision, an error counts only if it lasts for several tokens in a row.
     """
     noise = np.atleast_2d(noise)
     tolerance = max(_MARGIN * float(noise.max()), _SMALLEST_ERROR)
     typical_tolerance = max(_MARGIN * float(np.median(noise)), _SMALLEST_ERROR)
-    coarse = typical_tolerance > 1e-3
-    steady = _running_minimum(errors) if experts and coarse else errors
+    low_precision = typical_tolerance > 1e-3
+    steady = _running_minimum(errors) if experts and low_precision else errors
     if len(errors) >= _STEADY_TOKENS and np.median(steady) > typical_tolerance:
-        tolerance = typical_tolerance  # most tokens are off, although a few noisy ones could hide it
+        tolerance = typical_tolerance  # most tokens are off, so a few noisy ones must not raise the tolerance
     differs = steady > tolerance
-    if experts and coarse and len(errors) < _STEADY_TOKENS:
+    if experts and low_precision and len(errors) < _STEADY_TOKENS:
         differs = errors > 1e8  # too short to tell a near tie from a fault, unless it is NaN
     return Comparison(errors, noise.max(0), np.full(len(errors), tolerance), differs)
 
@@ -150,8 +150,8 @@ def judge_lazily(errors: np.ndarray, *noises: Callable[[], np.ndarray], experts:
 def judge_gradients(errors: np.ndarray, *noises: Callable[[], np.ndarray], experts: bool = False) -> Comparison:
     """`judge_lazily` for the `token_errors` of two stacks of `sketch`es, with one entry for each parameter.
 
-    In half precision, other rounding can move a deep model's gradients by a third. That hides nothing if the
-    gradients at hand are much closer than that, so the noise then counts as no larger than their errors.
+    In half precision, rounding alone can move a deep model's gradients by a third, which would mean "cannot tell".
+    Gradients that are much closer than that are clearly the same, so the noise is capped at their errors.
     """
     comparison = judge_lazily(errors, *noises, experts=experts)
     return replace(comparison, noise=np.minimum(comparison.noise, errors))
@@ -274,7 +274,7 @@ class Reference:
         key = _key(input_ids)
         if key not in self._noise:
             wanted, reruns = self.alone(key), []
-            for seed in range(2 if len(key) <= _SHORT else 1):
+            for seed in range(2 if len(key) <= _SHORT_EXAMPLE else 1):
                 with OtherRounding(seed):
                     found = self._run_once(key)
                 reruns.append(token_errors(found, wanted))

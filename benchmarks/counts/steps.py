@@ -9,8 +9,8 @@ import torch
 
 import packing
 from packing.batch import Batch, pad, to_device
+from packing.isolation import upkeep
 from packing.isolation.attention import choosing
-from packing.isolation.patches import set_cut
 from packing.isolation.policy import ISOLATION
 from packing.measure.throughput import made_up_features
 from packing.models.tiny import tiny_model
@@ -63,9 +63,7 @@ def _on_a_hopper_gpu() -> Iterator[None]:
 def _prepared(prepare: Any) -> Any:
     """Experiments need values, so the model gets the policy that a tiny Llama's gave."""
     model = prepare(llama_1b("meta"), kernel="torch_varlen")
-    vars(model)[ISOLATION].policy = vars(prepare(tiny_model("llama")))[ISOLATION].policy
-    for module in model.modules():
-        set_cut(module, None)
+    upkeep.adopt(vars(model)[ISOLATION], vars(prepare(tiny_model("llama")))[ISOLATION].policy)
     return model
 
 

@@ -11,13 +11,13 @@ from typing import Any
 import torch
 import transformers
 
-from .. import __version__
 from ..errors import PackingError, brief
 from ..isolation import explain, is_isolated
 from ..models import internals
 from ..models.checkpoints import device_name
 from ..models.properties import input_device
 from ..models.state import undisturbed, without_dropout
+from ..version import __version__
 from .cases import Case, Example
 from .causes.catalogue import finding
 from .causes.repair import attempt

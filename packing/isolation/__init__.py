@@ -1,14 +1,31 @@
-"""Making a model respect boundaries.
+"""Making a model respect the boundaries between examples.
 
-Two mechanisms cover every architecture. Attention goes through a variable-length function (`attention/`), and any
-other module that mixes tokens is called once per segment (`cutting`).
+Two mechanisms cover every architecture. Attention goes through a variable-length kernel. Any other module that mixes
+tokens is *cut*: it is called once for each segment.
 
-Deciding how: `deciding` and `trials` experiment on the model itself, never going by names, and leave a `policy`.
-Doing it: `entry` receives each call, `upkeep` checks that the policy still fits the model, `body` runs the row,
-and `head` takes over from there.
+To follow a padded batch from the model's entry to its output, read these in order:
+
+1. `entry` receives the call, finds the examples in the batch, and makes the call's state.
+2. `running/call` is that state, and the `Row` that the layers see.
+3. `running/body` turns the batch into one row, runs the model's *body* (all but its head), and restores the shape.
+4. `running/layers` is what the layers do with the row.
+5. `running/head` computes the logits and the loss once for each distinct token.
+
+Imports run one way, down this list:
+
+- `install`, `explaining` and `released`: the public functions, and the names in old pickles.
+- `entry`, and `upkeep`, which has the policy decided again when the model has changed.
+- `deciding/`: experiments on the model, which return a frozen policy.
+- `running/`: one call under that policy.
+- `policy`: what is known about the model.
+- `attention/`: the kernels.
+- `indexing` and `patch`: small tools.
 """
 
+from . import released
 from .explaining import explain
 from .install import autopack, is_isolated, isolate, temporarily_isolated
 
 __all__ = ["autopack", "explain", "is_isolated", "isolate", "temporarily_isolated"]
+
+released.register_old_names()

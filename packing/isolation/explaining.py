@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..errors import PackingError, count
-from . import sharding
-from .deciding import decide
-from .policy import ISOLATION, LastCall, bodies, cut_of, transformers_model
+from ..models import sharding
+from ..models.parts import bodies, transformers_model
+from . import upkeep
+from .deciding.search import decide
+from .policy import ISOLATION, LastCall, cut_of
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def explain(model: nn.Module) -> Explanation:
     if isolation.policy is None:
         if sharding.is_sharded(model.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
             return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
-        decide(isolation, inner, inner)
+        upkeep.adopt(isolation, decide(isolation, inner, inner))
     policy, last = isolation.policy, isolation.last_call or LastCall(0, 0, 0)
 
     names = {module: name for name, module in model.named_modules()}
@@ -61,20 +63,20 @@ def explain(model: nn.Module) -> Explanation:
         cut = cut_of(module)
         if cut is not None and not (cut.takes_boundaries and policy.passes_boundaries):
             per_segment[name] = cut.reason
-    if policy.per_example:
-        per_segment = {names[bodies(inner)[0]] or "the model": policy.per_example}
+    if policy.why_per_example:
+        per_segment = {names[bodies(inner)[0]] or "the model": policy.why_per_example}
 
     notes = []
-    if isolation.wishes.shares and policy.no_sharing:
-        notes.append(f"No prefix is shared, because {policy.no_sharing}.")
-    elif last.did_less and last.did_less != policy.per_example:
+    if isolation.options.shares and policy.why_no_sharing:
+        notes.append(f"No prefix is shared, because {policy.why_no_sharing}.")
+    elif last.did_less and last.did_less != policy.why_per_example:
         notes.append(f"The last call did less than it might: {last.did_less}.")
     if policy.too_noisy:
         notes.append(
             "No path between examples was found, but rounding moves this model's outputs too far to confirm that "
             "they are those of the examples alone. A finer precision may confirm it."
         )
-    shares = isolation.wishes.shares and not policy.no_sharing
-    kernels = {} if policy.per_example else dict(last.kernels)
+    shares = isolation.options.shares and not policy.why_no_sharing
+    kernels = {} if policy.why_per_example else dict(last.kernels)
     tokens = (last.slots, last.real_tokens, last.computed_tokens)
-    return Explanation(not policy.per_example, kernels, per_segment, shares, *tokens, tuple(notes))
+    return Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes))

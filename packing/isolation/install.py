@@ -9,15 +9,18 @@ import torch
 from torch import nn
 
 from ..errors import PackingError, require_choice
-from ..models import internals
+from ..models import internals, sharding
+from ..models.parts import bodies, text_models, transformers_model
 from ..models.properties import input_device
-from . import guard, sharding, upkeep
+from . import upkeep
 from .attention.choosing import NAMES
-from .deciding import check_wrapper, decide
-from .entry import Entry, no_packed_rows
-from .head import DistinctHead, DistinctLoss
-from .policy import ISOLATION, Isolation, Wishes, bodies, text_models, transformers_model
-from .verifying import WrongDevice
+from .deciding.comparing import WrongDevice
+from .deciding.search import decide, wrapper_problem
+from .entry import Entry
+from .policy import ISOLATION, Isolation, Options
+from .running import guard
+from .running.head import DistinctHead, DistinctLoss
+from .running.refusals import no_packed_rows
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -71,11 +74,11 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
         _uninstall(isolation)
 
 
-def _set_up(model: nn.Module, **wishes: Any) -> Isolation:
-    require_choice("kernel", wishes["kernel"], ["auto", *NAMES])
+def _set_up(model: nn.Module, **options: Any) -> Isolation:
+    require_choice("kernel", options["kernel"], ["auto", *NAMES])
     inner = transformers_model(model)
     isolation = vars(inner).get(ISOLATION) or Isolation(inner)
-    isolation.wishes = replace(isolation.wishes, **wishes)
+    isolation.options = replace(isolation.options, **options)
     isolation.policy, isolation.ranks_agree = None, False
     try:
         _install(isolation)
@@ -87,20 +90,21 @@ def _set_up(model: nn.Module, **wishes: Any) -> Isolation:
 
 
 def _decide_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> None:
-    """Otherwise that waits for the first packed call."""
+    """A model that has no weights yet, is sharded or needs a GPU is examined at its first packed call instead."""
     inner = isolation.model
     if all(parameter.is_meta for parameter in inner.parameters()) or sharding.is_sharded(outermost.modules()):
         return
     try:
-        decide(isolation, inner, inner)
+        policy = decide(isolation, inner, inner)
     except WrongDevice:
         if torch.cuda.is_available() and input_device(inner).type == "cpu":
             return  # it may have CUDA-only kernels, and Trainer will move it to the GPU
         raise
+    upkeep.adopt(isolation, policy)
     if wrapper := _unknown_wrapper(outermost, inner):
-        check_wrapper(isolation, wrapper)
-    if isolation.no_packed_rows and not isolation.wishes.unpads:
-        raise PackingError(no_packed_rows(wrapper or inner, isolation.no_packed_rows))
+        isolation.wrapper_problem = wrapper_problem(isolation, policy, wrapper)
+    if isolation.why_no_packed_rows and not isolation.options.unpads:
+        raise PackingError(no_packed_rows(wrapper or inner, isolation.why_no_packed_rows))
 
 
 def _unknown_wrapper(outermost: nn.Module, inner: nn.Module) -> nn.Module | None:
@@ -119,7 +123,7 @@ def _install(isolation: Isolation) -> None:
     own_bodies = bodies(model)
     for module in text_models(model):
         entry = Entry.on(module) or Entry(module, isolation, module in own_bodies)
-        entry.isolation = isolation  # an earlier one may have been left behind another library's patch
+        entry.isolation = isolation  # the entry may be an old one that another library's patch kept in place
     # Trainer reads the model's signature to choose its columns, so that entry must also be above Accelerate's hooks.
     if internals.FORWARD_BENEATH_HOOKS in vars(model) and not isinstance(vars(model).get("forward"), Entry):
         Entry(model, isolation, model in own_bodies, outermost=True)
@@ -129,8 +133,8 @@ def _install(isolation: Isolation) -> None:
 
 def _uninstall(isolation: Isolation) -> None:
     model = isolation.model
-    isolation.removed, isolation.wishes = True, Wishes()
-    upkeep.restore(model)
+    isolation.removed, isolation.options = True, Options()
+    upkeep.remove_patches(model)
     for module in model.modules():
         for kind in (Entry, Entry, DistinctHead):  # there may be an entry above Accelerate's hooks, and one beneath
             if patch := kind.on(module):

@@ -1,25 +1,27 @@
-"""What is known about an isolated model: what its owner asked for, and what the experiments decided."""
+"""What is known about an isolated model: what the user asked for, and what the experiments decided."""
 
 import threading
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import nn
-from transformers import PreTrainedModel
 
 from ..errors import PackingError, warn
-from .attention.interface import register
+from ..models.trees import Path
 from .attention.spans import AttentionPattern
-from .cutting import Cut
 
 ISOLATION = "_packing_isolation"  # the model's attribute that holds its `Isolation`
-DECISION = "_packing_decision"  # each module's attribute that holds its `Decision`
-_PICKLE_VERSION = 2
+CUT = "_packing_decision"  # each examined module's attribute that holds its `Cut` or None; a new module lacks it
+EACH_EXAMPLE = -1  # in place of a token axis: the output has one entry for a whole example, as a pooler's does
+_PICKLE_VERSION = 3
+
+MaskType = tuple[int, bool]  # what tells transformers' masks apart: the window or chunk size, and `use_vmap`
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """What the model's owner asked for."""
+class Options:
+    """What the user asked for."""
 
     kernel: str = "auto"
     unpads: bool = False  # padded batches are packed too
@@ -27,37 +29,48 @@ class Wishes:
 
 
 @dataclass(frozen=True)
-class Policy:
-    """How this model runs a packed row. Each text gives the reason for doing less, and None means no limit."""
+class Cut:
+    """How to call one module once for each segment: which axis of each input and output counts the tokens.
 
-    device: str  # the type of device on which it was decided
-    per_example: str | None = None  # the whole body runs once per example
-    no_sharing: str | None = None
-    no_packed_rows: str | None = None  # the model's outer part needs a padded batch
-    no_fused_kernel: str | None = None
-    whole: Cut = field(default_factory=Cut)  # how to run the body once per example
-    passes_positions: bool = True  # false if the model does not number an example's tokens from 0
-    passes_token_types: bool = False  # its own default for them is a buffer, which a long row would outgrow
-    passes_boundaries: bool = False  # some module has a kernel of its own that takes them
-    # Of each kind of mask that the model asks for. None where it must be measured at each call.
-    sights: dict[tuple[int, bool], AttentionPattern | None] = field(default_factory=dict)
-    too_noisy: bool = False  # the last comparison with the examples alone could not tell
+    The axes are learned on a trial row whose length is no other dimension of the model. They cannot be told from
+    sizes later, when a row of 2,048 tokens may well meet a hidden size of 2,048.
+    """
+
+    reason: str = ""
+    can_stack: bool = False  # segments of equal length may share a call, as a batch
+    remembers_length: bool = False  # it keeps state from the longest example that it has seen, as dynamic RoPE does
+    takes_boundaries: bool = False  # it has a kernel for boundaries, so it is cut only where they are not passed
+    input_axes: Mapping[Path, int | None] = field(default_factory=dict)
+    counters: frozenset[Path] = frozenset()  # inputs that count 0, 1, 2, ... along the row; each segment restarts them
+    output_axes: Mapping[Path, int | None] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Decision:
-    """What was decided for one module. It is kept on that module.
+class Policy:
+    """How this model runs a packed row. Each `why_` field is the reason for a limit, or None if there is no limit."""
 
-    So a copy of the module, such as PEFT makes for `modules_to_save`, takes it along, and a module without one is
-    known to be new.
-    """
+    device: str  # the type of device on which it was decided
+    cuts: Mapping[str, Cut] = field(default_factory=dict)  # by the module's name
+    body_cut: Cut = field(default_factory=Cut)  # for running the whole body once per example
+    why_per_example: str | None = None
+    why_no_sharing: str | None = None
+    why_no_packed_rows: str | None = None  # the model's head needs a padded batch
+    why_no_fused_kernel: str | None = None
+    passes_positions: bool = True  # false if the model does not number an example's tokens from 0
+    passes_token_types: bool = False  # the model's default for them is a buffer, which a long row would outgrow
+    passes_boundaries: bool = False  # some module has a kernel of its own that takes them
+    # The attention pattern of each mask type, cached. None if it must be measured in each call.
+    patterns: Mapping[MaskType, AttentionPattern | None] = field(default_factory=dict)
+    too_noisy: bool = False  # rounding errors were too large to confirm that the examples get what they get alone
 
-    cut: Cut | None
 
+@dataclass(frozen=True)
+class Trial:
+    """While the model is being examined, calls run under this policy and these options, and not the model's own."""
 
-def cut_of(module: nn.Module) -> Cut | None:
-    decision = vars(module).get(DECISION)
-    return None if decision is None else decision.cut
+    policy: Policy
+    options: Options
+    patterns_found: dict[MaskType, AttentionPattern | None]
 
 
 @dataclass(frozen=True)
@@ -70,70 +83,57 @@ class LastCall:
 
 
 class Isolation:
-    """The state of one isolated model."""
+    """The state of one isolated model that outlasts a call."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.wishes = Wishes()
-        self.policy: Policy | None = None  # until the model can run
+        self.options = Options()
+        self.policy: Policy | None = None  # None until the model has been examined
+        self.wrapper_problem: str | None = None  # why the wrapper around the model cannot take a packed row
         self.last_call: LastCall | None = None
         self.removed = False
-        self.wrapper_problem: str | None = None  # why the wrapper around the model cannot take a packed row
-        self._start_in_this_process()
 
-    def _start_in_this_process(self) -> None:
-        self.deciding = threading.RLock()  # held only while the policy is being decided
-        self.in_trial = False
+        # These are not pickled.
+        self.lock = threading.RLock()  # calls wait for it while another thread examines the model
+        self.trial: Trial | None = None
         self.ranks_agree = False
-        self._said: set[str] = set()
-        register()
+        self._warned: set[str] = set()
 
     @property
-    def no_packed_rows(self) -> str | None:
-        return self.wrapper_problem or (self.policy.no_packed_rows if self.policy else None)
+    def why_no_packed_rows(self) -> str | None:
+        return self.wrapper_problem or (self.policy.why_no_packed_rows if self.policy else None)
 
-    def say_once(self, message: str) -> None:
-        if not self.in_trial and message not in self._said:
-            self._said.add(message)
+    def warn_once(self, message: str) -> None:
+        if self.trial is None and message not in self._warned:
+            self._warned.add(message)
             warn(message)
 
+    def record(self, last_call: LastCall | None) -> None:
+        if self.trial is None:
+            self.last_call = last_call
+
     def __getstate__(self) -> dict[str, Any]:
-        kept = {
-            name: vars(self)[name] for name in ("model", "wishes", "policy", "last_call", "removed", "wrapper_problem")
-        }
-        return {"version": _PICKLE_VERSION, **kept}
+        names = ("model", "options", "policy", "wrapper_problem", "last_call", "removed")
+        return {"version": _PICKLE_VERSION, **{name: vars(self)[name] for name in names}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         Isolation.__init__(self, state["model"])
         version = state.pop("version", 1)
         if version > _PICKLE_VERSION:
             raise PackingError("This model was saved by a newer release of packing. Upgrade packing to load it.")
-        if version == 1:  # its decisions have another form, so they are made again when they are first needed
-            self.wishes = Wishes(state["kernel"])
-        else:
-            vars(self).update(state)
+        if version == 1:
+            state = {"options": Options(state["kernel"])}
+        if version == 2:
+            state.update(options=state.pop("wishes"), policy=None)
+        vars(self).update(state)
 
 
-def transformers_model(model: Any) -> Any:
-    """The outermost transformers model in `model`, which may be a wrapper."""
-    modules = model.modules() if isinstance(model, nn.Module) else []
-    inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if inner is None:
-        raise PackingError(f"Expected a transformers model or a wrapper around one; got {type(model).__name__}.")
-    if inner.config.is_encoder_decoder:
-        raise PackingError(f"{type(inner).__name__} is an encoder-decoder, which cannot be packed. Use padded batches.")
-    return inner
+def cut_of(module: nn.Module) -> Cut | None:
+    return vars(module).get(CUT)
 
 
-def text_models(model: Any) -> list[nn.Module]:
-    """`model` and the transformers models in it that hold the token embeddings, from the outside in."""
-    embeddings = model.get_input_embeddings()
-    return [
-        module for module in model.modules() if isinstance(module, PreTrainedModel) and embeddings in module.modules()
-    ]
-
-
-def bodies(model: Any) -> list[nn.Module]:
-    """The *body* is the model without its head. A vision-language model has two: its text decoder is the last."""
-    head, candidates = model.get_output_embeddings(), text_models(model)
-    return [module for module in candidates[1:] if head not in module.modules()] or candidates[-1:]
+def slow_but_exact(model: Any, reason: str) -> str:
+    return (
+        f"{type(model).__name__} cannot be made exact in one pass over a packed row, because {reason}. "
+        "Its layers run once per example instead, which is exact but slower."
+    )

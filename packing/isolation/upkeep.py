@@ -1,128 +1,98 @@
-"""Checking, at each packed call, that the policy still fits the model.
+"""Keeping the policy and the patches in step with the model.
 
-Models change after `isolate`: they get adapters, checkpointing, hooks and shards, and move to a GPU. One walk over
-the modules finds all of that. What can be mended is mended, and a new module or device has the policy decided again.
+Models change after `isolate`: they get adapters, checkpointing, hooks and shards, and move to a GPU. So each call
+patches what is new, and a new module or device has the policy decided again.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
-from torch import nn
-from transformers import PreTrainedConfig
-
-from ..models import internals
-from . import sharding
-from .deciding import decide
-from .head import patch_head
-from .patches import FollowedCheckpoint, NoisePerExample, set_cut
-from .policy import DECISION, Isolation, Policy, cut_of
-
-
-class Scan:
-    """One walk over the model's modules. It needs no batch, so it is done while the device is still busy."""
-
-    def __init__(self, model: Any) -> None:
-        self.modules = internals.all_modules(model)
-        self.cut_modules: list[nn.Module] = []
-        self.has_new_module = False
-        self.has_row_hook = False
-        configs = {}
-        for module in self.modules:
-            attributes = vars(module)
-            if DECISION not in attributes:
-                self.has_new_module |= not _only_wraps(module)
-            elif attributes[DECISION].cut is not None:
-                self.cut_modules.append(module)
-            for hook in attributes[internals.PRE_HOOKS].values():
-                self.has_row_hook |= _is_row_hook(hook)
-            if "config" in attributes:
-                configs[id(attributes["config"])] = attributes["config"]
-            for name in internals.CHECKPOINT_FUNCTIONS:
-                if name in attributes and not isinstance(attributes[name], FollowedCheckpoint):
-                    attributes[name] = FollowedCheckpoint(attributes[name])
-        self.configs = tuple(config for config in configs.values() if isinstance(config, PreTrainedConfig))
-        self.sharded = sharding.is_sharded(self.modules)
+from ..models import internals, sharding
+from .deciding.search import decide
+from .patch import Patch
+from .policy import CUT, Isolation, Policy, cut_of, slow_but_exact
+from .running.checkpointing import FollowedCheckpoint
+from .running.head import patch_head
+from .running.layers import NoisePerExample, set_cut, set_cuts
+from .running.scan import Scan
 
 
-@dataclass(frozen=True)
-class Fit:
-    """The policy, and the facts about the model as it is now that a call needs."""
-
-    policy: Policy
-    configs: tuple[Any, ...]
-    cut_modules: list[nn.Module]
-    sharded: bool
-    noisy_embeddings: bool  # NEFTune is on
-    loaded_with: str | None  # the model's own `attn_implementation`
+def scan(isolation: Isolation) -> Scan:
+    """Scan the model, and patch any checkpoint function that it has gained."""
+    found = Scan(isolation.model)
+    for module, name in found.checkpointed:
+        if not isinstance(vars(module)[name], FollowedCheckpoint):
+            vars(module)[name] = FollowedCheckpoint(vars(module)[name])
+    return found
 
 
-def refit(isolation: Isolation, scan: Scan, entered: nn.Module, forward: Callable[..., Any]) -> Fit | None:
-    """For a call that has reached `entered`, whose hooks have run. `forward` calls it again without them.
+def current_policy(isolation: Isolation, found: Scan, entry: Patch) -> tuple[Policy, Scan]:
+    """The policy for a call that has reached `entry`, and the scan, which is made anew if the policy was."""
+    model = isolation.model
+    if isolation.trial:
+        return isolation.trial.policy, found
 
-    None means that PEFT has handed the layers something for each row of this batch, so it cannot be packed.
-    """
-    if scan.has_row_hook:
-        return None
-    with isolation.deciding:  # waits only while another thread decides
-        if not isolation.in_trial:
-            sharding.refuse_split_rows()
-            if _is_stale(isolation, scan):
-                isolation.policy, isolation.ranks_agree = None, False
-            if scan.sharded and not isolation.ranks_agree:
-                sharding.agree_on_policy(isolation, lambda: decide(isolation, entered, forward))
-                scan = Scan(isolation.model)
-            elif isolation.policy is None:
-                decide(isolation, entered, forward)
-                scan = Scan(isolation.model)
-        policy = isolation.policy
-    assert policy is not None
+    sharding.refuse_split_rows()
+    if _is_out_of_date(isolation, found):
+        isolation.policy, isolation.ranks_agree = None, False
+    if found.is_sharded and not isolation.ranks_agree:
+        _agree_on_policy(isolation, entry)
+        found = scan(isolation)
+    elif isolation.policy is None:
+        adopt(isolation, decide(isolation, entry.module, entry))
+        found = scan(isolation)
+    assert isolation.policy is not None
 
-    if isolation.wishes.unpads:
-        patch_head(isolation.model)
-    for module in scan.cut_modules:
+    if isolation.policy.why_per_example or found.cut_modules:
+        sharding.refuse_zero_3(model)
+    for module in found.cut_modules:
         set_cut(module, cut_of(module))  # patches it again if another library has replaced its `forward`
-    if policy.per_example or scan.cut_modules:
-        sharding.refuse_zero_3(isolation.model)
-    noisy = _scale_noise_per_example(isolation.model.get_input_embeddings())
-    loaded_with = internals.own_attention_implementation(isolation.model.config)
-    return Fit(policy, scan.configs, scan.cut_modules, scan.sharded, noisy, loaded_with)
-
-
-def _is_stale(isolation: Isolation, scan: Scan) -> bool:
-    policy = isolation.policy
-    if policy is None or scan.has_new_module:
-        return True
-    # On another device a module may gain or lose a kernel that takes boundaries. Attention chooses at each call.
-    has_cuts = policy.per_example or scan.cut_modules
-    return bool(has_cuts) and policy.device != next(isolation.model.parameters()).device.type
-
-
-def _only_wraps(module: nn.Module) -> bool:
-    """As torch's wrappers for checkpointing, compiling and sharding do, and its containers."""
-    return type(module).__module__.startswith("torch.") and next(module.children(), None) is not None
-
-
-def _scale_noise_per_example(embeddings: nn.Module) -> bool:
-    """Returns whether NEFTune is adding noise now."""
-    hooks = internals.forward_hooks(embeddings)
+    if isolation.options.unpads:
+        patch_head(model)
+    hooks = internals.forward_hooks(model.get_input_embeddings())
     for key, hook in hooks.items():
         if "neftune" in getattr(hook, "__name__", ""):
             hooks[key] = NoisePerExample(hook)  # under the same key, so that Trainer can still remove it
-    return embeddings.training and any(isinstance(hook, NoisePerExample) for hook in hooks.values())
+    return isolation.policy, found
 
 
-def _is_row_hook(hook: Any) -> bool:
-    """Activated LoRA and `adapter_names` reach the layers through hooks that PEFT adds for the one call."""
-    return getattr(getattr(hook, "func", None), "__module__", "").startswith("peft.")
+def adopt(isolation: Isolation, policy: Policy) -> None:
+    isolation.policy = policy
+    set_cuts(isolation.model, policy.cuts)
+    if policy.why_per_example:
+        isolation.warn_once(slow_but_exact(isolation.model, policy.why_per_example))
 
 
-def restore(model: Any) -> None:
-    """Take off what this file and `deciding` put on the model."""
+def _is_out_of_date(isolation: Isolation, found: Scan) -> bool:
+    policy = isolation.policy
+    if policy is None or found.has_new_module:
+        return True
+    # On another device a module may gain or lose a kernel that takes boundaries. Attention chooses at each call.
+    has_cuts = policy.why_per_example or found.cut_modules
+    return bool(has_cuts) and policy.device != next(isolation.model.parameters()).device.type
+
+
+def _agree_on_policy(isolation: Isolation, entry: Patch) -> None:
+    """Give every rank the policy of the first rank that has one. Often only rank 0 had weights before sharding.
+
+    If none has one, all ranks decide together, because the experiments call the sharded layers.
+    """
+    model, own = isolation.model, isolation.policy
+    if own is not None:  # wrappers may have renamed the modules since
+        own = replace(own, cuts={name: cut for name, module in model.named_modules() if (cut := cut_of(module))})
+    agreed = sharding.first_offer(own, model)
+    if agreed is None:
+        agreed = sharding.first_offer(decide(isolation, entry.module, entry), model)
+    adopt(isolation, agreed)
+    isolation.ranks_agree = True
+
+
+def remove_patches(model: Any) -> None:
+    """Take the cuts, and the patches for checkpointing and NEFTune, off the model."""
     for module in model.modules():
         attributes = vars(module)
         set_cut(module, None)
-        del attributes[DECISION]
+        del attributes[CUT]
         for name in internals.CHECKPOINT_FUNCTIONS:
             if isinstance(attributes.get(name), FollowedCheckpoint):
                 attributes[name] = attributes[name].checkpoint

@@ -125,9 +125,26 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
-def let_size_vary(tensor: Tensor, axis: int) -> None:
-    """Tell `torch.compile` not to take this size for a constant at first."""
-    torch._dynamo.maybe_mark_dynamic(tensor, axis)
+# Gives what `torch.compile` has installed to compile the Python functions that this thread calls, or None.
+active_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def call_under(compiler: Any, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """From inside `torch.compiler.disable`, call a function with an earlier `active_compiler()` back in force."""
+    if compiler is None:
+        return function(*args, **kwargs)
+    disabled = torch._C._dynamo.eval_frame.set_eval_frame(compiler)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        torch._C._dynamo.eval_frame.set_eval_frame(disabled)
+
+
+def varying_size(size: int) -> Tensor:
+    """An empty tensor of this length, which `torch.compile` does not take for a constant."""
+    tensor = torch.empty(size, 0)
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
 
 
 @contextmanager
@@ -142,9 +159,12 @@ def autograd_inside_operator() -> Iterator[None]:
         yield
 
 
-def cuda_flash_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """PyTorch's own FlashAttention 2, which takes offsets and has a backward pass. Its output comes first."""
-    return torch.ops.aten._flash_attention_forward(*args, **kwargs)
+def cuda_flash_attention(*args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's own FlashAttention 2, which has a backward pass.
+
+    `args` are the query, the key, the value, their offsets and longest runs, the dropout, and whether it is causal.
+    """
+    return torch.ops.aten._flash_attention_forward(*args, return_debug_mask=False, **kwargs)[0]
 
 
 def hub_varlen_function(repository: str) -> Callable[..., Any] | None:

@@ -5,7 +5,6 @@ the tokens on each side of a query, without the query itself, and -1 means no li
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from functools import cached_property
 from importlib import import_module
 from typing import Any
@@ -89,19 +88,9 @@ class TorchVarlen(FusedKernel):
 
     def varlen(self, query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, options: AttentionOptions) -> Tensor:
         left, right = _window(options.pattern)
-        outputs = internals.cuda_flash_attention(
-            query.contiguous(),
-            key.contiguous(),
-            value.contiguous(),
-            *offsets,
-            dropout_p=options.dropout,
-            is_causal=options.pattern.causal,
-            return_debug_mask=False,
-            scale=options.scale,
-            window_size_left=left,
-            window_size_right=right,
-        )
-        return outputs[0]
+        tensors = (query.contiguous(), key.contiguous(), value.contiguous())
+        keywords = {"scale": options.scale, "window_size_left": left, "window_size_right": right}
+        return internals.cuda_flash_attention(*tensors, *offsets, options.dropout, options.pattern.causal, **keywords)
 
 
 class FlashAttention(FusedKernel):
@@ -122,7 +111,10 @@ class FlashAttention(FusedKernel):
     def function(self) -> Any:
         if self.hub_name:
             return internals.hub_varlen_function(self.hub_name)
-        return _varlen_function_of(self.package)
+        try:
+            return getattr(import_module(self.package), "flash_attn_varlen_func", None)
+        except (ImportError, OSError):  # missing, or built for another torch or CUDA
+            return None
 
     @property
     def is_installed(self) -> bool:
@@ -186,10 +178,3 @@ def _window(pattern: AttentionPattern) -> tuple[int, int]:
         return -1, -1
     reach = pattern.window - 1
     return reach, 0 if pattern.causal else reach
-
-
-def _varlen_function_of(package: str) -> Callable[..., Any] | None:
-    try:
-        return getattr(import_module(package), "flash_attn_varlen_func", None)
-    except (ImportError, OSError):  # missing, or built for another torch or CUDA
-        return None

@@ -30,90 +30,58 @@ def encode(segments: Segments) -> Tensor:
 
 def attend(kernel: str, query: Tensor, key: Tensor, value: Tensor, row: Tensor, options: AttentionOptions) -> Tensor:
     seed = torch.randint(1 << 62, (), device="cpu") if options.dropout else None
-    pattern = [int(options.pattern.causal), options.pattern.window or 0, options.pattern.chunk or 0]
-    numbers = (float(options.scale), float(options.dropout), float(options.softcap or 0))
-    return _forward(query, key, value, options.sinks, row, seed, kernel, pattern, *numbers)[0]
+    numbers = [options.scale, options.dropout, options.softcap, *options.pattern[:3]]  # see `_decode`
+    inputs = [query, key, value] if options.sinks is None else [query, key, value, options.sinks]
+    return _forward(inputs, row, seed, kernel, [float(number or 0) for number in numbers])[0]
 
 
 @torch.library.custom_op("packing::attention", mutates_args=(), tags=_NOT_IN_CUDA_GRAPHS)
-def _forward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    row: Tensor,
-    seed: Tensor | None,
-    kernel: str,
-    pattern: list[int],
-    scale: float,
-    dropout: float,
-    softcap: float,
-) -> tuple[Tensor, Tensor]:
-    """The output, and a second result that only `two_part` fills in."""
-    spans, options = _decode(row, pattern, scale, dropout, softcap, sinks)
+def _forward(inputs: list[Tensor], row: Tensor, seed: Tensor | None, kernel: str, numbers: list[float]) -> list[Tensor]:
+    """From the query, the key, the value and any sinks: the output, and a second result that `two_part` needs."""
+    query, key, value = inputs[:3]
+    spans, options = _decode(inputs, row, numbers)
     if kernel == "sdpa" and two_part.can_run(query, value, spans, options):
-        return two_part.forward(query, key, value, spans, scale)
+        return two_part.forward(query, key, value, spans, options.scale)
     with _repeatable(seed, query.device):
         output = choosing.KERNELS[kernel].attend(query, key, value, spans, options)
-    return output.contiguous(), two_part.empty_outputs(query, value)[1].zero_()
-
-
-@_forward.register_fake
-def _empty_outputs(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return two_part.empty_outputs(query, value)
+    return [output.contiguous(), two_part.empty_outputs(query, value)[1].zero_()]
 
 
 @torch.library.custom_op("packing::attention_backward", mutates_args=(), tags=_NOT_IN_CUDA_GRAPHS)
 def _backward(
-    gradient: Tensor,
-    output: Tensor,
-    log_sums: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    sinks: Tensor | None,
-    row: Tensor,
-    seed: Tensor | None,
-    kernel: str,
-    pattern: list[int],
-    scale: float,
-    dropout: float,
-    softcap: float,
+    gradient: Tensor, saved: list[Tensor], row: Tensor, seed: Tensor | None, kernel: str, numbers: list[float]
 ) -> list[Tensor]:
-    """The gradients of the query, the key, the value and any sinks."""
-    inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value, sinks) if tensor is not None]
-    spans, options = _decode(row, pattern, scale, dropout, softcap, None if sinks is None else inputs[3])
+    """`saved` holds the inputs of `_forward` and then its two results. Returns the gradients of those inputs."""
+    inputs = [tensor.detach().requires_grad_() for tensor in saved[:-2]]
+    query, key, value = inputs[:3]
+    spans, options = _decode(inputs, row, numbers)
     if kernel == "sdpa" and two_part.can_run(query, value, spans, options):
-        return two_part.backward(gradient, query, key, value, spans, scale, output, log_sums)
+        return two_part.backward(gradient, saved, spans, options.scale)
     with _repeatable(seed, query.device), internals.autograd_inside_operator():
-        again = choosing.KERNELS[kernel].attend(inputs[0], inputs[1], inputs[2], spans, options)
+        again = choosing.KERNELS[kernel].attend(query, key, value, spans, options)
         return [found.contiguous() for found in torch.autograd.grad(again, inputs, gradient)]
 
 
-@_backward.register_fake
-def _empty_gradients(gradient: Tensor, output: Tensor, log_sums: Tensor, *inputs: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs[:4] if tensor is not None]
+def _save(ctx: Any, inputs: tuple, output: list[Tensor]) -> None:
+    tensors, row, seed, ctx.kernel, ctx.numbers = inputs
+    ctx.save_for_backward(*tensors, *output, row, seed)
 
 
-def _save(ctx: Any, inputs: tuple, output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*output, *inputs[:6])
-    ctx.options = inputs[6:]
-
-
-def _differentiate(ctx: Any, gradient: Tensor, _: Tensor) -> tuple:
-    gradients = _backward(gradient, *ctx.saved_tensors, *ctx.options)
-    return (*gradients, *[None] * (6 + len(ctx.options) - len(gradients)))
+def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple:
+    *saved, row, seed = ctx.saved_tensors
+    return _backward(gradients[0], saved, row, seed, ctx.kernel, ctx.numbers), None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
+_forward.register_fake(lambda inputs, *_: two_part.empty_outputs(inputs[0], inputs[2]))
+_backward.register_fake(lambda _, saved, *__: [tensor.new_empty(tensor.shape) for tensor in saved[:-2]])
 
 
-def _decode(
-    row: Tensor, pattern: list[int], scale: float, dropout: float, softcap: float, sinks: Tensor | None
-) -> tuple[Spans, AttentionOptions]:
-    causal, window, chunk = pattern
-    decoded = AttentionPattern(bool(causal), window or None, chunk or None)
-    return _spans(row.numpy().tobytes(), decoded), AttentionOptions(scale, decoded, dropout, softcap or None, sinks)
+def _decode(inputs: list[Tensor], row: Tensor, numbers: list[float]) -> tuple[Spans, AttentionOptions]:
+    scale, dropout, softcap, causal, window, chunk = numbers
+    pattern = AttentionPattern(bool(causal), int(window) or None, int(chunk) or None)
+    sinks = inputs[3] if len(inputs) > 3 else None
+    return _spans(row.numpy().tobytes(), pattern), AttentionOptions(scale, pattern, dropout, softcap or None, sinks)
 
 
 @lru_cache(maxsize=8)  # every layer of a call asks for the same few

@@ -23,8 +23,9 @@ class PerSegmentSdpa(Kernel):
             return two_part.Attention.apply(query, key, value, spans, options.scale)
         key, value = spans.keys_of_each_span(key, value)
         # On CUDA, SDPA takes grouped heads only in its flash and its (quadratic) math backend.
-        if query.is_cuda or options.softcap or options.sinks is not None:
-            key, value = _ungrouped(query, key), _ungrouped(query, value)
+        group = query.shape[1] // key.shape[1]
+        if group > 1 and (query.is_cuda or options.softcap or options.sinks is not None):
+            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
         with without_cudnn(query.device):
             return _each_span(query[None], key[None], value[None], spans, options).squeeze(0)
 
@@ -34,12 +35,6 @@ def without_cudnn(device: torch.device) -> AbstractContextManager:
     if device.type != "cuda":
         return nullcontext()
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-def _ungrouped(query: Tensor, tensor: Tensor) -> Tensor:
-    """Keys or values with a head for each of the query's."""
-    group = query.shape[1] // tensor.shape[1]
-    return tensor if group == 1 else tensor.repeat_interleave(group, 1)
 
 
 def _each_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...segments import Segments, ramps
-from ..splitting import Index, Splitter, gather
+from ..indexing import Index, Splitter, gather
 
 
 class AttentionPattern(NamedTuple):
@@ -18,9 +18,6 @@ class AttentionPattern(NamedTuple):
     window: int | None = None  # it sees only tokens fewer than this many places away
     chunk: int | None = None  # it sees only its own chunk of this many tokens
     custom: bool = False  # none of these; only the mask itself can tell
-
-
-Sight = AttentionPattern  # its name in models that were pickled in format version 2
 
 
 class Offsets(NamedTuple):

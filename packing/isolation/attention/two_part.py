@@ -5,7 +5,7 @@ a mask, and reports each softmax's denominator, by which the two results merge e
 the kernel's backward pass on each part yields that part's share of the gradients.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -34,17 +34,16 @@ class Attention(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, log_sums = ctx.saved_tensors
-        return *backward(gradient, query, key, value, ctx.spans, ctx.scale, output, log_sums), None, None
+        return *backward(gradient, ctx.saved_tensors, ctx.spans, ctx.scale), None, None
 
 
-def empty_outputs(query: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+def empty_outputs(query: Tensor, value: Tensor) -> list[Tensor]:
     """The output, (T, H, D), and the logarithm of each softmax's denominator, (T, H)."""
     wide = torch.promote_types(query.dtype, torch.float32)
-    return query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2], dtype=wide)
+    return [query.new_empty(*query.shape[:2], value.shape[2]), query.new_empty(query.shape[:2], dtype=wide)]
 
 
-def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> tuple[Tensor, Tensor]:
+def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float) -> list[Tensor]:
     results = empty_outputs(query, value)
     query, key, value, output, log_sums = _by_group(key.shape[1], query, key, value, *results)
     for own, prefix in _parts(spans):
@@ -61,17 +60,9 @@ def forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: floa
     return results
 
 
-def backward(
-    gradient: Tensor,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    spans: Spans,
-    scale: float,
-    output: Tensor,
-    log_sums: Tensor,
-) -> list[Tensor]:
+def backward(gradient: Tensor, saved: Sequence[Tensor], spans: Spans, scale: float) -> list[Tensor]:
     """The gradients of the query, the key and the value."""
+    query, key, value, output, log_sums = saved
     groups, wide = key.shape[1], log_sums.dtype
     totals = [torch.zeros(tensor.shape, dtype=wide) for tensor in (query, key, value)]
     of_query, of_key, of_value = _by_group(groups, *totals)

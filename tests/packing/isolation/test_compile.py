@@ -10,6 +10,7 @@ from packing.models.tiny import tiny_model
 from tests.stand_ins import pretend_gpu, torch_flash
 from tests.support import error, make_family, make_features, run_alone, run_packed, run_padded
 
+SIDE_EFFECTS = "skip_fwd_side_effects_in_bwd_under_checkpoint"
 RANDOM = np.random.default_rng(0)
 ROWS = [make_features(RANDOM.integers(2, 30, RANDOM.integers(1, 7)).tolist()) for _ in range(12)]
 
@@ -18,8 +19,7 @@ ROWS = [make_features(RANDOM.integers(2, 30, RANDOM.integers(1, 7)).tolist()) fo
 def graphs():
     torch.compiler.reset()
     # transformers' own attention sets a context variable, which a compiled checkpoint refuses without this.
-    option = "skip_fwd_side_effects_in_bwd_under_checkpoint"
-    with torch._dynamo.config.patch({option: True} if hasattr(torch._dynamo.config, option) else {}):
+    with torch._dynamo.config.patch({SIDE_EFFECTS: True} if hasattr(torch._dynamo.config, SIDE_EFFECTS) else {}):
         yield []
     torch.compiler.reset()
 
@@ -50,6 +50,8 @@ def with_all_ones_mask(model, features):
     [("llama", False, False), ("llama", True, True), ("mistral", False, True)],
 )
 def test_packed_rows(graphs, architecture, per_layer, checkpointing):
+    if checkpointing and not hasattr(torch._dynamo.config, SIDE_EFFECTS):
+        pytest.skip("this torch cannot compile transformers' checkpointed layers")
     model = tiny_model(architecture, num_hidden_layers=2).train()
     wanted = [run_alone(model, features) for features in ROWS]
     assert error(with_all_ones_mask(model, ROWS[0]).logits[0], wanted[0][0]) > 0.01

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..models import internals
-from .splitting import Gather
-from .trees import map_leaves
+from ...models import internals
+from ...models.trees import map_leaves
+from ..indexing import Gather
 
 
 class LazyLogits(Tensor):
@@ -22,10 +22,6 @@ class LazyLogits(Tensor):
     entries: Tensor  # (B * T,): the distinct token in each slot
 
     __torch_function__ = internals.NO_TORCH_FUNCTION
-
-    @staticmethod
-    def of(distinct: Tensor, entries: Tensor, batch_shape: tuple[int, int]) -> "LazyLogits":
-        return _LazyGather.apply(distinct, entries, (*batch_shape, distinct.shape[1]))
 
     @staticmethod
     def __new__(cls: Any, distinct: Tensor, entries: Tensor, shape: Any, dtype: torch.dtype) -> "LazyLogits":
@@ -41,16 +37,12 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if operator is internals.CAST and args[0]._stays_lazy(kwargs):
-            logits = args[0]
-            return cls(logits.distinct, logits.entries, logits.shape, torch.float32)
+        if operator is internals.CAST and kwargs.get("dtype") is torch.float32:  # Accelerate casts every output so
+            [logits] = args
+            if "dense" not in vars(logits) and kwargs.get("device", logits.device) == logits.device:
+                return cls(logits.distinct, logits.entries, logits.shape, torch.float32)
         args, kwargs = map_leaves(lambda _, leaf: leaf.dense if isinstance(leaf, cls) else leaf, (args, kwargs))
         return operator(*args, **kwargs)
-
-    def _stays_lazy(self, cast: dict[str, Any]) -> bool:
-        """Whether the cast is `.float()`, which Accelerate calls on each output, and nothing has been read yet."""
-        is_float = cast.get("dtype") is torch.float32 and cast.get("device", self.device) == self.device
-        return is_float and "dense" not in vars(self)
 
     # These methods read a tensor's memory without calling an operator.
 
@@ -63,18 +55,18 @@ class LazyLogits(Tensor):
     def tolist(self) -> list:
         return self.dense.tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         return repr(self.dense)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dense.detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
-class _LazyGather(torch.autograd.Function):
+class LazyGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, distinct: Tensor, entries: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def forward(ctx: Any, distinct: Tensor, entries: Tensor, batch_shape: tuple[int, int]) -> Tensor:
         ctx.shape, ctx.index = distinct.shape, entries
-        return LazyLogits(distinct.detach(), entries, shape, distinct.dtype)
+        return LazyLogits(distinct.detach(), entries, (*batch_shape, distinct.shape[1]), distinct.dtype)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:

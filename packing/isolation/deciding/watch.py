@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..segments import Segments
-from .context import current_frame
-from .cutting import is_row_index
-from .trees import tensors
+from ...models.trees import tensors
+from ...segments import Segments
+from ..running.call import Unpacked, current_scope
+from .axes import is_row_index
 
 # These use indices to move values about, as a mixture of experts does, and do not compute with them.
 _MOVES = ("__getitem__", "__setitem__", "index_", "gather", "scatter", "take", "new_", "_like")
@@ -37,16 +37,15 @@ class RowWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
-        frame = current_frame()
-        on_one_segment = frame is not None and frame.call is None and frame.outer is None
+        on_one_segment = isinstance(current_scope(), Unpacked)
         outputs = list(tensors(result).values())
         if not outputs or on_one_segment:
             return result
         inputs = list(tensors((args, kwargs)).values())
         if name != "split" and outputs[0].numel() == 1 and any(map(self._is_positions, inputs)):
             self.uses_longest = True
-        carriers = inputs[:1] if any(move in name for move in _MOVES) else inputs
-        derived = any(map(self._comes_from_row_index, carriers))
+        value_inputs = inputs[:1] if any(move in name for move in _MOVES) else inputs
+        derived = any(map(self._comes_from_row_index, value_inputs))
         for output in outputs:
             if derived or is_row_index(output, len(self._positions)):
                 self.uses_row_index |= output.is_floating_point()

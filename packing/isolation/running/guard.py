@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..batch.contents import read_contents
-from ..errors import PackingError
-from ..models import internals
-from .context import current_frame
-from .patches import Patch
+from ...batch.contents import read_contents
+from ...errors import PackingError
+from ...models import internals
+from ..patch import Patch
+from .call import current_scope
 
 _thread = threading.local()
 BYPASSED = (
@@ -28,19 +28,19 @@ def note_packed_pass() -> None:
 
 def add(module: nn.Module) -> None:
     remove(module)
-    module.register_forward_pre_hook(_before)
-    module.register_forward_hook(_after, with_kwargs=True)
+    module.register_forward_pre_hook(before_call)
+    module.register_forward_hook(after_call, with_kwargs=True)
 
 
 def remove(module: nn.Module) -> None:
-    internals.remove_hooks(module, [_before, _after])
+    internals.remove_hooks(module, [before_call, after_call])
 
 
 def _may_be_bypassed(module: nn.Module) -> bool:
-    return not torch.compiler.is_compiling() and current_frame() is None and Patch.on(module) is None
+    return not torch.compiler.is_compiling() and current_scope() is None and Patch.on(module) is None
 
 
-def _before(module: nn.Module, args: tuple) -> None:
+def before_call(module: nn.Module, args: tuple) -> None:
     if internals.is_replica(module):  # its `forward` would still call the original, on the first GPU
         raise PackingError(
             "An isolated model cannot run under nn.DataParallel, which Trainer uses when plain python sees several "
@@ -50,7 +50,7 @@ def _before(module: nn.Module, args: tuple) -> None:
         _thread.packed_pass = False
 
 
-def _after(module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
+def after_call(module: nn.Module, args: tuple, kwargs: dict[str, Any], output: Any) -> None:
     if _may_be_bypassed(module) and not getattr(_thread, "packed_pass", False):
         contents = read_contents({"input_ids": args[0] if args else None, **kwargs})
         if contents is not None and contents.packed:

@@ -1,11 +1,11 @@
-"""Packed rows on a model whose weights are spread over several processes.
+"""Models whose weights are spread over several processes.
 
 FSDP gathers a layer's weights each time the layer is called, and every rank must take part. Ranks hold unequal
 numbers of examples, so a module that runs once per example, with such a layer inside, runs in *lockstep*: as often on
 each rank as on the rank with the most.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -13,8 +13,6 @@ from accelerate.state import AcceleratorState, is_initialized
 from torch import distributed, nn
 
 from ..errors import PackingError
-from .patches import set_cut
-from .policy import Isolation, cut_of
 
 
 def is_sharded(modules: Iterable[nn.Module]) -> bool:
@@ -26,7 +24,7 @@ def is_sharded(modules: Iterable[nn.Module]) -> bool:
 
 
 def holds_shards(module: nn.Module) -> bool:
-    """The module's own weights do not count: they are gathered once, before its `forward` is cut."""
+    """Whether a module inside it is sharded. Its own weights do not count: they are gathered once for the row."""
     return is_sharded(inner for inner in module.modules() if inner is not module)
 
 
@@ -44,29 +42,13 @@ def _groups(model: nn.Module) -> list[Any]:
     return [None] if mesh is None else mesh.get_all_groups()
 
 
-def agree_on_policy(isolation: Isolation, decide: Callable[[], None]) -> None:
-    """Give every rank the same policy. Deciding calls the sharded layers, so either all ranks do it or none."""
-    if not _adopt_first_policy(isolation):
-        decide()
-        _adopt_first_policy(isolation)
-    isolation.ranks_agree = True
-
-
-def _adopt_first_policy(isolation: Isolation) -> bool:
-    """Returns false if no rank has one. Only rank 0 does, if the others loaded no weights before sharding."""
-    modules = dict(isolation.model.named_modules())
-    cuts = {name: cut_of(module) for name, module in modules.items()}
-    chosen: Any = isolation.policy and (isolation.policy, cuts)
-    for group in _groups(isolation.model):
+def first_offer(offer: Any, model: nn.Module) -> Any:
+    """The offer of the lowest rank that has one, or None if all offer None."""
+    for group in _groups(model):
         offers: list[Any] = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(offers, chosen, group)
-        chosen = next((offer for offer in offers if offer), None)
-    if chosen is None:
-        return False
-    isolation.policy, cuts = chosen
-    for name, module in modules.items():
-        set_cut(module, cuts[name])
-    return True
+        distributed.all_gather_object(offers, offer, group)
+        offer = next((each for each in offers if each is not None), None)
+    return offer
 
 
 def refuse_zero_3(model: nn.Module) -> None:

@@ -52,6 +52,7 @@ class Splitter:
 
     def __init__(self, segments: Segments) -> None:
         self.segments = segments
+        self._sources, self._distinct_tokens = Index(segments.sources), Index(segments.distinct_tokens)
         lengths, counts = np.unique(segments.lengths, return_counts=True)
         # Stacking equal lengths costs a gather each way, so it has to save many calls.
         self._worth_stacking = 2 * len(lengths) <= len(segments)
@@ -73,8 +74,8 @@ class Splitter:
         sizes = [count * length for count, length in groups]
         if groups is self._singles:
             return list(tensor.split(sizes, axis))
-        by_length, by_place = self._orders
-        pieces = _permuted(tensor, axis, by_length, by_place).split(sizes, axis)
+        by_length, by_place = (order.on(tensor.device) for order in self._orders)
+        pieces = _Permute.apply(tensor, axis, by_length, by_place).split(sizes, axis)
         stacks = [piece.unflatten(axis, group) for piece, group in zip(pieces, groups, strict=True)]
         return [piece.movedim(axis, 0).squeeze(1) for piece in stacks]
 
@@ -83,10 +84,10 @@ class Splitter:
         if self.groups(stack) is self._singles:
             row = torch.cat(pieces, axis)
         else:
-            by_length, by_place = self._orders
+            by_length, by_place = (order.on(pieces[0].device) for order in self._orders)
             unstacked = [piece.unsqueeze(1).movedim(0, axis) for piece in pieces]
             row = torch.cat([piece.flatten(axis, axis + 1) for piece in unstacked], axis)
-            row = _permuted(row, axis, by_place, by_length)
+            row = _Permute.apply(row, axis, by_place, by_length)
         return self._distinct_tokens.pick(row, axis) if self.segments.shares else row
 
     def join_examples(self, pieces: list[Tensor], stack: bool) -> Tensor:
@@ -95,14 +96,6 @@ class Splitter:
         if self.groups(stack) is self._singles:
             return joined
         return Index(np.argsort(self._examples_by_length)).pick(joined)
-
-    @cached_property
-    def _sources(self) -> Index:
-        return Index(self.segments.sources)
-
-    @cached_property
-    def _distinct_tokens(self) -> Index:
-        return Index(self.segments.distinct_tokens)
 
     @cached_property
     def _examples_by_length(self) -> np.ndarray:
@@ -117,10 +110,6 @@ class Splitter:
         by_place = np.empty_like(by_length)
         by_place[by_length] = np.arange(len(by_length))
         return Index(by_length), Index(by_place)
-
-
-def _permuted(tensor: Tensor, axis: int, order: Index, inverse: Index) -> Tensor:
-    return _Permute.apply(tensor, axis, order.on(tensor.device), inverse.on(tensor.device))
 
 
 class _Permute(torch.autograd.Function):

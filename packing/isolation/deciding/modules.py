@@ -13,44 +13,43 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..models.state import preserved, set_training
-from ..reference import Answer, OtherRounding, judge, token_errors
-from ..segments import Segments
-from .context import Call, NeedsWholeSegments, current_call
-from .cutting import EACH_EXAMPLE, Cut
-from .patches import Patch
-from .trees import map_leaves, tensors
+from ...models.state import preserved, set_training
+from ...models.trees import map_leaves, tensors
+from ...reference import Answer, OtherRounding, judge, token_errors
+from ...segments import Segments
+from ..patch import Patch
+from ..policy import EACH_EXAMPLE, Cut
+from ..running.call import NeedsOneExample, Row, current_row
+from ..running.per_segment import run_per_segment
+from .axes import learn_axes
 from .watch import RowWatch
 
 
 @dataclass
-class Trials:
-    """The trials of all the modules of a model, on one row."""
+class ModuleTrials:
+    """The trials of all the modules of a model, on one row. Their result is `cuts`."""
 
     segments: Segments
     poisoned: Tensor  # for each token, whether it is in a segment that gets NaN
     experts: bool
     cuts: dict[nn.Module, Cut] = field(default_factory=dict)
-    mixes_visibly: set[nn.Module] = field(default_factory=set)  # finite values show the mixing too
+    mixes_visibly: set[nn.Module] = field(default_factory=set)  # ordinary values show the mixing too, not only NaN
     judging: bool = False  # a module is being run again, so those inside it are not on trial
 
-    def find_cuts(self, body: nn.Module, run_row: Callable[[], Any]) -> dict[nn.Module, Cut]:
-        """The outermost modules that must be cut."""
+    def find_cuts(self, body: nn.Module, run_row: Callable[[], Any]) -> None:
         _run_with([_Trial(module, self) for module in body.modules() if _gets_a_trial(module, body)], run_row)
-        for module, cut in list(self.cuts.items()):
-            for inner in module.modules():
-                if inner is not module and inner in self.cuts:
-                    cut.rewind |= self.cuts.pop(inner).rewind
-        return self.cuts
+        for module, cut in list(self.cuts.items()):  # inner modules come first; a cut around one replaces its own
+            inside = [inner for inner in module.modules() if inner is not module and inner in self.cuts]
+            remembers_length = [self.cuts.pop(inner).remembers_length for inner in inside]
+            self.cuts[module] = replace(cut, remembers_length=cut.remembers_length or any(remembers_length))
 
-    def find_boundary_kernels(self, run_row: Callable[[], Any]) -> bool:
+    def find_boundary_kernels(self, run_row: Callable[[], Any]) -> None:
         """Mark the cut modules that keep examples apart by themselves when `run_row` passes them the boundaries."""
         _run_with([_BoundaryTrial(module, self) for module in self.cuts], run_row)
-        return any(cut.takes_boundaries for cut in self.cuts.values())
 
 
 def _gets_a_trial(module: nn.Module, body: nn.Module) -> bool:
-    """torch's own layers get none. If one mixes tokens, the module that calls it is cut."""
+    """torch's own layers are not tried. If one of them mixes tokens, the module that calls it is cut."""
     stock = type(module).__module__.startswith(("torch.", "transformers.activations"))
     sharded_layer = type(module).__name__.startswith("FSDP")  # FSDP2 gives a layer a class of torch's
     return module is not body and (sharded_layer or not stock)
@@ -69,16 +68,16 @@ def _run_with(patches: list[Any], run_row: Callable[[], Any]) -> None:
 class _Trial(Patch):
     """Judges its module each time that it is called with the row, until it is cut."""
 
-    def __init__(self, module: nn.Module, trials: Trials) -> None:
+    def __init__(self, module: nn.Module, trials: ModuleTrials) -> None:
         super().__init__(module)
         self.trials = trials
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call, trials = current_call(), self.trials
-        if call is not None and self.module in trials.cuts:
-            return trials.cuts[self.module].run(self.__wrapped__, args, kwargs, call)
+        row, trials = current_row(), self.trials
+        if row is not None and self.module in trials.cuts:
+            return run_per_segment(trials.cuts[self.module], self.__wrapped__, args, kwargs, row)
         takes_row = any(tensor.shape[:2] == (1, trials.segments.total) for tensor in tensors((args, kwargs)).values())
-        if call is None or trials.judging or not takes_row:
+        if row is None or trials.judging or not takes_row:
             return self.__wrapped__(*args, **kwargs)
 
         inputs = _copy((args, kwargs))
@@ -89,52 +88,56 @@ class _Trial(Patch):
             failure = error
         trials.judging = True
         try:
-            mended = self._judge(inputs, output, failure, call)
+            mended = self._judge(inputs, output, failure, row)
         finally:
             trials.judging = False
         if mended is None and failure:
             raise failure
         return output if mended is None else mended
 
-    def _judge(self, inputs: Any, output: Any, failure: Exception | None, call: Call) -> Any:
+    def _judge(self, inputs: Any, output: Any, failure: Exception | None, row: Row) -> Any:
         """Cut the module if it needs it and can be cut, and return its corrected output."""
-        cut = Cut(learning=True)
-        expected = self._by_segment(cut, inputs, call)
-        if not tensors(expected):
-            return None  # if something is wrong here, the module around it will fail in turn
-        cut.learning = False
-        watch = RowWatch(self.trials.segments)
-        if isinstance(failure, NeedsWholeSegments):
-            cut.reason = str(failure)
-        elif failure:
-            cut.reason = "it cannot take a packed row"
-        elif self._spreads_nan(inputs, cut, watch):
-            cut.reason = "it mixes tokens"
-            if self._neighbours_matter(inputs, cut):
-                self.trials.mixes_visibly.add(self.module)
-        elif watch.reason:
-            cut.reason = watch.reason
-        elif EACH_EXAMPLE in cut.output_axes.values():
-            cut.reason = "it gives one output for each example"
-        elif not self._agrees(output, expected, cut, inputs, call):
-            cut.reason = "its outputs differ from those of the examples alone"
-        else:
-            return None
-        cut.rewind = watch.uses_longest
-        stacked = self._by_segment(replace(cut, stack=True), inputs, call)
-        cut.stack = self._agrees(stacked, expected, cut, inputs, call)
-        self.trials.cuts[self.module] = cut
-        return expected
-
-    def _by_segment(self, cut: Cut, inputs: Any, call: Call) -> Any:
         try:
             with preserved(self.module):
                 args, kwargs = _copy(inputs)
-                return cut.run(self.__wrapped__, args, kwargs, call)
+                cut, expected = learn_axes(self.__wrapped__, args, kwargs, row)
         except Exception:  # its inputs or outputs do not divide by token
             return None
+        if not tensors(expected):
+            return None  # if something is wrong here, the module around it will fail in turn
 
-    def _agrees(self, output: Any, expected: Any, cut: Cut, inputs: Any, call: Call) -> bool:
+        watch = RowWatch(self.trials.segments)
+        if isinstance(failure, NeedsOneExample):
+            reason = str(failure)
+        elif failure:
+            reason = "it cannot take a packed row"
+        elif self._spreads_nan(inputs, cut, watch):
+            reason = "it mixes tokens"
+            if self._neighbours_matter(inputs, cut):
+                self.trials.mixes_visibly.add(self.module)
+        elif watch.reason:
+            reason = watch.reason
+        elif EACH_EXAMPLE in cut.output_axes.values():
+            reason = "it gives one output for each example"
+        elif not self._agrees(output, expected, cut, inputs, row):
+            reason = "its outputs differ from those of the examples alone"
+        else:
+            return None
+
+        cut = replace(cut, reason=reason, remembers_length=watch.uses_longest)
+        stacked = self._by_segment(replace(cut, can_stack=True), inputs, row)
+        self.trials.cuts[self.module] = replace(cut, can_stack=self._agrees(stacked, expected, cut, inputs, row))
+        return expected
+
+    def _by_segment(self, cut: Cut, inputs: Any, row: Row) -> Any:
+        try:
+            with preserved(self.module):
+                args, kwargs = _copy(inputs)
+                return run_per_segment(cut, self.__wrapped__, args, kwargs, row)
+        except Exception:  # None agrees with nothing
+            return None
+
+    def _agrees(self, output: Any, expected: Any, cut: Cut, inputs: Any, row: Row) -> bool:
         found, rerun = tensors(output), None
         for path, wanted in tensors(expected).items():
             if path not in found or found[path].shape != wanted.shape:
@@ -144,12 +147,12 @@ class _Trial(Patch):
             axis = max(cut.output_axes.get(path) or 0, 0)
             errors = token_errors(found[path].movedim(axis, 0), wanted.movedim(axis, 0))
             if judge(errors, np.zeros_like(errors)).answer is Answer.SAME:
-                continue  # close enough for any noise, so none has to be measured
+                continue  # so close that there is no need to measure the noise
             if rerun is None:
                 with OtherRounding():
-                    rerun = tensors(self._by_segment(cut, inputs, call))
+                    rerun = tensors(self._by_segment(cut, inputs, row))
             other = rerun.get(path, wanted)
-            if other.is_floating_point():  # the output's own rounding, for a module with no matrix product
+            if other.is_floating_point():  # add one rounding step, as a module with no matrix product shows no noise
                 other = other * (1 + torch.finfo(other.dtype).eps)
             noise = token_errors(other.movedim(axis, 0), wanted.movedim(axis, 0))
             if judge(errors, noise, experts=self.trials.experts).answer is Answer.DIFFERENT:
@@ -162,7 +165,7 @@ class _Trial(Patch):
             try:
                 with watch:
                     clean = self._clean_outputs(inputs, cut, lambda values: values * torch.nan)
-            except Exception:  # it cannot be cleared, so it is cut
+            except Exception:  # it could not be shown to be safe, so it is cut
                 return True
         return any(tensor.isnan().any() for tensor in clean)
 
@@ -196,11 +199,11 @@ class _BoundaryTrial(_Trial):
     """Judges whether a cut module does as well with the boundaries and no cut."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call, cut = current_call(), self.trials.cuts[self.module]
-        if call is None:
+        row, cut = current_row(), self.trials.cuts[self.module]
+        if row is None:
             return self.__wrapped__(*args, **kwargs)
         inputs = _copy((args, kwargs))
-        expected = cut.run(self.__wrapped__, *_copy(inputs), call)
+        expected = run_per_segment(cut, self.__wrapped__, _copy(args), _copy(kwargs), row)
         try:
             output = self.__wrapped__(*args, **kwargs)
         except Exception:  # the kernel is missing
@@ -210,7 +213,8 @@ class _BoundaryTrial(_Trial):
         # A GPU kernel may load a whole tile and multiply the part past a boundary by 0, which lets NaN through.
         if not isolates and self.module in self.trials.mixes_visibly:
             isolates = not self._neighbours_matter(inputs, cut)
-        cut.takes_boundaries = isolates and not watch.reason and self._agrees(output, expected, cut, inputs, call)
+        is_exact = isolates and not watch.reason and self._agrees(output, expected, cut, inputs, row)
+        self.trials.cuts[self.module] = replace(cut, takes_boundaries=is_exact)
         return expected
 
 

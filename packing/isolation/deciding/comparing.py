@@ -1,4 +1,4 @@
-"""Comparing a whole model, set up in one way, with its examples alone."""
+"""Comparing the whole model, under the policy on trial, with its examples alone."""
 
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -10,18 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..batch import collate, to_device
-from ..errors import PackingError, brief
-from ..models.properties import context_length, has_experts, input_device, ordinary_tokens
-from ..models.state import preserved, set_training, without_dropout
-from ..reference import Answer, Reference, judge, token_errors
-from ..segments import Segments
-from .context import NeedsWholeSegments
-from .trees import tensors
+from ...batch import collate, to_device
+from ...errors import PackingError, brief
+from ...models.properties import context_length, has_experts, input_device, ordinary_tokens
+from ...models.state import preserved, set_training, without_dropout
+from ...models.trees import tensors
+from ...reference import Answer, Reference, judge_lazily, token_errors
+from ...segments import Segments
+from ..running.call import NeedsOneExample
 from .watch import RowWatch
 
 _POISONED = (0, 1, 4)  # segments that carry NaN; the clean ones have such neighbours on both sides
-_LONG = 70  # tokens: enough for a model to take the branches that it keeps for more than a few
+_LONG = 70  # tokens: some models run other code on an example that is longer than a few dozen
 _CROWD = 128  # copies of one example, whose tokens all want the same experts
 
 
@@ -30,7 +30,7 @@ class CannotRun(PackingError):
 
 
 class WrongDevice(CannotRun):
-    """It may work on another device."""
+    """The model does not work on this device, but may on another."""
 
 
 class OneOutputPerRow(PackingError):
@@ -100,7 +100,7 @@ class Verifier:
         return lookups == own_lookups and (torch.equal(scores, own_scores) or not repeatable)
 
     def _run_recording_lookups(self, **inputs: Any) -> tuple[Tensor, list[list[int]]]:
-        """Also gives the indices that went into each embedding table, whose weights may be too small to show."""
+        """The scores, and the indices given to each embedding table. A table of tiny weights hardly moves scores."""
         lookups: list[list[int]] = []
 
         def record(_: nn.Module, args: tuple) -> None:
@@ -125,7 +125,7 @@ class Verifier:
         return problem
 
     def check_sharing(self) -> str | None:
-        """A fork late and one early, a fork from a fork, a prefix, a repeat, and an example that shares nothing."""
+        """On examples that part early and late, one that is a prefix, one that repeats, and one that shares nothing."""
         long, other = self.examples[2], self._poison_ids
         late = np.append(long[:11], other[:5])
         return self.check_row([long, late, long[:5], np.append(late[:13], other[5]), self.examples[3], long])
@@ -137,13 +137,10 @@ class Verifier:
             return _failure(error)
         examples = examples or self.examples
         errors = token_errors(found, torch.cat([self._reference.alone(example) for example in examples]))
-        if judge(errors, np.zeros_like(errors)).answer is Answer.SAME:
-            return None  # close enough for any noise, so none has to be measured
-        comparison = self._reference.compare(found, examples)
-        # Judged as one: an example of a token or two shows too little of the noise.
-        answer = judge(comparison.errors, comparison.noise, experts=self.experts).answer
-        self.too_noisy |= answer is Answer.CANNOT_TELL
-        return "its outputs differ from those of the examples alone" if answer is Answer.DIFFERENT else None
+        # Judge the examples together, because one of a token or two is too short to measure the noise on.
+        verdict = judge_lazily(errors, lambda: self._reference.compare(found, examples).noise, experts=self.experts)
+        self.too_noisy |= verdict.answer is Answer.CANNOT_TELL
+        return "its outputs differ from those of the examples alone" if verdict.answer is Answer.DIFFERENT else None
 
     def _check_paths_between_examples(self) -> str | None:
         watch = RowWatch(self.segments)
@@ -161,9 +158,8 @@ class Verifier:
         self.uses_longest |= watch.uses_longest
         in_evaluation, in_training = (bool(output[~self.poisoned].isnan().any()) for output in outputs)
         if in_evaluation or in_training:
-            return "it carries information between tokens outside its layers" + (
-                "" if in_evaluation else ", in training"
-            )
+            when = "" if in_evaluation else ", in training"
+            return f"it carries information between tokens outside its layers{when}"
         return watch.reason
 
     @contextmanager
@@ -185,8 +181,5 @@ def _pools_the_row(output: Any, tokens: int) -> bool:
 
 
 def _failure(error: Exception) -> str:
-    return (
-        str(error)
-        if isinstance(error, NeedsWholeSegments | OneOutputPerRow)
-        else f"it fails on a packed row ({brief(error)})"
-    )
+    is_ours = isinstance(error, NeedsOneExample | OneOutputPerRow)
+    return str(error) if is_ours else f"it fails on a packed row ({brief(error)})"

@@ -1,4 +1,4 @@
-"""What stands in for the row-by-row attention mask, which is never built."""
+"""What the layers get in place of the whole row's attention mask, which is never built."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -13,8 +13,10 @@ from transformers.masking_utils import (
 )
 
 from ...models import internals
-from ..context import UNFOLLOWED_CHECKPOINT, Call, NeedsWholeSegments, current_call
-from .spans import AttentionPattern
+from ..attention.spans import AttentionPattern
+from ..policy import MaskType
+from .call import NeedsOneExample, Row, current_row
+from .checkpointing import UNFOLLOWED_CHECKPOINT
 
 Request = dict[str, Any]  # the keywords with which transformers asks for a mask
 
@@ -41,7 +43,7 @@ class DeferredMask:
 
     def allowed(self, length: int) -> Tensor:
         """The boolean mask of one example, (1, 1, length, length)."""
-        return _rows(self._request, 0, length, length)
+        return _lines(self._request, 0, length, length)
 
     def __getattr__(self, name: str) -> Any:
         raise _misuse()
@@ -60,38 +62,38 @@ class DeferredMask:
         raise _misuse()
 
 
-def _misuse() -> NeedsWholeSegments:
-    return NeedsWholeSegments("it works on the attention mask itself" if current_call() else UNFOLLOWED_CHECKPOINT)
+def _misuse() -> NeedsOneExample:
+    return NeedsOneExample("it works on the attention mask itself" if current_row() else UNFOLLOWED_CHECKPOINT)
 
 
-def defer(request: Request, call: Call) -> DeferredMask:
+def defer(request: Request, row: Row) -> DeferredMask:
     request = {**request, "attention_mask": None, "q_offset": 0, "kv_offset": 0}
     function = request.get("mask_function", causal_mask_function)
     if function is causal_mask_function:
         return DeferredMask(request, AttentionPattern())
     if function is bidirectional_mask_function:
         return DeferredMask(request, AttentionPattern(causal=False))
-    # Looking a pattern up needs no arithmetic, so it neither breaks a compiled graph nor waits for the device.
-    known = None if call.marked else call.known_patterns.get(_kind(request))
-    return DeferredMask(request, known or _measured_pattern(request, call))
+    # A cached pattern needs no arithmetic, so it neither breaks a compiled graph nor waits for the device.
+    cached = None if row.has_marked_tokens else row.patterns.get(_mask_type(request))
+    return DeferredMask(request, cached or _measured_pattern(request, row))
 
 
-def _kind(request: Request) -> tuple[int, bool]:
+def _mask_type(request: Request) -> MaskType:
     return request.get("local_size") or 0, bool(request.get("use_vmap"))
 
 
 @torch.compiler.disable
-def _measured_pattern(request: Request, call: Call) -> AttentionPattern:
-    """Name the pattern from a few rows of the mask."""
+def _measured_pattern(request: Request, row: Row) -> AttentionPattern:
+    """Build a few lines of one example's mask, and see which of the known patterns they match."""
     size = request.get("local_size")
-    row_sized = [tensor for tensor in _captured_tensors(request["mask_function"]) if call.tokens in tensor.shape]
-    if row_sized and call.marked:
-        raise NeedsWholeSegments("its mask depends on an input that marks single tokens, such as token_type_ids")
-    # A mask that holds no data of this row is the same in every row, if it is read far enough to show its window.
-    length = call.segments.longest if row_sized else max(call.segments.longest, 2 * (size or 0) + 2)
+    holds_row_data = any(row.tokens in tensor.shape for tensor in _captured_tensors(request["mask_function"]))
+    if holds_row_data and row.has_marked_tokens:
+        raise NeedsOneExample("its mask depends on an input that marks single tokens, such as token_type_ids")
+    # A mask without data of this row can be built for any length. Take one that shows where its window ends.
+    length = row.segments.longest if holds_row_data else max(row.segments.longest, 2 * (size or 0) + 2)
     edges = [size - 1, size, size + 1, 2 * size - 1, 2 * size] if size else []
     queries = sorted({query for query in [0, 1, length // 2, length - 1, *edges] if query < length})
-    seen = torch.cat([_rows(request, query, 1, length)[0, 0] for query in queries]).cpu()
+    seen = torch.cat([_lines(request, query, 1, length)[0, 0] for query in queries]).cpu()
 
     query, key = torch.tensor(queries)[:, None], torch.arange(length)
     candidates = {AttentionPattern(): key <= query, AttentionPattern(causal=False): (key - query).abs() < length}
@@ -101,12 +103,14 @@ def _measured_pattern(request: Request, call: Call) -> AttentionPattern:
         candidates[AttentionPattern(causal=False, window=size + 1)] = (key - query).abs() <= size
     fits = [pattern for pattern, mask in candidates.items() if torch.equal(mask, seen)]
     pattern = fits[0] if fits and not request.get("use_vmap") else AttentionPattern(custom=True)
-    call.patterns_measured.append((_kind(request), None if row_sized else pattern))
+    if trial := row.isolation.trial:  # a pattern is cached only if every trial row shows the same one
+        agrees = trial.patterns_found.get(_mask_type(request), pattern) == pattern
+        trial.patterns_found[_mask_type(request)] = pattern if agrees and not holds_row_data else None
     return pattern
 
 
-def _rows(request: Request, first: int, count: int, length: int) -> Tensor:
-    """Some rows of one example's boolean mask."""
+def _lines(request: Request, first: int, count: int, length: int) -> Tensor:
+    """Some lines of one example's boolean mask."""
     shape = {"batch_size": 1, "q_offset": first, "q_length": count, "kv_length": length}
     never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     return sdpa_mask(**{**request, **shape, **never_skip})

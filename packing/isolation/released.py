@@ -1,0 +1,36 @@
+"""The names under which earlier releases pickled isolated models. A pickle looks each class up by its name."""
+
+import sys
+from types import ModuleType
+
+from .attention.spans import AttentionPattern
+from .entry import Entry
+from .policy import Isolation, Options
+from .running import checkpointing, guard, head, layers
+
+
+class Outdated:
+    """Takes the place of an old decision. `Isolation` drops those, and the model is examined again when needed."""
+
+
+_OLD_NAMES: dict[str, dict[str, object]] = {
+    "attention.spans": {"Sight": AttentionPattern},
+    "cutting": {"Cut": Outdated},
+    "guard": {"_before": guard.before_call, "_after": guard.after_call},
+    "head": {"DistinctHead": head.DistinctHead, "DistinctLoss": head.DistinctLoss},
+    "patches": {
+        "Entry": Entry,
+        "Isolation": Isolation,
+        "PerSegment": layers.PerSegment,
+        "FollowedCheckpoint": checkpointing.FollowedCheckpoint,
+        "NoisePerExample": layers.NoisePerExample,
+    },
+    "policy": {"Wishes": Options, "Decision": Outdated},
+    "probe": {"examine": Outdated},
+}
+
+
+def register_old_names() -> None:
+    for module, names in _OLD_NAMES.items():
+        path = f"{__package__}.{module}"
+        vars(sys.modules.setdefault(path, ModuleType(path))).update(names)

@@ -1,0 +1,155 @@
+"""Calling a module once per segment, so that it sees each example as it would alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from ...batch import BOUNDARY_NAMES
+from ...models.trees import Path, leaves, map_leaves, tensors
+from ..attention.sdpa import without_cudnn
+from ..policy import EACH_EXAMPLE, Cut
+from .call import NeedsOneExample, Row, Unpacked, entered
+from .masks import DeferredMask
+
+Groups = list[tuple[int, int]]  # for each call of the module: how many segments it takes, and their length
+
+
+@dataclass(frozen=True)
+class EachSegment:
+    """An input that is already divided: one value for each segment."""
+
+    values: list[Any]
+
+
+@torch.compiler.disable
+def run_per_segment(
+    cut: Cut, forward: Callable[..., Any], args: tuple, kwargs: dict[str, Any], row: Row, rounds: int | None = None
+) -> Any:
+    """With `rounds`, idle calls on one token bring the number of calls up to that, to keep step with other ranks."""
+    pieces = Pieces(cut, args, kwargs, row, rounds)
+    return join(cut, pieces.run(forward), row, pieces.stack)
+
+
+def without_boundaries(args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return args, {name: value for name, value in kwargs.items() if name not in BOUNDARY_NAMES}
+
+
+class Pieces:
+    """A module's inputs, divided by segment."""
+
+    def __init__(self, cut: Cut, args: tuple, kwargs: dict[str, Any], row: Row, rounds: int | None = None) -> None:
+        self.cut, self.row = cut, row
+        self.inputs = without_boundaries(args, kwargs)
+        given = tensors(self.inputs)
+        axes = {path: cut.input_axes.get(path, _usual_axis(tensor, row.tokens)) for path, tensor in given.items()}
+        self.axes = {path: axis for path, axis in axes.items() if axis is not None}
+        self.stack = cut.can_stack and rounds is None and self._can_stack()
+        self.groups = row.splitter.groups(self.stack)
+        self.idle_calls = max((rounds or 0) - len(self.groups), 0)
+        self.parts = {path: row.splitter.split(given[path], axis, self.stack) for path, axis in self.axes.items()}
+
+    def run(self, forward: Callable[..., Any]) -> list[Any]:
+        """The output of each group of segments, and then that of each idle call."""
+        outputs = []
+        with entered(Unpacked(self.row.isolation)), without_cudnn(self.row.offsets.device):
+            for group in [*range(len(self.groups)), *[None] * self.idle_calls]:
+                if self.cut.remembers_length:  # dynamic RoPE returns to its first frequencies on a short input
+                    self._call(forward, None)
+                outputs.append(self._call(forward, group))
+            if self.cut.remembers_length:
+                self._call(forward, None)
+        return outputs
+
+    def _call(self, forward: Callable[..., Any], group: int | None) -> Any:
+        """With no group, run on the row's first token."""
+        count, length = (1, 1) if group is None else self.groups[group]
+
+        def own_part(path: Path, leaf: Any) -> Any:
+            if isinstance(leaf, DeferredMask):
+                return leaf.native(count, length)
+            if isinstance(leaf, EachSegment):
+                return None if group is None else leaf.values[group]
+            if path in self.cut.counters and isinstance(leaf, Tensor):
+                return _restarted(leaf, self.row.tokens, count, length)
+            if path not in self.axes:
+                return leaf
+            part = leaf.narrow(self.axes[path], 0, 1) if group is None else self.parts[path][group]
+            return part.clone()  # autograd forbids writing into one of `split`'s views, and some layers do
+
+        args, kwargs = map_leaves(own_part, self.inputs)
+        return forward(*args, **kwargs)
+
+    def _can_stack(self) -> bool:
+        """Stacked segments go on axis 0, so that must be a batch axis of size 1 in each input."""
+        return all(
+            not isinstance(leaf, EachSegment) and (path not in self.axes or (self.axes[path] > 0 and len(leaf) == 1))
+            for path, leaf in leaves(self.inputs)
+        )
+
+
+def join(cut: Cut, outputs: list[Any], row: Row, stack: bool) -> Any:
+    """The outputs of `Pieces.run`, as one output for the row."""
+    splitter, groups = row.splitter, row.splitter.groups(stack)
+    by_path = [dict(leaves(output)) for output in outputs]
+
+    def joined(path: Path, first: Any) -> Any:
+        everything: list[Any] = [output.get(path) for output in by_path]
+        parts, idle = everything[: len(groups)], everything[len(groups) :]
+        present = [isinstance(part, Tensor) for part in parts]
+        if not any(present) or isinstance(first, Parameter):
+            return first
+        was_learned, axis = path in cut.output_axes, None
+        if all(present):
+            axis = cut.output_axes[path] if was_learned else token_axis(parts, groups)
+        if axis is None and cut.reason and not was_learned:  # a later layer may need it
+            raise NeedsOneExample("a layer passes on a tensor that appears only for longer examples")
+        if axis is None:
+            return None
+
+        if axis == EACH_EXAMPLE:
+            result = splitter.join_examples(parts, stack)
+        elif axis == 0:  # (tokens, ...), like router logits
+            parts = [part.unflatten(0, group) for part, group in zip(parts, groups, strict=True)]
+            result = splitter.join(parts, 1, stack)[0]
+        else:
+            result = splitter.join(parts, axis, stack)
+        # The backward pass must visit the idle calls too. An empty slice of each links it in, and adds exactly 0.
+        links = [part.flatten()[:0] for part in idle if isinstance(part, Tensor) and part.requires_grad]
+        return result + torch.cat(links).sum() if links else result
+
+    return map_leaves(joined, outputs[0])
+
+
+def token_axis(parts: list[Tensor], groups: Groups) -> int | None:
+    """The axis of an output that counts its tokens. None if it has none, as attention weights or a final state."""
+    dimensions = parts[0].ndim
+    likeliest_first = [1, 0, *range(2, dimensions)] if dimensions > 1 else range(dimensions)
+    return next((axis for axis in likeliest_first if _counts_tokens(axis, parts, groups)), None)
+
+
+def _counts_tokens(axis: int, parts: list[Tensor], groups: Groups) -> bool:
+    sizes = [length * count if axis == 0 else length for count, length in groups]
+    if [part.shape[axis] for part in parts] != sizes:
+        return False
+    if axis == 1 and len(parts[0]) != groups[0][0]:
+        return False
+    other_sizes = {part.shape[1:axis] + part.shape[axis + 1 :] for part in parts}
+    return len(other_sizes) == 1
+
+
+def _usual_axis(tensor: Tensor, tokens: int) -> int | None:
+    """The token axis of an input that no trial saw."""
+    if tensor.shape[:2] == (1, tokens):
+        return 1
+    return 2 if tensor.shape[1:] == (1, tokens) else None  # position ids with several planes
+
+
+def _restarted(counter: Tensor, tokens: int, count: int, length: int) -> Tensor:
+    """The start of an input that counts 0, 1, 2, ... It may have one entry more than there are tokens."""
+    extra = counter.shape[-1] - tokens
+    start = counter[..., : length + extra]
+    return start.repeat(count, *[1] * (start.ndim - 1)) if start.ndim > 1 else start

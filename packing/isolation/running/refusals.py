@@ -1,0 +1,69 @@
+"""The calls that cannot be run exactly and have no padded form to fall back on, and what to tell the user."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ...batch.contents import HostCopies, stated_offsets, tokens_of
+from ...batch.features import is_media
+from ...errors import PackingError
+from .call import Call
+from .head import NoCache
+from .inputs import Request, unused_columns
+
+_CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
+ADAPTER_BY_ROW = (
+    "Activated LoRA and PEFT's adapter_names choose an adapter for each row of a batch, so they cannot tell the "
+    "examples of a packed row apart. Use padded batches, or plain LoRA."
+)
+
+
+def no_packed_rows(model: Any, reason: str) -> str:
+    return (
+        f"{type(model).__name__} cannot be packed exactly into rows of several examples, because {reason}. "
+        "Give it padded batches, and call packing.autopack(model) to skip their padding."
+    )
+
+
+def check_packed_call(call: Call, request: Request) -> None:
+    """Refuse what a packed row cannot do, and warn of the inputs that will have no effect."""
+    isolation = call.isolation
+    if caches_of(call.inputs):
+        raise PackingError("A packed row cannot fill a cache. Drop the cache, or generate from a padded batch.")
+    if isolation.why_no_packed_rows and not isolation.trial:
+        raise PackingError(no_packed_rows(isolation.model, isolation.why_no_packed_rows))
+    for name, value in call.inputs.items():
+        if is_media(name, value):
+            raise PackingError(
+                f"This packed batch has {name}, and only text can be packed into rows. Send examples with "
+                "images, video or audio as padded batches; packing.autopack(model) removes their padding."
+            )
+    for name in unused_columns(request, call.contents.shape):
+        isolation.warn_once(
+            f"The batch has the column {name!r}, which neither the model nor its own loss uses. If a loss of "
+            "yours does, take it out of the batch before you call the model. Otherwise remove the column."
+        )
+    if call.inputs.get("output_attentions"):
+        isolation.warn_once("A packed row gives no attention weights. For those, use a padded batch.")
+
+
+def caches_of(inputs: Mapping[str, Any]) -> list[Any]:
+    return [inputs[name] for name in _CACHE_NAMES if inputs.get(name) is not None]
+
+
+def is_empty(cache: Any) -> bool:
+    try:
+        return bool(cache.get_seq_length() == 0)
+    except (AttributeError, TypeError, ValueError):  # recurrent and paged caches have no single length
+        return False
+
+
+def refuse_to_continue(inputs: Mapping[str, Any], caches: list[Any], host: HostCopies) -> None:
+    """For a call whose cache already holds tokens. It may go on, unless the cache is a fake or the row is packed."""
+    if any(isinstance(cache, NoCache) for cache in caches):
+        raise PackingError(NoCache.PROBLEM)
+    # Continuous batching states boundaries too, but has its own kind of cache and handles them itself.
+    if tokens_of(inputs) is None or any("Paged" in type(cache).__name__ for cache in caches):
+        return
+    offsets = stated_offsets(inputs, host)
+    if offsets is not None and len(offsets) > 2:
+        raise PackingError("A packed row cannot follow a cache or a tuned prefix. Use padded batches, or LoRA.")

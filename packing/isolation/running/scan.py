@@ -1,0 +1,45 @@
+"""What a call needs to know about the model as it is now. Models gain adapters, hooks and shards after `isolate`."""
+
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedConfig
+
+from ...models import internals, sharding
+from ..policy import CUT
+
+
+class Scan:
+    """One walk over the model's modules. It needs no batch, so it is done while the device is still busy."""
+
+    def __init__(self, model: Any) -> None:
+        self.cut_modules: list[nn.Module] = []
+        self.checkpointed: list[tuple[nn.Module, str]] = []  # a layer, and the attribute with its checkpoint function
+        self.has_new_module = False
+        self.has_adapter_by_row = False
+        modules, configs = internals.all_modules(model), {}
+        for module in modules:
+            attributes = vars(module)
+            if CUT not in attributes:
+                self.has_new_module |= not _only_wraps(module)
+            elif attributes[CUT] is not None:
+                self.cut_modules.append(module)
+            for hook in attributes[internals.PRE_HOOKS].values():
+                self.has_adapter_by_row |= _is_from_peft(hook)
+            for name in internals.CHECKPOINT_FUNCTIONS:
+                if name in attributes:
+                    self.checkpointed.append((module, name))
+            if "config" in attributes:
+                configs[id(attributes["config"])] = attributes["config"]
+        self.configs = tuple(config for config in configs.values() if isinstance(config, PreTrainedConfig))
+        self.is_sharded = sharding.is_sharded(modules)
+
+
+def _only_wraps(module: nn.Module) -> bool:
+    """True for torch's containers, and for its wrappers for checkpointing, compiling and sharding."""
+    return type(module).__module__.startswith("torch.") and next(module.children(), None) is not None
+
+
+def _is_from_peft(hook: Any) -> bool:
+    """Activated LoRA and `adapter_names` reach the layers through hooks that PEFT adds for the one call."""
+    return getattr(getattr(hook, "func", None), "__module__", "").startswith("peft.")

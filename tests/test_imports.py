@@ -1,0 +1,65 @@
+"""Imports run one way in all of `packing`, also those that are made late or only for types."""
+
+import ast
+from graphlib import CycleError, TopologicalSorter
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+ISOLATION_FROM_THE_TOP = ["install", "entry", "upkeep", "deciding", "running", "policy", "attention"]
+
+
+def imports_of_each_module(root, package="packing"):
+    files = {
+        ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in (root / package).rglob("*.py")
+    }
+    graph = {}
+    for module, path in files.items():
+        home = module if path.name == "__init__.py" else module.rpartition(".")[0]
+        graph[module] = set()
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names} & files.keys()
+            elif isinstance(node, ast.ImportFrom):
+                source = resolve_name("." * node.level + (node.module or ""), home)
+                names = [f"{source}.{alias.name}" for alias in node.names]
+                graph[module] |= {name if name in files else source for name in names} & files.keys()
+    return graph
+
+
+def by_folder(graph, parent):
+    """The imports between the files and folders that lie directly in `parent`."""
+
+    def child(module):
+        return module.removeprefix(f"{parent}.").partition(".")[0] if module.startswith(f"{parent}.") else None
+
+    folders = {}
+    for module, imported in graph.items():
+        if child(module):
+            folders.setdefault(child(module), set()).update({child(each) for each in imported} - {child(module), None})
+    return folders
+
+
+def test_no_files_and_no_folders_import_each_other_in_a_circle():
+    graph = imports_of_each_module(ROOT)
+    TopologicalSorter(graph).prepare()
+    for parent in ("packing", "packing.isolation"):
+        TopologicalSorter(by_folder(graph, parent)).prepare()
+    assert "packing.isolation.running.body" in graph["packing.isolation.entry"]
+
+
+def test_isolation_imports_down_its_list():
+    folders = by_folder(imports_of_each_module(ROOT), "packing.isolation")
+    for place, name in enumerate(ISOLATION_FROM_THE_TOP):
+        assert not folders[name] & set(ISOLATION_FROM_THE_TOP[:place]), name
+
+
+def test_a_circle_through_an_import_for_types_is_found(tmp_path):
+    (tmp_path / "packing").mkdir()
+    (tmp_path / "packing/a.py").write_text("from . import b")
+    (tmp_path / "packing/b.py").write_text("if TYPE_CHECKING:\n    from .a import A")
+    with pytest.raises(CycleError):
+        TopologicalSorter(imports_of_each_module(tmp_path)).prepare()
