@@ -13,10 +13,11 @@ test: .venv/.tools lint
 gpu: .venv/.app
 	$(BIN)/python -m benchmarks.gpu -o gpu-report $(ARGS)
 
-lint: .venv/.tools
+lint: .venv/.tools node_modules/.tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	npm run --silent lint
 
 .venv/.app: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -25,4 +26,8 @@ lint: .venv/.tools
 
 .venv/.tools: .venv/.app
 	$(BIN)/pip install -c constraints.txt -e '.[test]'
+	touch $@
+
+node_modules/.tools: package.json package-lock.json
+	npm ci --no-audit --no-fund
 	touch $@

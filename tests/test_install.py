@@ -25,7 +25,9 @@ def run(*command, cwd):
 def test_an_install_serves_the_app_and_runs_the_commands(tmp_path, source, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     copy, binaries = tmp_path / "copy", tmp_path / "env/bin"
-    shutil.copytree(ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build"))
+    shutil.copytree(
+        ROOT, copy, ignore=shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "node_modules")
+    )
     venv.create(tmp_path / "env", with_pip=True)
     if source == "wheel":
         run(binaries / "pip", "wheel", "--no-deps", copy, cwd=tmp_path)
