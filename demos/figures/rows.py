@@ -5,39 +5,35 @@ from collections.abc import Sequence
 import numpy as np
 from markupsafe import Markup
 
-from packing.planning.waste import padded_widths
-
 from ..state.rows import Packed
 from ..ui.markup import colour, tag
 
 MOST_ROWS = 24
 
 
-def rows(members: Sequence[np.ndarray], first: int, packed: Packed, chosen: int | None = None) -> Markup:
-    """Rows of segments, numbered from `first`. With `chosen`, that row is outlined and each row opens on a click.
+def padded_rows(segments: np.ndarray, packed: Packed) -> Markup:
+    """A row for each segment, which also shows how far the longest example of its batch reaches."""
+    lines = []
+    for number, segment in enumerate(segments, 1):
+        share = (packed.padded_widths[segment] - packed.lengths[segment]) / packed.plan.capacity
+        padding = tag("span.to-longest", style=f"width: {share:.3%}", data_part="longest")
+        lines.append(tag("div.row", tag("span.number", number), tag("span.slots", _bar(segment, packed), padding)))
+    return tag("div.rows", *lines, data_rows="padded")
 
-    Without it they are padded rows, which also show how far the longest example of their batch reaches.
-    """
-    widths = padded_widths(packed.lengths) if chosen is None else packed.lengths
 
-    def bar(segment: int) -> Markup:
-        number, share = int(packed.examples[segment]) + 1, packed.lengths[segment] / packed.plan.capacity
-        wide_enough = share > 0.02 * len(str(number))
-        style = f"width: {share:.3%}; background: {colour(number)}"
-        return tag("i", number if wide_enough else None, style=style, data_segment=segment)
-
-    def padding_to_longest(segment: int) -> Markup:
-        share = (widths[segment] - packed.lengths[segment]) / packed.plan.capacity
-        return tag("span.to-longest", style=f"width: {share:.3%}", data_part="longest")
-
-    def line(number: int, segments: np.ndarray) -> Markup:
-        bars = [bar(segment) for segment in segments]
-        if chosen is None:
-            return tag("div.row", tag("span.number", number), tag("span.slots", *bars, padding_to_longest(segments[0])))
-        parts = tag("span.number", number), tag("span.slots", *bars)
+def packed_rows(rows: Sequence[np.ndarray], first: int, packed: Packed, chosen: int) -> Markup:
+    """Rows of segments, numbered from `first`. Each opens on a click, and the `chosen` one is outlined."""
+    lines = []
+    for number, segments in enumerate(rows, first):
+        parts = tag("span.number", number), tag("span.slots", *(_bar(segment, packed) for segment in segments))
         label = f"Row {number}: {len(segments)} examples, {packed.lengths[segments].sum()} tokens"
         state = {"aria_label": label, "aria_pressed": "true" if number == chosen else "false"}
-        return tag("button.row", *parts, id=f"row-{number}", data_set=f'{{"row": {number}}}', **state)
+        lines.append(tag("button.row", *parts, id=f"row-{number}", data_set=f'{{"row": {number}}}', **state))
+    return tag("div.rows", *lines, data_rows="packed")
 
-    lines = (line(number, segments) for number, segments in enumerate(members, first))
-    return tag("div.rows", *lines, data_rows="padded" if chosen is None else "packed")
+
+def _bar(segment: int, packed: Packed) -> Markup:
+    number, share = int(packed.examples[segment]) + 1, packed.lengths[segment] / packed.plan.capacity
+    wide_enough = share > 0.02 * len(str(number))
+    style = f"width: {share:.3%}; background: {colour(number)}"
+    return tag("i", number if wide_enough else None, style=style, data_segment=segment)

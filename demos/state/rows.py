@@ -13,6 +13,7 @@ from packing.errors import count, require_choice
 from packing.planning import Plan
 from packing.planning.prefixes import PrefixTree
 from packing.planning.sharing import plan_sharing
+from packing.planning.waste import padded_widths
 from packing.segments import Segments
 
 from ..checkpoints.checkpoint import chosen
@@ -43,6 +44,11 @@ class Packed:
     lengths: np.ndarray
     left_out: str | None  # a sentence on what was dropped or cut
     distinct_tokens: int  # in all rows together; fewer than the tokens only if prefixes are shared
+
+    @cached_property
+    def padded_widths(self) -> np.ndarray:
+        """Each segment's slots, if it were padded to the longest of its batch."""
+        return padded_widths(self.lengths)
 
     def feature(self, data: Data, segment: int) -> Feature:
         kept = slice(self.starts[segment], self.starts[segment] + self.lengths[segment])

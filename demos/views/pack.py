@@ -9,12 +9,12 @@ import numpy as np
 from markupsafe import Markup
 
 from packing.errors import count
-from packing.planning.waste import BATCH_SIZE, padded_slots
+from packing.planning.waste import BATCH_SIZE
 from packing.segments import IGNORE, Segments
 
 from ..checkpoints.checkpoint import chosen
 from ..figures import masks
-from ..figures.rows import MOST_ROWS, rows
+from ..figures.rows import MOST_ROWS, packed_rows, padded_rows
 from ..server.hosting import Hosting
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
@@ -44,7 +44,7 @@ def result(row: Row) -> dict[str, Any]:
         "lower_bound": plan.lower_bound,
         "waste": {
             "padded_to_capacity": 1 - tokens / (len(lengths) * plan.capacity),
-            "padded_to_longest": 1 - tokens / padded_slots(lengths),
+            "padded_to_longest": 1 - tokens / int(row.packed.padded_widths.sum()),
             "packed": 1 - plan.efficiency,
         },
         "row": row.to_dict() | {"leaking_pairs": row.segments.leaking_pairs},
@@ -208,7 +208,7 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     rows_on_a_page = max(1, min(MOST_ROWS, _MOST_BARS // len(row.features)))
     first = (row.number - 1) // rows_on_a_page * rows_on_a_page
     packed = plan[first : first + rows_on_a_page]
-    padded = np.sort(np.concatenate(packed)[:MOST_ROWS])[:, None]
+    padded = np.sort(np.concatenate(packed)[:MOST_ROWS])
     caption = [
         "Numbered bars are examples, and hatching is unused room.",
         part("longest", f" Grey is the padding to the longest example in a shuffled batch of {BATCH_SIZE}."),
@@ -225,13 +225,13 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
                 part("longest", f"padded to the longest of {BATCH_SIZE}"),
             ),
         ),
-        rows(list(padded), 1, row.packed),
+        padded_rows(padded, row.packed),
         data_part="padded",
     )
     packed_side = tag(
         "div.cell",
         key_numbers((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
-        rows(packed, first + 1, row.packed, row.number),
+        packed_rows(packed, first + 1, row.packed, row.number),
         tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
         data_part="packed",
     )

@@ -87,9 +87,8 @@ def _sharing(found: Sharing) -> Markup:
 
 def _outlook(data: Data, capacity: int, settings: Settings) -> Outlook:
     """For the segments that Pack keeps at this capacity."""
-    found = outlook(pack(data, capacity, settings).lengths, capacity, BATCH_SIZE, settings.strategy)
-    assert found, "pack keeps at least one segment"
-    return replace(found, over_capacity=int((data.lengths > capacity).sum()))
+    packed = pack(data, capacity, settings)
+    return outlook(packed.lengths, packed.plan, over_capacity=int((data.lengths > capacity).sum()))
 
 
 def _line(each: Outlook) -> list[str]:

@@ -12,6 +12,7 @@ from ..dataset.columns import ExampleColumn
 from ..dataset.source import Source
 from ..dataset.spill import Spill
 from ..errors import PackingError, count
+from ..planning import plan_rows
 from ..planning.waste import Outlook, Sharing, outlook, sharing, sizes, summary, usual_capacities
 from .inputs import say
 from .streaming import tokenize_into
@@ -67,10 +68,10 @@ def run(args: Namespace) -> int:
 
 
 def _outlook(lengths: np.ndarray, capacity: int, batch_size: int) -> Outlook:
-    found = outlook(lengths, capacity, batch_size)
-    if found is None:
+    fitting = lengths[(lengths > 0) & (lengths <= capacity)]
+    if not len(fitting):
         raise PackingError(f"No example fits a capacity of {capacity:,}: they have up to {lengths.max():,} tokens.")
-    return found
+    return outlook(fitting, plan_rows(fitting, capacity), int((lengths > capacity).sum()), batch_size)
 
 
 def _sides(source: Source) -> dict[str, Any]:

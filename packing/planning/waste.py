@@ -5,10 +5,10 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from .bounds import divide_up
-from .plan import plan_rows
+from .plan import Plan
 from .prefixes import PrefixTree
 from .sharing import plan_sharing
 
@@ -30,10 +30,6 @@ def padded_widths(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) ->
     return widths
 
 
-def padded_slots(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) -> int:
-    return int(padded_widths(lengths, batch_size).sum())
-
-
 @dataclass(frozen=True)
 class Outlook:
     """What packing at one capacity would do. Examples over capacity are counted and left out of the rest."""
@@ -52,22 +48,16 @@ class Outlook:
     examples_per_step: float  # when packed
 
 
-def outlook(
-    lengths: ArrayLike, capacity: int, batch_size: int = BATCH_SIZE, strategy: str = "optimal"
-) -> Outlook | None:
-    """None if no example fits."""
-    given = np.asarray(lengths)
-    fitting = given[(given > 0) & (given <= capacity)]
-    if not len(fitting):
-        return None
-    plan = plan_rows(fitting, capacity, strategy)
-    tokens = int(fitting.sum())
-    to_capacity = len(fitting) * capacity
-    to_longest = padded_slots(fitting, batch_size)
+def outlook(lengths: NDArray[np.integer], plan: Plan, over_capacity: int, batch_size: int = BATCH_SIZE) -> Outlook:
+    """`plan` packs `lengths`."""
+    capacity = plan.capacity
+    tokens = int(lengths.sum())
+    to_capacity = len(lengths) * capacity
+    to_longest = int(padded_widths(lengths, batch_size).sum())
     steps = divide_up(len(plan), batch_size)
     return Outlook(
         capacity=capacity,
-        over_capacity=int((given > capacity).sum()),
+        over_capacity=over_capacity,
         rows=len(plan),
         lower_bound=plan.lower_bound,
         waste_padded_to_capacity=1 - tokens / to_capacity,
@@ -75,9 +65,9 @@ def outlook(
         waste_packed=1 - plan.efficiency,
         gain_over_capacity=to_capacity / tokens,
         gain_over_longest=to_longest / tokens,
-        steps_padded=divide_up(len(fitting), batch_size),
+        steps_padded=divide_up(len(lengths), batch_size),
         steps_packed=steps,
-        examples_per_step=len(fitting) / steps,
+        examples_per_step=len(lengths) / steps,
     )
 
 
