@@ -1,15 +1,85 @@
-"""How the library speaks up. Every message names the cause and, where there is one, the fix."""
+"""How the library speaks up. Every message names the cause and, where there is one, the fix.
+
+A fix that is one of the library's options travels as a `Remedy`, so that Python, the command line and the app can each
+name that option in their own way.
+"""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
 from difflib import get_close_matches
+from typing import Any
 
 
-class PackingError(ValueError):
+@dataclass(frozen=True)
+class Remedy:
+    option: str  # its name in Python
+    value: Any = field(default=None, hash=False)  # None if the user must choose one
+    when: str = ""  # how its sentence begins, such as "If this is plain text"
+
+
+Wording = Callable[[Remedy], str | None]  # what to do, such as "pass --chat"; None if the option is not on offer
+
+
+def in_python(remedy: Remedy) -> str:
+    return f"set {remedy.option}" if remedy.value is None else f"set {remedy.option}={remedy.value!r}"
+
+
+class Message(str):
+    """A cause and its remedies. As a string, it is worded for Python.
+
+    >>> message = Message("The JSON is broken.", Remedy("format", "text", "If this is plain text"))
+    >>> print(message)
+    The JSON is broken. If this is plain text, set format='text'.
+    >>> print(message.worded(lambda remedy: None))
+    The JSON is broken.
+    """
+
+    cause: str
+    remedies: tuple[Remedy, ...]
+
+    def __new__(cls, cause: str, *remedies: Remedy) -> "Message":
+        """If `cause` is a message itself, its remedies are kept."""
+        if isinstance(cause, Message):
+            cause, remedies = cause.cause, cause.remedies + remedies
+        message = super().__new__(cls, _worded(cause, remedies, in_python))
+        message.cause, message.remedies = cause, remedies
+        return message
+
+    def worded(self, wording: Wording) -> str:
+        return _worded(self.cause, self.remedies, wording)
+
+    def at(self, place: str) -> "Message":
+        """With the place that it is about in front, as a whole sentence."""
+        return Message(f"{place}: {_with_full_stop(self.cause)}", *self.remedies)
+
+
+def _worded(cause: str, remedies: tuple[Remedy, ...], wording: Wording) -> str:
+    sentences = [_with_full_stop(cause) if remedies else cause]
+    for remedy in remedies:
+        if action := wording(remedy):
+            sentences.append(f"{remedy.when}, {action}." if remedy.when else f"{action[0].upper()}{action[1:]}.")
+    return " ".join(sentences)
+
+
+def _with_full_stop(text: str) -> str:
+    return text if text.endswith(".") else f"{text}."
+
+
+class _WithMessage(Exception):
+    def __init__(self, cause: Any = "", *remedies: Remedy) -> None:
+        super().__init__(Message(cause, *remedies) if remedies else cause)
+
+    @property
+    def message(self) -> Message:
+        return Message(self.args[0] if isinstance(self.args[0], Message) else str(self))
+
+
+class PackingError(_WithMessage, ValueError):
     """The input cannot be used as it is."""
 
 
-class PackingWarning(UserWarning):
+class PackingWarning(_WithMessage, UserWarning):
     """The work was done, but something was cut, rewritten or done in a slower way."""
 
 

@@ -49,7 +49,7 @@ from packing.models import checkpoints
 try:
     print(checkpoints.parameter_count(checkpoints.load_config(sys.argv[1])))
 except PackingError as error:
-    print(error)
+    print(error.message.cause)
 """
 _COUNT_SECONDS = 60
 

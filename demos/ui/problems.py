@@ -10,28 +10,25 @@ from huggingface_hub import errors as hub_errors
 from markupsafe import Markup
 
 from packing import PackingError
-from packing.errors import brief
+from packing.errors import Message, Remedy, brief
 
 from ..checkpoints.holding import free_memory
 from ..server.hosting import CAPACITY, Hosting
 from ..state.rows import OverCapacity, capacity_for
 from ..state.uploads import Expired
+from .controls import TITLES
 from .markup import setter, tag
 
-# The library's messages advise a programmer. Each pattern of such advice, and what the page offers in its place.
+# How to apply each of the library's options on the page. A remedy with any other option is not shown.
 _UNDER = "under “How they are read”"
 _ON_THE_PAGE = {
-    r"(?<=[nN]ame) (the|its) columns?,? as (in )?\w+=\w+(,\w+=\w+)?": f" the columns {_UNDER}",
-    r"(?<=[sS]et) the format( to text)?": rf" the format\1 {_UNDER}",
-    r"name the columns as question and answer": "pick them as Prompt and Answer",
-    r"(?<=[sS])et chat=True \(--chat\)": f"witch on the chat template {_UNDER}",
-    r"(?<=[sS])et per_turn=True \(--per-turn\)": f"witch on “One example for each turn” {_UNDER}",
-    r"cannot be sequential\. Use optimal or bfd": "cannot be “In order”. Choose another strategy",
-    r"If you trust it, pass --trust-remote-code\.": "The app never runs such code; `packing check` can.",
-    r"Use (bfloat16, or )?a larger machine[^.]*\.": "Choose a smaller model.",
-    r", or name another tokenizer\.": " to its files.",
-    r"Set tokenizer\.eos_token\.": "Choose another model.",
-    r" (Set|Pass|To|Check)\b[^.]*(\(--[a-z]|chat_template_kwargs)[^.]*\.": "",  # any other option that the page lacks
+    "columns": f"name the columns {_UNDER}",
+    "format": f"set the format{{to_value}} {_UNDER}",
+    "chat": f"switch on the chat template {_UNDER}",
+    "per_turn": f"switch on “{TITLES['per_turn']}” {_UNDER}",
+    "strategy": "choose another strategy",
+    "tokenizer": "choose another model",
+    "trust_remote_code": "check it with `packing check`, as the app never runs such code",
 }
 _COPY = r"\S*packing-lab-\w+/\w{64}(/base)?"
 _FOLDERS = "|".join(re.escape(str(folder)) for folder in (tempfile.gettempdir(), Path.home(), Path(torch.__path__[0])))
@@ -51,7 +48,7 @@ def problem(error: Exception, hosting: Hosting) -> Markup:
 
 def explanation(error: Exception, hosting: Hosting) -> str:
     if isinstance(error, PackingError):
-        return _hub_refusal(error, hosting) or for_the_page(str(error), hosting)
+        return _hub_refusal(error, hosting) or for_the_page(error.message, hosting)
     if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
         free_memory.start(None)
         return "The server ran out of memory. Try a smaller capacity or a smaller model."
@@ -61,12 +58,15 @@ def explanation(error: Exception, hosting: Hosting) -> str:
 
 
 def for_the_page(message: str, hosting: Hosting) -> str:
-    for pattern, replacement in _ON_THE_PAGE.items():
-        message = re.sub(pattern, replacement, message)
-    message = re.sub(_COPY, "this checkpoint", message)
+    message = re.sub(_COPY, "this checkpoint", Message(message).worded(_as_control))
     if hosting.public:  # the owner's own paths are theirs to see
         message = re.sub(rf"({_FOLDERS})/([\w.@-]+/)*", "", message)
     return message
+
+
+def _as_control(remedy: Remedy) -> str | None:
+    to_value = "" if remedy.value is None else f" to {remedy.value}"
+    return _ON_THE_PAGE.get(remedy.option, "").format(to_value=to_value) or None
 
 
 def _hub_refusal(error: BaseException, hosting: Hosting) -> str | None:

@@ -5,25 +5,27 @@ import sys
 import traceback
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from importlib import import_module
 from typing import Any
 
-from ..errors import PackingError, PackingWarning
-from .arguments import parser
+from ..errors import PackingError, PackingWarning, Wording
+from .arguments import as_flag, parser
 
 FAILED = 2  # never 1, which `check` keeps for a fault that it found
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parser().parse_args((sys.argv[1:] if argv is None else argv) or ["--help"])
+    wording = partial(as_flag, args)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("always", PackingWarning)
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show, "warning", wording)
             return import_module(f".{args.command}", __name__).run(args)
     except (PackingError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        _show("error", wording, error)
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
@@ -34,5 +36,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     return FAILED
 
 
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+def _show(kind: str, wording: Wording, problem: Exception, *_: Any, **__: Any) -> None:
+    text = problem.message.worded(wording) if isinstance(problem, PackingError | PackingWarning) else problem
+    print(f"{kind}: {text}", file=sys.stderr)

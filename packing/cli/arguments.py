@@ -1,9 +1,11 @@
 """The command line's flags. Choices that live beside torch code are checked there, with the same clear errors."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError
+import shlex
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from typing import Any
 
+from ..errors import Remedy
 from ..version import __version__
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -87,6 +89,19 @@ def parser() -> ArgumentParser:
     _model_options(bench)
     _data_options(bench, None)
     return top
+
+
+def as_flag(args: Namespace, remedy: Remedy) -> str | None:
+    """How to apply a remedy on the command line, or None if the command in `args` has no flag for it."""
+    name = "data_format" if remedy.option == "format" else remedy.option
+    if name not in args:
+        return None
+    flag, value = "--" + name.replace("_", "-"), remedy.value
+    if value is None or value is True:
+        return f"pass {flag}"
+    if name == "columns":
+        value = ",".join(f"{field}={column}" for field, column in value.items())
+    return f"pass {flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
 
 
 def _model_options(command: ArgumentParser) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError, count
+from ..errors import PackingError, Remedy, count
 from ..segments import ramps
 
 OVERFLOWS = ("error", "truncate", "split", "drop")
@@ -61,8 +61,8 @@ def fit(lengths: NDArray[np.integer], capacity: int, overflow: str, tally: Tally
     if overflow == "error" and len(over):
         raise PackingError(
             f"The capacity of {capacity:,} tokens is too small for {count(len(over), 'example')}, the first at "
-            f"index {tally.examples + over[0]} with {lengths[over[0]]:,}. Raise the capacity to {lengths.max():,}, "
-            "or set overflow to truncate, split or drop."
+            f"index {tally.examples + over[0]} with {lengths[over[0]]:,}. Raise the capacity to {lengths.max():,}.",
+            Remedy("overflow", when="To truncate, split or drop what is too long"),
         )
     empty = len(lengths) - int(np.count_nonzero(lengths))
     tally.examples += len(lengths)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import PackingError, require_choice
+from ..errors import PackingError, Remedy, require_choice
 from ..examples.labels import MASKS, PER_TOKEN, masked_labels
 from ..planning.plan import Plan, flat, plan_rows
 from ..planning.prefixes import PrefixTree
@@ -42,7 +42,10 @@ class PackSettings:
         if self.share_prefixes:
             row_token_limit(self.capacity, self.strategy, self.max_row_tokens)
         elif self.max_row_tokens is not None:
-            raise PackingError("max_row_tokens limits rows that share prefixes. Set share_prefixes, or leave it out.")
+            raise PackingError(
+                "max_row_tokens limits rows that share prefixes. Leave it out.",
+                Remedy("share_prefixes", True, "To share them"),
+            )
 
 
 class Rows:

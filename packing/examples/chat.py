@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from ..errors import PackingError, brief
+from ..errors import PackingError, Remedy, brief
 from .columns import is_blank, is_metadata
 from .messages import REASONING_KEYS, Message, is_trained
 from .notes import Note, OnNote
@@ -17,16 +17,17 @@ from .templates import Template
 _KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _HISTORY_REWRITTEN = Note(
     "The chat template drops a part of earlier assistant turns, such as their reasoning, so it is not trained on",
-    "Set per_turn=True (--per-turn) to train on each turn as the model generates it.",
+    remedies=(Remedy("per_turn", True, "To train on each turn as the model generates it"),),
 )
 _REASONING_DROPPED = Note(
     "The chat template leaves out the reasoning of an assistant turn",
-    'Use a template for reasoning, or switch it on, as with chat_template_kwargs={"enable_thinking": True}.',
+    "Use a model whose template keeps reasoning.",
+    (Remedy("chat_template_kwargs", {"enable_thinking": True}, "If this one has a switch for it"),),
 )
 _TEXT_DROPPED = Note("The chat template leaves out a part of a turn, such as the text beside a tool call")
 _OTHER_PROMPT = Note(
     "The chat template's generation prompt is not how it begins the turn, so the turn is not quite as at inference",
-    "Check chat_template_kwargs, such as enable_thinking.",
+    remedies=(Remedy("chat_template_kwargs", when="If the template has a switch such as enable_thinking"),),
 )
 
 
@@ -72,8 +73,8 @@ class ChatRenderer:
     def _prepare(self, variables_json: str, with_tools: bool) -> tuple[Template, SpanFinder]:
         if not (self._source or self._tokenizer.chat_template):
             raise PackingError(
-                "it is a conversation, but the tokenizer has no chat template. "
-                "Use the tokenizer of an instruct model, or pass chat_template"
+                "it is a conversation, but the tokenizer has no chat template. Use the tokenizer of an instruct model",
+                Remedy("chat_template", when="To use a template of your own"),
             )
         variables = json.loads(variables_json)
         # A record must not be able to bring its own template, or to change what is returned.

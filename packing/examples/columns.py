@@ -11,6 +11,8 @@ from ..errors import PackingError
 
 OnUnused = Callable[[str, Any], None]  # told the name and the value of a part of a record that is not used
 
+ANY_PAIR = {"question": "MY_COLUMN", "answer": "MY_COLUMN"}  # to show how columns are named
+
 _OTHER_NAMES = {
     "system_prompt": "system",
     "system_instruction": "system",

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-from ..errors import PackingError
+from ..errors import PackingError, Remedy
 from .columns import field_name, tidy
 from .recognising import find_schema
 from .schemas import FIELDS
@@ -133,8 +133,8 @@ def csv_records(lines: Iterable[str], header: Header, notes: list[str]) -> Itera
         if not header.fits(cells):
             raise PackingError(
                 f"{place}: {len(cells)} cells under a header of {len(names)}. Give each row every cell, and put double "
-                f"quotes around one that holds {header.separator!r} or a line break. "
-                "If this is plain text, set the format to text."
+                f"quotes around one that holds {header.separator!r} or a line break.",
+                Remedy("format", "text", "If this is plain text"),
             )
         if len(names) > 1 and cells[: len(names)] == header.cells:  # as where two files were joined
             repeats.append(place.lower())

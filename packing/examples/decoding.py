@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ..errors import PackingError
+from ..errors import Message, PackingError, Remedy
 
 _BLOCK = 1 << 20
 _BYTE_ORDER_MARKS = [
@@ -67,14 +67,16 @@ def decoded(file: IO[bytes], encoding: str | None) -> tuple[IO[str], list[str]]:
         if head.startswith(magic):
             raise PackingError(f"This file is {kind}. Give JSON Lines, JSON, CSV, Parquet or text, or gzip of one.")
     encoding = encoding or _wide_encoding(head)
-    notes = []
+    notes: list[str] = []
     if bad_line := _first_invalid_line(file, encoding or "utf-8"):
         if encoding or not _is_western(file) or _first_invalid_line(file, "cp1252"):
             raise PackingError(
-                f"Line {bad_line}: the file is not valid {encoding or 'UTF-8'}. Save it as UTF-8, or name its encoding."
+                f"Line {bad_line}: the file is not valid {encoding or 'UTF-8'}. Save it as UTF-8.",
+                Remedy("encoding", when="To read it as it is"),
             )
         encoding = "cp1252"
-        notes.append("The file is not UTF-8, so it was read as Windows-1252. If accents look wrong, name its encoding.")
+        guessed = "The file is not UTF-8, so it was read as Windows-1252. If accents look wrong, save it as UTF-8."
+        notes.append(Message(guessed, Remedy("encoding", when="To read it in another way")))
     file.seek(0)
     return _TextView(file, encoding or "utf-8", newline=""), notes
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from itertools import chain, islice
 from typing import IO, Any
 
-from ..errors import PackingError, brief, count, require_choice
+from ..errors import PackingError, Remedy, brief, count, require_choice
 from .columns import UnknownColumns
 from .csv_records import SEPARATORS, Header, csv_records, find_header, likeliest_header, lines_above
 from .decoding import decoded, first_bytes, too_large, unzipped
@@ -149,8 +149,8 @@ def _header(lines: list[str], suffix: str, options: Options) -> Header | None:
             return header
         header = likeliest_header(lines, separators)
     except csv.Error as error:
-        raise PackingError(f"The first lines cannot be read as a table ({error}). Set the format.") from None
-    raise UnknownColumns(f"Line {header.line}: {unknown_columns(header.names, options.columns)}.", header.names)
+        raise PackingError(f"The first lines cannot be read as a table ({error}).", Remedy("format")) from None
+    raise UnknownColumns(unknown_columns(header.names, options.columns).at(f"Line {header.line}"), header.names)
 
 
 def _paragraphs(lines: Iterable[str]) -> Iterator[tuple[str, str]]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..errors import PackingError
+from ..errors import PackingError, Remedy
 from .messages import is_turn
 
 MAX_NESTING = 64
@@ -113,7 +113,8 @@ class _Cursor:
         inside = f", in the example that starts on line {self.line}" if line != self.line else ""
         return PackingError(
             f"Line {line}, column {self._column(position)}: broken JSON{inside}: {cause}. "
-            "Check the quotes, commas and brackets there. If this is plain text, set the format to text."
+            "Check the quotes, commas and brackets there.",
+            Remedy("format", "text", "If this is plain text"),
         )
 
 

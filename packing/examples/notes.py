@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..errors import count
+from ..errors import Message, Remedy, count
 
 
 class Note(NamedTuple):
     what: str
-    advice: str = ""
+    advice: str = ""  # what to do that is no option of ours
+    remedies: tuple[Remedy, ...] = ()
 
 
 OnNote = Callable[[Note], None]
@@ -40,7 +41,8 @@ class Notes:
             self.first.setdefault(note, later.first[note])
 
     def sentences(self) -> list[str]:
-        return [
-            f"{note.what}: {count(number, 'example')}, first at {self.first[note].lower()}. {note.advice}".strip()
-            for note, number in self.counts.items()
-        ]
+        messages: list[str] = []
+        for note, number in self.counts.items():
+            cause = f"{note.what}: {count(number, 'example')}, first at {self.first[note].lower()}. {note.advice}"
+            messages.append(Message(cause.strip(), *note.remedies))
+        return messages

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
-from ..errors import PackingError
+from ..errors import PackingError, Remedy
 from .columns import is_missing
 from .fields import Fields, take_extras, take_history, take_system
 from .messages import Message, is_turn
@@ -72,5 +72,8 @@ def _prompt_turns(fields: Fields) -> list[Message]:
         if fields.has(name):
             return take_history(fields) + fields.messages(name, "user")
     if not any(fields.has(name) for name in QUESTIONS):
-        raise PackingError("its preference pair has no prompt. Add a 'prompt', or name the column as prompt=COLUMN")
+        raise PackingError(
+            "its preference pair has no prompt. Add a 'prompt'",
+            Remedy("columns", {"prompt": "MY_COLUMN"}, "If it has another name"),
+        )
     return [*take_history(fields), {"role": "user", "content": fields.joined(*QUESTIONS)}]

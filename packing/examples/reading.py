@@ -113,7 +113,7 @@ class Inventory:
                     self._add_unused(found.unused, place)
                 yield found.example
         except PackingError as error:
-            error.args = (f"{place}: {error}.",)
+            error.args = (error.message.at(place),)
             raise
 
     def _add_unused(self, unused: Mapping[str, Any], place: str) -> None:
@@ -144,7 +144,7 @@ class Inventory:
             raise PackingError("There are no examples. Give one per line, as plain text or as JSON.")
         named = self.options.columns or {}
         if len(self.columns) < _MOST_NAMES and {*map(tidy, named.values())} - {*map(tidy, self.columns)}:
-            raise UnknownColumns(f"The data cannot be read: {unknown_columns(self.columns, named)}.", self.columns)
+            raise UnknownColumns(unknown_columns(self.columns, named).at("The data cannot be read"), self.columns)
         kinds = [f"{name} ({number:,})" if len(self.schemas) > 1 else name for name, number in self.schemas.items()]
         description = f"{count(self.schemas.total(), 'example')}: {', '.join(kinds)}, {records.format}."
         if self.bad_answers:

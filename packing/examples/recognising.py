@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from ..errors import PackingError, require_choice
-from .columns import UnknownColumns, field_name, is_missing, tidy
+from ..errors import Message, PackingError, Remedy, require_choice
+from .columns import ANY_PAIR, UnknownColumns, field_name, is_missing, tidy
 from .fields import Fields
 from .labels import PER_TOKEN
 from .messages import is_turn
@@ -119,41 +119,41 @@ def _recognise_inside(
             for found in recognise(joined | inner, columns, level + 1):
                 lost = [name for name in outer if name in found.unused and field_name(name, columns) in FIELDS]
                 if lost:
-                    raise UnknownColumns(
-                        f"it reads as {found.schema}, which has no place for the {lost[0]!r} beside {key!r}. "
-                        "Name the columns, as in question=COLUMN,answer=COLUMN",
-                        joined | inner,
-                    )
+                    cause = f"it reads as {found.schema}, which has no place for the {lost[0]!r} beside {key!r}"
+                    raise UnknownColumns(Message(cause, Remedy("columns", ANY_PAIR)), joined | inner)
                 yield found
         except PackingError as error:
-            error.args = (f"item {number} of {key!r:.60}: {error}",)
+            error.args = (error.message.at(f"item {number} of {key!r:.60}"),)
             raise
 
 
-def unknown_columns(found: Iterable[Any], columns: Mapping[str, str] | None) -> str:
+def unknown_columns(found: Iterable[Any], columns: Mapping[str, str] | None) -> Message:
     """Why these columns make no example, and what is missing."""
     names = [str(column) for column in found]
     listed = f"its columns ({', '.join(map(repr, names)) or 'none with a value':.300})"
     for field, column in (columns or {}).items():
         if tidy(column) not in map(tidy, names):
             similar = "".join(f" Did you mean {name!r}?" for name in get_close_matches(column, names, 1))
-            return f"{listed} do not include {column!r}, which was named as the {field}.{similar} Check the name"
+            return Message(
+                f"{listed} do not include {column!r}, which was named as the {field}.{similar} Check the name"
+            )
     present = {field_name(name, columns) for name in names}
     begun = [schema for schema in _schemas_for(columns) if present & {*schema.required}]
     if begun:
         have = next(name for name in begun[0].required if name in present)
         needed = (name for schema in begun if have in schema.required for name in schema.required)
         missing = dict.fromkeys(name for name in needed if name not in present)
-        return (
-            f"{listed} match no known format: {have!r} needs {' or '.join(map(repr, missing))} beside it. "
-            f"Add it, or name its column, as in {next(iter(missing))}=MY_COLUMN"
+        return Message(
+            f"{listed} match no known format: {have!r} needs {' or '.join(map(repr, missing))} beside it. Add it",
+            Remedy("columns", {next(iter(missing)): "MY_COLUMN"}, "If it has another name"),
         )
     if columns and not _schemas_for(columns):
-        return (
+        return Message(
             f"{listed} were named as {' and '.join(columns)}, which no format has together. "
             "Use question and answer, prompt and completion, or chosen and rejected"
         )
-    return (
+    return Message(
         f"{listed} match no known format. Use 'text', 'prompt' and 'completion', 'question' and 'answer', "
-        "or 'messages'; or name the columns, as in question=MY_COLUMN,answer=MY_COLUMN"
+        "or 'messages'",
+        Remedy("columns", ANY_PAIR, "To keep your own names"),
     )

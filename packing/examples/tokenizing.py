@@ -7,10 +7,10 @@ from itertools import accumulate, islice
 from os.path import commonprefix
 from typing import Any
 
-from ..errors import PackingError, require_choice, warn
+from ..errors import PackingError, Remedy, require_choice, warn
 from ..segments import IGNORE
 from .chat import ChatRenderer, Conversation
-from .columns import is_missing, tidy
+from .columns import ANY_PAIR, is_missing, tidy
 from .formats import Options
 from .labels import PER_TOKEN, Feature
 from .messages import as_context, is_trained
@@ -23,13 +23,19 @@ ANSWERS = ("chosen", "rejected", "both")
 BATCH = 512  # examples handed to the tokenizer at once
 _LEFT_OUT = Note(
     "A rejected or badly labelled answer was left out",
-    'To train on such answers too, set answers="both" (--answers both); "chosen" silences this.',
+    remedies=(
+        Remedy("answers", "both", "To train on such answers too"),
+        Remedy("answers", "chosen", "To silence this"),
+    ),
 )
 _GLUED = Note(
     "The prompt runs into the completion, so that a word or a token spans both",
-    "End the prompt with a space or a line break, name the columns as question and answer, or set chat=True (--chat).",
+    "End the prompt with a space or a line break.",
+    (Remedy("columns", ANY_PAIR, "To put a line break between them"), Remedy("chat", True, "To make them two turns")),
 )
-_NOT_CHAT = Note("Tools and chat_template_kwargs are not used without a chat template", "Set chat=True (--chat).")
+_NOT_CHAT = Note(
+    "Tools and chat_template_kwargs are not used without a chat template", remedies=(Remedy("chat", True),)
+)
 _NO_TARGET = Note("There is no token to train on")
 
 
@@ -111,7 +117,11 @@ class Tokenizing:
         if tokenizer is None:
             return
         if getattr(tokenizer, "eos_token_id", None) is None:
-            raise PackingError("The tokenizer has no EOS token to end examples with. Set tokenizer.eos_token.")
+            raise PackingError(
+                "The tokenizer has no EOS token to end examples with.",
+                Remedy("tokenizer.eos_token"),
+                Remedy("tokenizer", when="To use another tokenizer"),
+            )
         self._eos, self._eos_id = tokenizer.eos_token, tokenizer.eos_token_id
         self._renderer = ChatRenderer(tokenizer, chat_template, chat_template_kwargs or {}, per_turn)
         plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
@@ -157,7 +167,7 @@ class Tokenizing:
             try:
                 drafts += [(index, draft) for draft in self._drafts(example, said[index].append)]
             except PackingError as error:
-                raise PackingError(f"{place}: {error}.") from error
+                raise PackingError(error.message.at(place)) from error
         encodings = iter(self._encode([draft.text for _, draft in drafts if draft.feature is None]))
         for index, draft in drafts:
             feature = draft.feature or self._labelled(draft, next(encodings), said[index].append)

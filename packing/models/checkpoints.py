@@ -16,11 +16,12 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from ..errors import PackingError, brief, require_choice
+from ..errors import Message, PackingError, Remedy, brief, require_choice
 from . import internals
 from .adapters import load_adapter
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_HALF_PRECISION = Remedy("dtype", "bfloat16", "To halve its size")
 _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<path>[^?#]*).*", re.IGNORECASE)
 _HUB_PATH = re.compile(
     r"(?P<id>(?:[\w.-]+/)??[\w.-]+)"
@@ -57,7 +58,10 @@ def load_tokenizer(source: str, *, trust_remote_code: bool = False) -> Any:
             return load_tokenizer(base, trust_remote_code=trust_remote_code)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # transformers makes an empty one from a config
-        raise PackingError(f"{source} has no tokenizer files. Add tokenizer.json, or name another tokenizer.")
+        raise PackingError(
+            f"{source} has no tokenizer files. Add tokenizer.json to its files.",
+            Remedy("tokenizer", when="To use another tokenizer"),
+        )
     return tokenizer
 
 
@@ -126,10 +130,11 @@ def _require_memory(source: str, parameters: int, dtype: Any, device: torch.devi
     free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
     needed = parameters * (0.5 if getattr(config, "quantization_config", None) else dtype.itemsize)
     if needed > free:
-        advice = "Use bfloat16, or" if dtype.itemsize > 2 and needed / 2 < free else "Use"
+        fits_in_half = dtype.itemsize > 2 and needed / 2 < free
         raise PackingError(
             f"{source} is too large: its {parameters / 1e9:.1f}B parameters need {math.ceil(needed / 2**30):,} GB, "
-            f"and {device} has {free / 2**30:.0f} GB free. {advice} a larger machine or a smaller model of its family."
+            f"and {device} has {free / 2**30:.0f} GB free. Choose a smaller model of its family.",
+            *([_HALF_PRECISION] if fits_in_half else []),
         )
 
 
@@ -216,13 +221,13 @@ def _diagnose(source: str, error: BaseException) -> str:
             f"{source} was not found: it is no folder here, and no public model on the Hub. Check the name, or log in."
         )
     if "trust_remote_code" in text:
-        return f"{source} needs to run code of its own. If you trust it, pass --trust-remote-code."
+        return Message(f"{source} needs to run code of its own.", Remedy("trust_remote_code", True, "If you trust it"))
     if caused_by(SafetensorError, EOFError) or "failed reading zip" in text:
         return f"The weights of {source} are truncated or damaged. Download or copy them again."
     if caused_by(json.JSONDecodeError):
         return f"A JSON file of {source} is truncated or damaged. Download or copy it again."
     if caused_by(torch.OutOfMemoryError, MemoryError):
-        return f"{source} is too large for the free memory. Use bfloat16, or a larger machine."
+        return Message(f"{source} is too large for the free memory. Choose a smaller model.", _HALF_PRECISION)
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError, ConnectionError) or "connect" in text:
         return (
             f"{source} could not be downloaded: it was not found, or the Hub cannot be reached. "

@@ -11,7 +11,7 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError
+from ..errors import PackingError, Remedy
 from ..segments import ramps
 from .best_fit import best_fit
 from .bounds import divide_up
@@ -33,7 +33,9 @@ class _Bundles:
 def row_token_limit(capacity: int, strategy: str, max_row_tokens: int | None) -> int:
     """Check the options of a plan that shares, and return the most tokens that a row may hold."""
     if strategy == "sequential":
-        raise PackingError("Sharing prefixes reorders the examples, so it cannot be sequential. Use optimal or bfd.")
+        raise PackingError(
+            "Sharing prefixes reorders the examples, so they cannot stay in order.", Remedy("strategy", "optimal")
+        )
     if max_row_tokens is None:
         return min(ROW_TOKENS_PER_CAPACITY * int(capacity), 2**30)
     if not isinstance(max_row_tokens, Integral) or not capacity <= int(max_row_tokens) <= 2**30:

@@ -201,7 +201,7 @@ def test_a_tools_result_inside_the_assistants_turn_carries_no_loss(letters):
 @pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "glm4_7", "nemotron_3_nano"])
 def test_per_turn_trains_on_each_turn_after_the_prompt_of_inference(letters, name):
     _, said = render(letters, name, REASONING)
-    assert "per_turn=True (--per-turn)" in said
+    assert "set per_turn=True" in said
     results, said = render(letters, name, REASONING, per_turn=True)
     assert not said and [words("gen", trained) for _, trained in results] == [
         ["genWhyOne", "genOne"],
