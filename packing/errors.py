@@ -67,12 +67,14 @@ def _with_full_stop(text: str) -> str:
 
 
 class _WithMessage(Exception):
-    def __init__(self, cause: Any = "", *remedies: Remedy) -> None:
-        super().__init__(Message(cause, *remedies) if remedies else cause)
+    def __init__(self, *args: Any) -> None:
+        """A cause and its remedies, or whatever else an exception takes."""
+        has_remedies = any(isinstance(each, Remedy) for each in args)
+        super().__init__(*([Message(*args)] if has_remedies else args))
 
     @property
     def message(self) -> Message:
-        return Message(self.args[0] if isinstance(self.args[0], Message) else str(self))
+        return next((each for each in self.args if isinstance(each, Message)), Message(str(self)))
 
 
 class PackingError(_WithMessage, ValueError):

@@ -3,7 +3,8 @@
 Two correct runs never agree to the last bit, because they add their numbers in another order. The size of the
 gap depends on the model, the example's length and the precision: from 1e-7 of the logits' spread to more than all
 of it. So the noise is measured, not assumed. The example runs alone a second time with new random rounding
-errors, and a result is different only if it is much further off than that second run.
+errors, and a result is different only if it is much further off than that second run. If the noise is so large
+that it could hide a leak, the answer is "cannot tell".
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -26,7 +27,7 @@ _SMALLEST_ERROR = 2e-5  # anything below is rounding, even where no noise was me
 _USELESS_TOLERANCE = 0.5  # with a tolerance above this, even an obvious leak could pass for noise
 _VISIBLE_ERROR = 0.25  # an error that a reader would notice in a plot
 _SHORT_EXAMPLE = 16  # an example of up to this many tokens is rerun twice, to measure its noise on enough values
-_STEADY_TOKENS = 4  # with experts, an error must last for this many tokens in a row
+_SUSTAINED_TOKENS = 4  # with experts, an error must last for this many tokens in a row
 _FEW_VALUES = 8  # a token with so few values has no useful spread, so its largest value is the scale
 _SKETCH_SIDE = 16
 _SKETCH_CHUNK = 1 << 22  # values of a gradient that are widened to fp32 at a time
@@ -120,6 +121,8 @@ def _as_rows(tensor: Tensor) -> Tensor:
 def judge(errors: np.ndarray, noise: np.ndarray, *, experts: bool = False) -> Comparison:
     """Weigh one example's `token_errors` against those of correct runs.
 
+    They differ if a token's error is over four times the worst noise, or the median error four times the median noise.
+
     Args:
         noise: (T,), or (runs, T).
         experts: the model routes tokens to experts. Rounding can then send a single token to another expert, which
@@ -129,11 +132,11 @@ def judge(errors: np.ndarray, noise: np.ndarray, *, experts: bool = False) -> Co
     tolerance = max(_MARGIN * float(noise.max()), _SMALLEST_ERROR)
     typical_tolerance = max(_MARGIN * float(np.median(noise)), _SMALLEST_ERROR)
     low_precision = typical_tolerance > 1e-3
-    steady = _running_minimum(errors) if experts and low_precision else errors
-    if len(errors) >= _STEADY_TOKENS and np.median(steady) > typical_tolerance:
+    sustained = _running_minimum(errors) if experts and low_precision else errors
+    if len(errors) >= _SUSTAINED_TOKENS and np.median(sustained) > typical_tolerance:
         tolerance = typical_tolerance  # most tokens are off, so a few noisy ones must not raise the tolerance
-    differs = steady > tolerance
-    if experts and low_precision and len(errors) < _STEADY_TOKENS:
+    differs = sustained > tolerance
+    if experts and low_precision and len(errors) < _SUSTAINED_TOKENS:
         differs = errors > 1e8  # too short to tell a near tie from a fault, unless it is NaN
     return Comparison(errors, noise.max(0), np.full(len(errors), tolerance), differs)
 
@@ -192,7 +195,7 @@ def _signs(size: int, seed: int, device: torch.device) -> Tensor:
 
 
 def _running_minimum(errors: np.ndarray) -> np.ndarray:
-    window = min(_STEADY_TOKENS, len(errors))
+    window = min(_SUSTAINED_TOKENS, len(errors))
     lows = np.lib.stride_tricks.sliding_window_view(errors, window).min(1)
     return np.pad(lows, (0, window - 1), mode="edge")
 

@@ -37,15 +37,16 @@ def flash_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dro
     return varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *chosen, tile)
 
 
-def flash_3(q, k, v, **options):
+def flash_3(q, k, v, *, max_seqlen_q, **options):
     assert "dropout_p" not in options
-    return flash_2(q, k, v, tile=16, **options), "the log-sum-exp"
+    return flash_2(q, k, v, max_seqlen_q=max_seqlen_q, tile=16, **options), "the log-sum-exp"
 
 
-def flash_4(q, k, v, *, window_size, **options):
+def flash_4(q, k, v, *, max_seqlen_q, window_size, **options):
     """Its fourth positional argument is not the offsets, and None is its word for no window."""
     assert -1 not in window_size
-    return flash_3(q, k, v, window_size=[-1 if side is None else side for side in window_size], **options)
+    window = [-1 if side is None else side for side in window_size]
+    return flash_3(q, k, v, max_seqlen_q=max_seqlen_q, window_size=window, **options)
 
 
 def torch_flash(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, return_debug_mask, **options):

@@ -1,14 +1,17 @@
 """Making a model respect the boundaries between examples.
 
 Two mechanisms cover every architecture. Attention goes through a variable-length kernel. Any other module that mixes
-tokens is *cut*: it is called once for each segment.
+tokens is *cut*: it is called once for each *segment*, which is one example's place in the row.
+
+A *slot* is one cell of the batch, (B, T). Only the *distinct* tokens are computed, which leaves out padding and the
+repeats of a shared prefix: the batch [_ a b c], [a b d e] runs as the row [a b c d e]. `segments` defines such rows.
 
 To follow a padded batch from the model's entry to its output, read these in order:
 
 1. `entry` receives the call, finds the examples in the batch, and makes the call's state.
 2. `running/call` is that state, and the `Row` that the layers see.
 3. `running/body` turns the batch into one row, runs the model's *body* (all but its head), and restores the shape.
-4. `running/layers` is what the layers do with the row.
+4. `running/layers` is what the layers do with the row. `running/checkpointing` repeats that in the backward pass.
 5. `running/head` computes the logits and the loss once for each distinct token.
 
 Imports run one way, down this list:

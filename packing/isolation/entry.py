@@ -23,8 +23,8 @@ from .patch import Patch
 from .policy import ISOLATION, Isolation
 from .running import guard, refusals
 from .running.body import run_body
-from .running.call import Call, Unpacked, current_scope, entered
-from .running.head import labels_as_alone, zero_loss_without_targets
+from .running.call import Call, Passthrough, current_scope, entered
+from .running.head import mask_padding_labels, zero_loss_without_targets
 from .running.inputs import Request
 from .running.layers import register_attention
 from .running.recording import record_as_it_came
@@ -51,69 +51,69 @@ class Entry(Patch):
         scope = current_scope()
         if self.isolation.removed:
             return request.run_as_it_came()
-        if scope is None or scope.isolation is not self.isolation:
+        if scope is None or scope.isolation is not self.isolation:  # the first entry that this call reaches
             return self._run_whole_call(request)
-        if isinstance(scope, Call) and self.is_body:
+        if isinstance(scope, Call) and self.is_body:  # the second: the model's own code is calling its body
             return run_body(scope, request)
         return request.run_as_it_came()
 
     def _run_whole_call(self, request: Request) -> Any:
-        with self.isolation.lock:
-            call = self._read_call(request)
+        call = self._read_call(request)
         if call is None:
-            with entered(Unpacked(self.isolation)):
+            with entered(Passthrough(self.isolation)):
                 return request.run_as_it_came()
-        if self.is_body:
+        if self.is_body:  # the user called the body directly, so there is no head
             return run_body(call, request)
 
         inputs = request.inputs
-        if call.came_packed:  # the body finds the boundaries in `call`
+        if call.caller_packed:  # the body finds the boundaries in `call`
             inputs = {name: value for name, value in inputs.items() if name not in BOUNDARY_NAMES}
             inputs = request.accepted(without_repeated_rows(inputs, self.module) | {"use_cache": False})
         elif self.isolation.model.can_generate():
-            inputs = labels_as_alone(call)
+            inputs = mask_padding_labels(call)
         with entered(call):
             output = request.run_with(inputs)
-        if call.came_packed and not call.body_ran:
+        if call.caller_packed and not call.body_ran:
             raise PackingError(guard.BYPASSED)
-        if call.came_packed:
+        if call.caller_packed:
             zero_loss_without_targets(output, inputs.get("labels"))
         return output
 
     def _read_call(self, request: Request) -> Call | None:
         """None if the call is to run as it came."""
         isolation, inputs = self.isolation, request.inputs
-        options = isolation.trial.options if isolation.trial else isolation.options
-        host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if options.unpads else HostCopies()
+        with isolation.lock:  # wait while another thread examines the model
+            options = isolation.trial.options if isolation.trial else isolation.options
+        host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if options.remove_padding else HostCopies()
         caches = refusals.caches_of(inputs)
         if not all(map(refusals.is_empty, caches)):  # a step of generation, or a tuned prefix
             refusals.refuse_to_continue(inputs, caches, host)
             if torch.is_grad_enabled():
-                upkeep.scan(isolation)
+                upkeep.scan_and_patch(isolation)
             return None
 
-        scan = upkeep.scan(isolation)
+        scan = upkeep.scan_and_patch(isolation)
         contents = self._read_contents(inputs, host, scan)  # this waits for the device
-        unpads = options.unpads and not caches and inputs.get("use_cache") is not True
+        unpads = options.remove_padding and not caches and inputs.get("use_cache") is not True
         if contents is None:
             if unpads:
                 isolation.record(None)
                 isolation.warn_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
             return None
-        came_packed = contents.packed or (scan.is_sharded and not caches and self._other_ranks_may_pack(inputs))
-        if not (came_packed or unpads):
-            if options.unpads:
+        caller_packed = contents.packed or (scan.is_sharded and not caches and self._other_ranks_may_pack(inputs))
+        if not (caller_packed or unpads):
+            if options.remove_padding:
                 record_as_it_came(isolation, contents, "a call that fills a cache is left as it is", warns=False)
             return None
         if scan.has_adapter_by_row:
-            if came_packed:
+            if caller_packed:
                 raise PackingError(refusals.ADAPTER_BY_ROW)
             record_as_it_came(isolation, contents, "its adapter is chosen row by row")
             return None
 
-        policy, scan = upkeep.current_policy(isolation, scan, self)
-        call = Call(isolation, options, policy, scan, inputs, host, contents, came_packed)
-        if came_packed:
+        policy, scan = upkeep.refresh(isolation, scan, self)
+        call = Call(isolation, options, policy, scan, inputs, host, contents, caller_packed)
+        if caller_packed:
             refusals.check_packed_call(call, request)
         return call
 
@@ -124,17 +124,17 @@ class Entry(Patch):
             # Speculative decoding passes such a mask, with no offsets. It is right if only attention mixes tokens.
             if stated_offsets(inputs, host) is not None or scan.has_adapter_by_row:
                 raise
-            policy, scan = upkeep.current_policy(self.isolation, scan, self)
+            policy, scan = upkeep.refresh(self.isolation, scan, self)
             if scan.cut_modules or policy.why_per_example:
                 raise
             return None
 
     def _other_ranks_may_pack(self, inputs: dict[str, Any]) -> bool:
-        """If only positions mark the boundaries, a row with one example looks unpacked. It must still keep step."""
+        """If only positions mark the boundaries, a row of one example looks unpacked. All ranks must go one way."""
         by_positions = inputs.get("position_ids") is not None and inputs.get("attention_mask") is None
         if not by_positions or inputs.get("use_cache") or self.isolation.trial:
             return False
-        return not self.isolation.why_no_packed_rows
+        return not self.isolation.why_needs_padded_batch
 
     @cached_property
     def _parameters(self) -> dict[str, Any]:
@@ -157,7 +157,7 @@ class Entry(Patch):
 
 
 def _prepare_transformers() -> None:
-    """Once is enough in a process, and more does no harm."""
+    """For the whole process. Calling it again changes nothing."""
     register_attention()
     internals.after_forward_is_set(_enter_a_new_forward)
 

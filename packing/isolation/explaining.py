@@ -8,7 +8,6 @@ from ..errors import PackingError, count
 from ..models import sharding
 from ..models.parts import bodies, transformers_model
 from . import upkeep
-from .deciding.search import decide
 from .policy import ISOLATION, LastCall, cut_of
 
 
@@ -54,7 +53,7 @@ def explain(model: nn.Module) -> Explanation:
     if isolation.policy is None:
         if sharding.is_sharded(model.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
             return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
-        upkeep.adopt(isolation, decide(isolation, inner, inner))
+        upkeep.examine(isolation, inner, inner)
     policy, last = isolation.policy, isolation.last_call or LastCall(0, 0, 0)
 
     names = {module: name for name, module in model.named_modules()}
@@ -67,16 +66,16 @@ def explain(model: nn.Module) -> Explanation:
         per_segment = {names[bodies(inner)[0]] or "the model": policy.why_per_example}
 
     notes = []
-    if isolation.options.shares and policy.why_no_sharing:
+    if isolation.options.share_prefixes and policy.why_no_sharing:
         notes.append(f"No prefix is shared, because {policy.why_no_sharing}.")
-    elif last.did_less and last.did_less != policy.why_per_example:
-        notes.append(f"The last call did less than it might: {last.did_less}.")
+    elif last.fallback_reason and last.fallback_reason != policy.why_per_example:
+        notes.append(f"The last call did less than it might: {last.fallback_reason}.")
     if policy.too_noisy:
         notes.append(
             "No path between examples was found, but rounding moves this model's outputs too far to confirm that "
             "they are those of the examples alone. A finer precision may confirm it."
         )
-    shares = isolation.options.shares and not policy.why_no_sharing
+    shares = isolation.options.share_prefixes and not policy.why_no_sharing
     kernels = {} if policy.why_per_example else dict(last.kernels)
     tokens = (last.slots, last.real_tokens, last.computed_tokens)
     return Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes))

@@ -12,7 +12,7 @@ from ..segments import Segments, ramps
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """Copy from the host without waiting for the device. CUDA promises that only for pinned memory."""
-    if device.type == "cuda":
+    if device.type == "cuda" and tensor.is_cpu:
         tensor = tensor.pin_memory()
     return tensor.to(device, non_blocking=True)
 

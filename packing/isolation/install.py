@@ -15,7 +15,7 @@ from ..models.properties import input_device
 from . import upkeep
 from .attention.choosing import NAMES
 from .deciding.comparing import WrongDevice
-from .deciding.search import decide, wrapper_problem
+from .deciding.search import wrapper_problem
 from .entry import Entry
 from .policy import ISOLATION, Isolation, Options
 from .running import guard
@@ -53,7 +53,7 @@ def autopack(model: Model, *, share_prefixes: bool = True, kernel: str = "auto")
         share_prefixes: compute a prefix that examples have in common only once, in packed rows too.
         kernel: as for `isolate`.
     """
-    _set_up(model, kernel=kernel, unpads=True, shares=share_prefixes)
+    _set_up(model, kernel=kernel, remove_padding=True, share_prefixes=share_prefixes)
     return model
 
 
@@ -95,16 +95,15 @@ def _decide_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> None:
     if all(parameter.is_meta for parameter in inner.parameters()) or sharding.is_sharded(outermost.modules()):
         return
     try:
-        policy = decide(isolation, inner, inner)
+        policy = upkeep.examine(isolation, inner, inner)
     except WrongDevice:
         if torch.cuda.is_available() and input_device(inner).type == "cpu":
             return  # it may have CUDA-only kernels, and Trainer will move it to the GPU
         raise
-    upkeep.adopt(isolation, policy)
     if wrapper := _unknown_wrapper(outermost, inner):
         isolation.wrapper_problem = wrapper_problem(isolation, policy, wrapper)
-    if isolation.why_no_packed_rows and not isolation.options.unpads:
-        raise PackingError(no_packed_rows(wrapper or inner, isolation.why_no_packed_rows))
+    if isolation.why_needs_padded_batch and not isolation.options.remove_padding:
+        raise PackingError(no_packed_rows(wrapper or inner, isolation.why_needs_padded_batch))
 
 
 def _unknown_wrapper(outermost: nn.Module, inner: nn.Module) -> nn.Module | None:

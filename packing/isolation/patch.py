@@ -20,6 +20,7 @@ class Patch:
     """Stands in for `module.forward`, and looks like that bound method to `inspect` and to Accelerate."""
 
     __name__ = "forward"
+    __call__: Callable[..., Any]  # each kind of patch has its own
 
     def __init__(self, module: nn.Module, *, outermost: bool = False) -> None:
         """Unless `outermost`, it goes beneath Accelerate's device hooks, and so outlives their removal."""
@@ -73,6 +74,3 @@ class Patch:
         with_module = signature.replace(parameters=[module, *signature.parameters.values()])
         vars(forward).update(patch=self, __signature__=with_module)
         return forward
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise NotImplementedError

@@ -12,7 +12,7 @@ from ..models.trees import Path
 from .attention.spans import AttentionPattern
 
 ISOLATION = "_packing_isolation"  # the model's attribute that holds its `Isolation`
-CUT = "_packing_decision"  # each examined module's attribute that holds its `Cut` or None; a new module lacks it
+CUT = "_packing_decision"  # each examined module's attribute that holds its `Cut` or False; a new module lacks it
 EACH_EXAMPLE = -1  # in place of a token axis: the output has one entry for a whole example, as a pooler's does
 _PICKLE_VERSION = 3
 
@@ -24,8 +24,8 @@ class Options:
     """What the user asked for."""
 
     kernel: str = "auto"
-    unpads: bool = False  # padded batches are packed too
-    shares: bool = False  # a prefix that examples have in common is computed once
+    remove_padding: bool = False  # padded batches are packed too
+    share_prefixes: bool = False  # a prefix that examples have in common is computed once
 
 
 @dataclass(frozen=True)
@@ -54,11 +54,11 @@ class Policy:
     body_cut: Cut = field(default_factory=Cut)  # for running the whole body once per example
     why_per_example: str | None = None
     why_no_sharing: str | None = None
-    why_no_packed_rows: str | None = None  # the model's head needs a padded batch
+    why_needs_padded_batch: str | None = None  # its head cannot take a row that the caller packed
     why_no_fused_kernel: str | None = None
     passes_positions: bool = True  # false if the model does not number an example's tokens from 0
     passes_token_types: bool = False  # the model's default for them is a buffer, which a long row would outgrow
-    passes_boundaries: bool = False  # some module has a kernel of its own that takes them
+    passes_boundaries: bool = False  # the layers get the examples' offsets, as some module can use them
     # The attention pattern of each mask type, cached. None if it must be measured in each call.
     patterns: Mapping[MaskType, AttentionPattern | None] = field(default_factory=dict)
     too_noisy: bool = False  # rounding errors were too large to confirm that the examples get what they get alone
@@ -78,7 +78,7 @@ class LastCall:
     slots: int
     real_tokens: int
     computed_tokens: int
-    did_less: str | None = None  # why it computed more tokens, or made more passes, than it might have
+    fallback_reason: str | None = None  # why it computed more tokens, or made more passes, than it might have
     kernels: dict[str, str] = field(default_factory=dict)
 
 
@@ -100,8 +100,8 @@ class Isolation:
         self._warned: set[str] = set()
 
     @property
-    def why_no_packed_rows(self) -> str | None:
-        return self.wrapper_problem or (self.policy.why_no_packed_rows if self.policy else None)
+    def why_needs_padded_batch(self) -> str | None:
+        return self.wrapper_problem or (self.policy.why_needs_padded_batch if self.policy else None)
 
     def warn_once(self, message: str) -> None:
         if self.trial is None and message not in self._warned:
@@ -124,12 +124,14 @@ class Isolation:
         if version == 1:
             state = {"options": Options(state["kernel"])}
         if version == 2:
-            state.update(options=state.pop("wishes"), policy=None)
+            options, last_call = state.pop("wishes"), state["last_call"]  # some of their fields have new names
+            state["options"], state["policy"] = Options(options.kernel, options.unpads, options.shares), None
+            state["last_call"] = last_call and LastCall(*vars(last_call).values())
         vars(self).update(state)
 
 
 def cut_of(module: nn.Module) -> Cut | None:
-    return vars(module).get(CUT)
+    return vars(module).get(CUT) or None
 
 
 def slow_but_exact(model: Any, reason: str) -> str:

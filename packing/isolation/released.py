@@ -5,12 +5,12 @@ from types import ModuleType
 
 from .attention.spans import AttentionPattern
 from .entry import Entry
-from .policy import Isolation, Options
+from .policy import Isolation
 from .running import checkpointing, guard, head, layers
 
 
 class Outdated:
-    """Takes the place of an old decision. `Isolation` drops those, and the model is examined again when needed."""
+    """Takes the place of a class that is gone. `Isolation` keeps the options, and has the model examined again."""
 
 
 _OLD_NAMES: dict[str, dict[str, object]] = {
@@ -25,7 +25,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
         "FollowedCheckpoint": checkpointing.FollowedCheckpoint,
         "NoisePerExample": layers.NoisePerExample,
     },
-    "policy": {"Wishes": Options, "Decision": Outdated},
+    "policy": {"Wishes": Outdated, "Decision": Outdated},
     "probe": {"examine": Outdated},
 }
 

@@ -17,7 +17,7 @@ from .running.layers import NoisePerExample, set_cut, set_cuts
 from .running.scan import Scan
 
 
-def scan(isolation: Isolation) -> Scan:
+def scan_and_patch(isolation: Isolation) -> Scan:
     """Scan the model, and patch any checkpoint function that it has gained."""
     found = Scan(isolation.model)
     for module, name in found.checkpointed:
@@ -26,41 +26,48 @@ def scan(isolation: Isolation) -> Scan:
     return found
 
 
-def current_policy(isolation: Isolation, found: Scan, entry: Patch) -> tuple[Policy, Scan]:
-    """The policy for a call that has reached `entry`, and the scan, which is made anew if the policy was."""
+def refresh(isolation: Isolation, found: Scan, entry: Patch) -> tuple[Policy, Scan]:
+    """Bring the policy, and the patches on the head, the cuts and NEFTune, up to date. The scan may be new too."""
     model = isolation.model
-    if isolation.trial:
-        return isolation.trial.policy, found
+    with isolation.lock:
+        if isolation.trial:
+            return isolation.trial.policy, found
+        sharding.refuse_split_rows()
+        if _is_out_of_date(isolation, found):
+            isolation.policy, isolation.ranks_agree = None, False
+        if found.is_sharded and not isolation.ranks_agree:
+            _agree_on_policy(isolation, entry)
+            found = scan_and_patch(isolation)
+        elif isolation.policy is None:
+            examine(isolation, entry.module, entry)
+            found = scan_and_patch(isolation)
+        policy = isolation.policy
+    assert policy is not None
 
-    sharding.refuse_split_rows()
-    if _is_out_of_date(isolation, found):
-        isolation.policy, isolation.ranks_agree = None, False
-    if found.is_sharded and not isolation.ranks_agree:
-        _agree_on_policy(isolation, entry)
-        found = scan(isolation)
-    elif isolation.policy is None:
-        adopt(isolation, decide(isolation, entry.module, entry))
-        found = scan(isolation)
-    assert isolation.policy is not None
-
-    if isolation.policy.why_per_example or found.cut_modules:
+    if policy.why_per_example or found.cut_modules:
         sharding.refuse_zero_3(model)
     for module in found.cut_modules:
         set_cut(module, cut_of(module))  # patches it again if another library has replaced its `forward`
-    if isolation.options.unpads:
+    if isolation.options.remove_padding:
         patch_head(model)
     hooks = internals.forward_hooks(model.get_input_embeddings())
     for key, hook in hooks.items():
         if "neftune" in getattr(hook, "__name__", ""):
             hooks[key] = NoisePerExample(hook)  # under the same key, so that Trainer can still remove it
-    return isolation.policy, found
+    return policy, found
 
 
-def adopt(isolation: Isolation, policy: Policy) -> None:
+def examine(isolation: Isolation, start: Any, forward: Any) -> Policy:
+    with isolation.lock:  # no other thread may find the model without a policy in between
+        return adopt(isolation, decide(isolation, start, forward))
+
+
+def adopt(isolation: Isolation, policy: Policy) -> Policy:
     isolation.policy = policy
     set_cuts(isolation.model, policy.cuts)
     if policy.why_per_example:
         isolation.warn_once(slow_but_exact(isolation.model, policy.why_per_example))
+    return policy
 
 
 def _is_out_of_date(isolation: Isolation, found: Scan) -> bool:

@@ -104,7 +104,7 @@ class Race:
         ]
         about = {name: getattr(self, name) for name in ("device", "dtype", "memory", "examples", "capacity")}
         about |= {"torch": str(torch.__version__), "transformers": transformers.__version__}
-        return {"format": "packing-lab/bench", "version": 1, **about, "baseline": self.baseline.arm, "arms": arms}
+        return {"format": "packing-lab/bench", "version": 2, **about, "baseline": self.baseline.arm, "arms": arms}
 
 
 def random_features(model: Any, lengths: Sequence[int]) -> list[dict[str, Any]]:

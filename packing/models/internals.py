@@ -17,7 +17,7 @@ CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")
 PRE_HOOKS = "_forward_pre_hooks"  # a module's table of them
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
 
-CAST = torch.ops.aten._to_copy.default  # the operator behind `.to()` and `.float()`
+COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)  # behind `.to()`, `.float()` and `.clone()`
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # for a tensor subclass that only handles operators
 
 

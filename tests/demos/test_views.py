@@ -219,7 +219,7 @@ def test_a_row_with_one_example_offers_a_fuller_one():
 @pytest.mark.parametrize(("naive_passes", "said"), [(False, "correct way is “isolate”"), (True, "none is named")])
 def test_speed_names_no_winner_if_its_check_lets_the_naive_arm_pass(naive_passes, said):
     arms = {"padded_to_longest": (3.0, True), "naive": (1.0, naive_passes), "isolate": (2.0, True)}
-    timings = [Timing(arm, arm, 10, 10, correct=ok, seconds=[seconds]) for arm, (seconds, ok) in arms.items()]
+    timings = [Timing(arm, arm, 10, 10, correct=ok, seconds=[s], round_tokens=[10]) for arm, (s, ok) in arms.items()]
     race = Race("CPU", "bfloat16", "", 2, 10, timings)
     race.doubt_a_blind_check()
     assert said in speed._lead(race).striptags()

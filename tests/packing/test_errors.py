@@ -69,3 +69,7 @@ def test_every_remedy_can_be_applied_somewhere_and_no_message_names_a_flag_itsel
                 assert not re.search(r"\W--[a-z]", ast.unparse(call)), file
     assert options - flags.keys() == {"format", "tokenizer.eos_token"}  # its flag is --data-format
     assert problems._ON_THE_PAGE.keys() <= options
+
+
+def test_an_error_still_takes_what_any_exception_takes():
+    assert packing.PackingError("a", 2).args == ("a", 2) and packing.PackingError().message == ""

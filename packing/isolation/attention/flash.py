@@ -4,6 +4,7 @@ All of them take grouped heads, and align a causal mask at the bottom right, as 
 the tokens on each side of a query, without the query itself, and -1 means no limit.
 """
 
+import inspect
 from abc import abstractmethod
 from functools import cached_property
 from importlib import import_module
@@ -112,9 +113,11 @@ class FlashAttention(FusedKernel):
         if self.hub_name:
             return internals.hub_varlen_function(self.hub_name)
         try:
-            return getattr(import_module(self.package), "flash_attn_varlen_func", None)
-        except (ImportError, OSError):  # missing, or built for another torch or CUDA
+            function = import_module(self.package).flash_attn_varlen_func
+        except Exception:  # it is missing, or was built for another torch, CUDA or CUTLASS
             return None
+        # flash-attn 2.8 holds an early draft of version 4, which lacks this parameter.
+        return function if "max_seqlen_q" in inspect.signature(function).parameters else None
 
     @property
     def is_installed(self) -> bool:

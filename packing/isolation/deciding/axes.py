@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ...models.trees import tensors
 from ..policy import EACH_EXAMPLE, Cut
-from ..running.call import NeedsOneExample, Row
+from ..running.call import Row, UnsupportedOnPackedRow
 from ..running.per_segment import Groups, Pieces, join, token_axis, without_boundaries
 
 
@@ -46,7 +46,7 @@ def _is_counter(tensor: Tensor, tokens: int) -> bool:
 def _input_axis(tensor: Tensor, tokens: int) -> int | None:
     axes = [axis for axis, size in enumerate(tensor.shape) if size == tokens]
     if len(axes) > 1:
-        raise NeedsOneExample("it takes a tensor for every pair of tokens")
+        raise UnsupportedOnPackedRow("it takes a tensor for every pair of tokens")
     return axes[0] if axes else None
 
 

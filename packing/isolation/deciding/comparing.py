@@ -17,7 +17,7 @@ from ...models.state import preserved, set_training, without_dropout
 from ...models.trees import tensors
 from ...reference import Answer, Reference, judge_lazily, token_errors
 from ...segments import Segments
-from ..running.call import NeedsOneExample
+from ..running.call import UnsupportedOnPackedRow
 from .watch import RowWatch
 
 _POISONED = (0, 1, 4)  # segments that carry NaN; the clean ones have such neighbours on both sides
@@ -38,7 +38,7 @@ class OneOutputPerRow(PackingError):
 
 
 class Verifier:
-    """Runs trial rows through `forward`, which is the model or a part of it. Its checks say what is wrong, or None."""
+    """Runs trial rows through `forward`, which is the model or a part of it. Each `find_` gives a problem, or None."""
 
     def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
         self.model, self._forward = model, forward
@@ -113,24 +113,28 @@ class Verifier:
                     stack.enter_context(module.register_forward_pre_hook(record))
             return self._scores(**inputs, use_cache=False), lookups
 
-    def check_isolation(self) -> str | None:
-        return self.check_rows() or self._check_paths_between_examples()
+    def find_any_problem(self) -> str | None:
+        return self.find_problem_in_rows() or self._find_path_between_examples()
 
-    def check_rows(self) -> str | None:
+    def find_problem_in_rows(self) -> str | None:
         short = [self.examples[index] for index in (0, 1, 4, 3)]
         long = np.resize(self._clean_ids, min(_LONG, (context_length(self.model.config) or _LONG + 4) - 4))
-        problem = self.check_row() or self.check_row(short, rows=2) or self.check_row([self.examples[0], long])
-        if problem is None and self.experts and self.check_row([self.examples[0]] * _CROWD):
+        problem = (
+            self.find_problem_in_row()
+            or self.find_problem_in_row(short, rows=2)
+            or self.find_problem_in_row([self.examples[0], long])
+        )
+        if problem is None and self.experts and self.find_problem_in_row([self.examples[0]] * _CROWD):
             problem = "its experts have a capacity, for which the examples of a row compete"
         return problem
 
-    def check_sharing(self) -> str | None:
+    def find_problem_in_sharing(self) -> str | None:
         """On examples that part early and late, one that is a prefix, one that repeats, and one that shares nothing."""
         long, other = self.examples[2], self._poison_ids
         late = np.append(long[:11], other[:5])
-        return self.check_row([long, late, long[:5], np.append(late[:13], other[5]), self.examples[3], long])
+        return self.find_problem_in_row([long, late, long[:5], np.append(late[:13], other[5]), self.examples[3], long])
 
-    def check_row(self, examples: Sequence[np.ndarray] | None = None, rows: int = 1) -> str | None:
+    def find_problem_in_row(self, examples: Sequence[np.ndarray] | None = None, rows: int = 1) -> str | None:
         try:
             found = self.run_row(examples, rows)
         except Exception as error:  # the model's own code, on inputs that it was not written for
@@ -142,7 +146,7 @@ class Verifier:
         self.too_noisy |= verdict.answer is Answer.CANNOT_TELL
         return "its outputs differ from those of the examples alone" if verdict.answer is Answer.DIFFERENT else None
 
-    def _check_paths_between_examples(self) -> str | None:
+    def _find_path_between_examples(self) -> str | None:
         watch = RowWatch(self.segments)
         try:
             with self._poisoned_embeddings(), watch:
@@ -181,5 +185,5 @@ def _pools_the_row(output: Any, tokens: int) -> bool:
 
 
 def _failure(error: Exception) -> str:
-    is_ours = isinstance(error, NeedsOneExample | OneOutputPerRow)
+    is_ours = isinstance(error, UnsupportedOnPackedRow | OneOutputPerRow)
     return str(error) if is_ours else f"it fails on a packed row ({brief(error)})"

@@ -19,7 +19,7 @@ from ...reference import Answer, OtherRounding, judge, token_errors
 from ...segments import Segments
 from ..patch import Patch
 from ..policy import EACH_EXAMPLE, Cut
-from ..running.call import NeedsOneExample, Row, current_row
+from ..running.call import Row, UnsupportedOnPackedRow, current_row
 from ..running.per_segment import run_per_segment
 from .axes import learn_axes
 from .watch import RowWatch
@@ -107,7 +107,7 @@ class _Trial(Patch):
             return None  # if something is wrong here, the module around it will fail in turn
 
         watch = RowWatch(self.trials.segments)
-        if isinstance(failure, NeedsOneExample):
+        if isinstance(failure, UnsupportedOnPackedRow):
             reason = str(failure)
         elif failure:
             reason = "it cannot take a packed row"

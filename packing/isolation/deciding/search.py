@@ -36,7 +36,7 @@ def decide(isolation: Isolation, start: nn.Module, forward: Callable[..., Any]) 
     """`forward` calls `start`, which is the model or its body. Raises if no policy is exact."""
     model = isolation.model
     sharding.refuse_zero_3(model)
-    if _has_activated_lora(model) and not isolation.options.unpads:
+    if _has_activated_lora(model) and not isolation.options.remove_padding:
         raise PackingError(ADAPTER_BY_ROW)
     try:
         with _trial_conditions(isolation):
@@ -59,7 +59,7 @@ def _search(isolation: Isolation, start: nn.Module, forward: Callable[..., Any])
         why = "its head does not take a plain batch of ids" if isinstance(problem, CannotRun) else str(problem)
     # The body may still be exact. That is enough for `autopack`, which gives the head a padded batch.
     policy = _in_finest_precision(model, lambda: _Search(isolation, body).best_policy())
-    return replace(policy, why_no_packed_rows=why)
+    return replace(policy, why_needs_padded_batch=why)
 
 
 def wrapper_problem(isolation: Isolation, policy: Policy, wrapper: nn.Module) -> str | None:
@@ -68,7 +68,7 @@ def wrapper_problem(isolation: Isolation, policy: Policy, wrapper: nn.Module) ->
         with _trial_conditions(isolation), undisturbed(wrapper):
             isolation.trial = Trial(policy, _ON_SDPA, {})
             set_training(wrapper, False)
-            return _in_finest_precision(isolation.model, Verifier(isolation.model, wrapper).check_isolation)
+            return _in_finest_precision(isolation.model, Verifier(isolation.model, wrapper).find_any_problem)
     except OneOutputPerRow as error:
         return str(error)
     except CannotRun as error:
@@ -120,8 +120,7 @@ class _Search:
         self.verifier = Verifier(self.model, forward)
 
     def best_policy(self) -> Policy:
-        policy = self._exact_policy()
-        return replace(policy, patterns=self.patterns, too_noisy=self.verifier.too_noisy)
+        return replace(self._exact_policy(), patterns=self.patterns, too_noisy=self.verifier.too_noisy)
 
     def _try(self, policy: Policy, options: Options = _ON_SDPA) -> Policy:
         """Have the model's calls run under this policy from now on."""
@@ -143,7 +142,7 @@ class _Search:
 
         body_cut = replace(plain.body_cut, remembers_length=remembers_length)
         one_pass = self._try(replace(plain, cuts=cuts, body_cut=body_cut))
-        problem = verifier.check_isolation()
+        problem = verifier.find_any_problem()
         if problem is None:
             return self._with_fused_kernel(self._with_sharing(self._with_boundaries(one_pass)))
 
@@ -151,7 +150,7 @@ class _Search:
         for can_stack in (True, False):
             body_cut = replace(body_cut, can_stack=can_stack, remembers_length=remembers_length)
             per_example = self._try(replace(plain, body_cut=body_cut, why_per_example=problem, why_no_sharing=problem))
-            remaining = verifier.check_isolation()
+            remaining = verifier.find_any_problem()
             if remaining is None:
                 return per_example
         raise _NotExact(remaining)
@@ -162,15 +161,15 @@ class _Search:
         if not any(cut.takes_boundaries for cut in policy.cuts.values()):
             return policy
         with_boundaries = self._try(replace(policy, passes_boundaries=True))
-        return policy if self.verifier.check_rows() else with_boundaries
+        return policy if self.verifier.find_problem_in_rows() else with_boundaries
 
     def _with_sharing(self, policy: Policy) -> Policy:
         if policy.body_cut.remembers_length:
             return replace(policy, why_no_sharing="its outputs depend on an example's whole length")
-        if not self.isolation.options.shares:
+        if not self.isolation.options.share_prefixes:
             return policy
-        self._try(policy, replace(_ON_SDPA, shares=True))
-        problem = self.verifier.check_sharing()
+        self._try(policy, replace(_ON_SDPA, share_prefixes=True))
+        problem = self.verifier.find_problem_in_sharing()
         # Attention is known to be causal from its mask. Only the comparison shows that a cut module is.
         if problem is None and policy.cuts and self.verifier.too_noisy:
             problem = "its outputs are too noisy to show that sharing is exact"
@@ -179,7 +178,7 @@ class _Search:
     def _with_fused_kernel(self, policy: Policy) -> Policy:
         if policy.device != "cuda":
             return policy
-        shares = self.isolation.options.shares and not policy.why_no_sharing
-        self._try(policy, Options("auto", shares=shares))
-        problem = self.verifier.check_sharing() if shares else self.verifier.check_row()
+        shares = self.isolation.options.share_prefixes and not policy.why_no_sharing
+        self._try(policy, Options("auto", share_prefixes=shares))
+        problem = self.verifier.find_problem_in_sharing() if shares else self.verifier.find_problem_in_row()
         return replace(policy, why_no_fused_kernel=problem and f"with a fused kernel {problem}")

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...models.trees import tensors
 from ...segments import Segments
-from ..running.call import Unpacked, current_scope
+from ..running.call import Passthrough, current_scope
 from .axes import is_row_index
 
 # These use indices to move values about, as a mixture of experts does, and do not compute with them.
@@ -37,7 +37,7 @@ class RowWatch(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         name = getattr(function, "__name__", "")
-        on_one_segment = isinstance(current_scope(), Unpacked)
+        on_one_segment = isinstance(current_scope(), Passthrough)
         outputs = list(tensors(result).values())
         if not outputs or on_one_segment:
             return result

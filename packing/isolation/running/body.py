@@ -1,6 +1,6 @@
 """The model's body: from the batch's shape to one row, through the layers, and back.
 
-The best way is one pass over the row of distinct tokens. Where `limits` rules that out, the body runs once per
+The best way is one pass over the row of distinct tokens. Where `choices` rules that out, the body runs once per
 example, or a padded batch runs as it came.
 """
 
@@ -21,8 +21,8 @@ from ...segments import Segments
 from ..attention.operator import encode
 from ..indexing import send
 from ..policy import slow_but_exact
-from . import guard, limits
-from .call import Call, NeedsOneExample, Row, Unpacked, entered
+from . import choices, guard
+from .call import Call, Passthrough, Row, UnsupportedOnPackedRow, entered
 from .checkpointing import watch_backward
 from .head import NoCache, hand_to_head
 from .inputs import BodyInputs, Request
@@ -35,7 +35,7 @@ POOLED = "pooler_output"  # the one output of a body that has an entry for each 
 
 def run_body(call: Call, request: Request) -> Any:
     call.body_ran = True
-    if call.came_packed:
+    if call.caller_packed:
         tokens = tokens_of(request.inputs)
         if tokens is None or tokens.shape[:2] != call.contents.shape:
             raise PackingError("The model changes the number of tokens before its layers, so it cannot be packed.")
@@ -46,25 +46,25 @@ def run_body(call: Call, request: Request) -> Any:
         return _as_it_came(call, request, why)
 
     inputs = BodyInputs(request, call.contents.shape)
-    marks = limits.marks_in_use(call, inputs)
-    if why := limits.why_per_example(call, marks):
+    marks = choices.marks_in_use(call, inputs)
+    if why := choices.why_per_example(call, marks):
         return _per_example(call, request, inputs, why)
 
-    segments, why_unshared = limits.shared_prefixes(call, inputs, marks, _positions(call, request))
+    segments, why_unshared = choices.shared_prefixes(call, inputs, marks, _positions(call, request))
     saves_nothing = segments.distinct == call.contents.size
-    if saves_nothing and not call.came_packed and not call.scan.is_sharded:
+    if saves_nothing and not call.caller_packed and not call.scan.is_sharded:
         return _as_it_came(call, request, why_unshared, warns=False)
 
-    try:
+    try:  # the usual way
         return _one_pass(call, request, inputs, segments, bool(marks), why_unshared)
-    except NeedsOneExample as need:  # a layer took a branch that the trial rows did not reach
+    except UnsupportedOnPackedRow as need:  # a layer took a branch that the trial rows did not reach
         if call.isolation.trial:
             raise
         why = str(need)
     if marks:
         return _per_example(call, request, inputs, why)
-    _lower_the_policy(call, why, segments.shares)
-    return run_body(call, request)
+    _fall_back(call, why, segments.shares)
+    return run_body(call, request)  # at most twice: without sharing, and then once per example
 
 
 def _merges_images_first(call: Call, request: Request) -> bool:
@@ -79,11 +79,11 @@ def _read_padded_batch(call: Call, request: Request) -> str | None:
         mask = call.inputs.get("attention_mask")
     contents = read_contents({**request.inputs, "attention_mask": mask}, call.host)
     call.contents = contents or call.contents
-    why = limits.why_keep_padding(call, request, contents)
-    return (why or "another rank's batch had to") if limits.on_any_rank(call, why is not None) else None
+    why = choices.why_keep_padding(call, request, contents)
+    return (why or "another rank's batch had to") if choices.on_any_rank(call, why is not None) else None
 
 
-def _lower_the_policy(call: Call, why: str, was_sharing: bool) -> None:
+def _fall_back(call: Call, why: str, was_sharing: bool) -> None:
     """Stop sharing for this call. If nothing was shared, run once per example from now on."""
     isolation = call.isolation
     if call.scan.is_sharded:
@@ -117,7 +117,7 @@ def _one_pass(
     device = row.offsets.device
     for name, value in added.items():
         row_inputs[name] = send(value, device) if torch.is_tensor(value) else value
-    # Given a mask of all ones, transformers looks for no boundaries itself, and asks us for a plain example's mask.
+    # A mask of all ones stops transformers from inferring boundaries from the positions. Our kernel enforces them.
     row_inputs["attention_mask"] = torch.ones(1, segments.distinct, dtype=torch.long, device=device)
 
     with entered(row):
@@ -128,7 +128,7 @@ def _one_pass(
 def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> Any:
     policy, contents = call.policy, call.contents
     first_slots = contents.slots[contents.segments.offsets[:-1]]
-    is_right_padded = not call.came_packed and (first_slots % contents.shape[1] == 0).all()
+    is_right_padded = not call.caller_packed and (first_slots % contents.shape[1] == 0).all()
     rows_are_independent = policy.body_cut.can_stack or not policy.why_per_example  # not for experts with a capacity
     if is_right_padded and rows_are_independent and not call.scan.is_sharded:  # that is exact too, and faster
         return _as_it_came(call, request, why, warns=not policy.why_per_example)
@@ -147,7 +147,7 @@ def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> 
 
 def _as_it_came(call: Call, request: Request, why: str | None, warns: bool = True) -> Any:
     record_as_it_came(call.isolation, call.contents, why, warns)
-    with entered(Unpacked(call.isolation)):
+    with entered(Passthrough(call.isolation)):
         return request.run_as_it_came()
 
 
@@ -156,16 +156,16 @@ def _as_it_came(call: Call, request: Request, why: str | None, warns: bool = Tru
 
 def _positions(call: Call, request: Request) -> Tensor | None:
     """A model's outer part may drop a packed row's positions, or work out those of a padded batch."""
-    return (call.inputs if call.came_packed else request.inputs).get("position_ids")
+    return (call.inputs if call.caller_packed else request.inputs).get("position_ids")
 
 
 def _to_row(call: Call, request: Request, inputs: BodyInputs, layout: Layout) -> dict[str, Any]:
     row_inputs = inputs.constant | {name: layout.to_row(value) for name, value in inputs.per_token.items()}
-    # In a packed row, positions 0, 1, 2, ... only mark the boundaries, and a model like RoBERTa uses its own instead.
-    # In a padded batch the caller chose them, so such a model must be given them.
+    # The caller's positions are needed if they are not 0, 1, 2, ..., or if the model would count otherwise, as RoBERTa
+    # does. In a row that the caller packed, 0, 1, 2, ... only mark the boundaries, and such a model uses its own.
     positions = _positions(call, request)
-    were_chosen = call.contents.own_positions or not (call.came_packed or call.policy.passes_positions)
-    if were_chosen and positions is not None:
+    overrides_the_models = not call.caller_packed and not call.policy.passes_positions
+    if positions is not None and (call.contents.own_positions or overrides_the_models):
         each_slot = positions.expand(*positions.shape[:-2], *layout.shape)
         row_inputs["position_ids"] = layout.to_row(each_slot, each_slot.ndim - 2)
     return row_inputs | {"use_cache": False}
@@ -197,7 +197,7 @@ def _describe_row(
     )
 
 
-def _to_batch(call: Call, row: Row, layout: Layout, output: Any, did_less: str | None) -> Any:
+def _to_batch(call: Call, row: Row, layout: Layout, output: Any, fallback_reason: str | None) -> Any:
     def in_batch_shape(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or path[:1] == (POOLED,):
             return leaf
@@ -207,7 +207,7 @@ def _to_batch(call: Call, row: Row, layout: Layout, output: Any, did_less: str |
         if leaf.ndim == 2 and len(leaf) == row.tokens:  # router logits
             return layout.to_slots(leaf)
         if row.shares and leaf.is_floating_point() and leaf.ndim == 0:
-            raise NeedsOneExample("its body sums over tokens, which would count a shared one only once")
+            raise UnsupportedOnPackedRow("its body sums over tokens, which would count a shared one only once")
         return leaf
 
     for tensor in tensors(output).values():
@@ -218,11 +218,11 @@ def _to_batch(call: Call, row: Row, layout: Layout, output: Any, did_less: str |
     hand_to_head(call, layout, next(iter(tensors(output).values()), None))
     if _caller_may_expect_a_cache(call) and hasattr(output, "past_key_values"):
         output.past_key_values = NoCache()
-    record_packed(call, row, did_less)
+    record_packed(call, row, fallback_reason)
     guard.note_packed_pass()
     return output
 
 
 def _caller_may_expect_a_cache(call: Call) -> bool:
-    is_left_open = not call.came_packed and call.inputs.get("use_cache") is None
+    is_left_open = not call.caller_packed and call.inputs.get("use_cache") is None
     return is_left_open and getattr(call.isolation.model.config.get_text_config(), "use_cache", False)

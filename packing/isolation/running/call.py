@@ -4,10 +4,10 @@ Each thread has a *scope*, which says where in an isolated model it is:
 
 - a `Call`: in the model's outer part, before or after its body;
 - a `Row`: in the body, on a packed row;
-- `Unpacked`: in a part that runs as if the model were not isolated;
+- `Passthrough`: in a part that runs as if the model were not isolated;
 - None: outside the model.
 
-Nothing on the model changes during a call, so calls on several threads do not wait for one another.
+A call keeps nothing of its own on the model, so several threads can be in the model at once.
 """
 
 import threading
@@ -42,12 +42,12 @@ class Call:
     inputs: Mapping[str, Any]  # as the caller passed them
     host: HostCopies  # their values, on the CPU
     contents: Contents  # where the examples are in the batch
-    came_packed: bool  # the caller marked boundaries, so running the batch as it came would leak
+    caller_packed: bool  # the caller marked boundaries, so running the batch as it came would leak
 
     # The body leaves these for the head.
     body_ran: bool = False
     layout: Layout | None = None
-    hidden: Tensor | None = None  # the body's output, in the batch's shape
+    hidden: Tensor | None = None  # the body's output, kept so that no other tensor can get its address
     hidden_fingerprint: tuple | None = None
 
     # The head leaves these for the loss.
@@ -61,14 +61,14 @@ class Row:
 
     isolation: Isolation
     segments: Segments
-    shares: bool
+    shares: bool  # some examples have a prefix in common
     configs: tuple[Any, ...]  # those whose attention goes through us
     kernel: str  # the user's choice
     loaded_with: str | None  # the model's own `attn_implementation`
     patterns: Mapping[MaskType, AttentionPattern | None]
     input_names: tuple[str, ...]  # the caller's extra keywords, which transformers hands on to attention
     has_marked_tokens: bool  # an input such as `token_type_ids` singles out tokens, and may shape the mask
-    passes_boundaries: bool  # so a module with a kernel of its own for them is not cut
+    passes_boundaries: bool  # the layers get the examples' offsets, so a module that takes those is not cut
     lockstep: Mapping[nn.Module, int]  # a cut module with sharded weights -> how often every rank must call it
 
     # For compiled code, which treats a Python integer as a constant and compiles again when it changes.
@@ -100,14 +100,14 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Unpacked:
+class Passthrough:
     isolation: Isolation
 
 
-Scope = Call | Row | Unpacked | None
+Scope = Call | Row | Passthrough | None
 
 
-class NeedsOneExample(AttributeError):
+class UnsupportedOnPackedRow(AttributeError):
     """A layer asked for something that cannot be done on a packed row. The message says what.
 
     It is an AttributeError so that `hasattr` on a deferred mask gives False, and does not raise.

@@ -2,6 +2,7 @@
 
 After `autopack`, many slots of that shape hold the same distinct token, or padding. The head's projection and the
 usual loss are a large part of a step, so they too work on each distinct token once, when they can tell that is safe.
+The body's output must still have the batch's shape, because the model's own code between the two expects it.
 """
 
 from collections.abc import Callable
@@ -34,12 +35,12 @@ def patch_head(model: Any) -> None:
 
 def hand_to_head(call: Call, layout: Layout, hidden: Any) -> None:
     """The body calls this with its output, in the batch's shape."""
-    if type(hidden) is Tensor and not layout.computes_every_slot and not call.policy.why_no_packed_rows:
+    if type(hidden) is Tensor and not layout.computes_every_slot and not call.policy.why_needs_padded_batch:
         call.layout, call.hidden, call.hidden_fingerprint = layout, hidden, _fingerprint(hidden)
 
 
 def _fingerprint(tensor: Tensor) -> tuple:
-    """The same for a tensor and for a view of all of it, until either is written to. `Call` keeps its memory alive."""
+    """The same for a tensor and for a view of all of it, until either is written to."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.requires_grad, _writes(tensor)
 
 
@@ -91,18 +92,19 @@ class DistinctLoss:
         targets = shift_labels.flatten().to(logits.device)
         ignored = targets == ignore_index
 
+        # Slots that hold the same token share its softmax, but each has its own target.
         log_probabilities = call.distinct_logits.float().log_softmax(-1)
         tokens, vocabulary = log_probabilities.shape
-        places = layout.sources.on(logits.device) * vocabulary + targets
-        # A label outside the vocabulary gets a place past the end, and so raises as it does in transformers.
-        places = places.masked_fill((targets < 0) | (targets >= vocabulary), tokens * vocabulary)
-        picked = gather(log_probabilities.flatten(), places.masked_fill(ignored, 0))
+        flat_index = layout.sources.on(logits.device) * vocabulary + targets
+        # A label outside the vocabulary gets an index past the end, and so raises as it does in transformers.
+        flat_index = flat_index.masked_fill((targets < 0) | (targets >= vocabulary), tokens * vocabulary)
+        picked = gather(log_probabilities.flatten(), flat_index.masked_fill(ignored, 0))
         items = (~ignored).sum() if options.get("num_items_in_batch") is None else options["num_items_in_batch"]
         return -picked.masked_fill(ignored, 0).sum() / (items.to(logits.device) if torch.is_tensor(items) else items)
 
 
-def labels_as_alone(call: Call) -> dict[str, Any]:
-    """The call's inputs without the targets that are padding, or that follow padding, as a first token may."""
+def mask_padding_labels(call: Call) -> dict[str, Any]:
+    """The call's inputs, with no label on padding, nor on a first token that a pad token would have to predict."""
     inputs, contents = dict(call.inputs), call.contents
     labels = inputs.get("labels")
     if not torch.is_tensor(labels) or labels.shape != contents.shape or len(contents.slots) == contents.size:

@@ -21,7 +21,7 @@ from ..attention.spans import AttentionPattern, Offsets
 from ..indexing import send
 from ..patch import Patch
 from ..policy import CUT, Cut, cut_of
-from .call import NeedsOneExample, Row, current_row, current_scope
+from .call import Row, UnsupportedOnPackedRow, current_row, current_scope
 from .checkpointing import UNFOLLOWED_CHECKPOINT, refuse_unfollowed_checkpoint
 from .masks import DeferredMask, defer
 from .per_segment import run_per_segment
@@ -30,7 +30,8 @@ _IMPLEMENTATION = "packing"  # our name in transformers' AttentionInterface
 _NOT_FOR_ATTENTION = ("position_ids", "cache_position", "layer_idx", *BOUNDARY_NAMES)
 
 
-# Attention. While a thread is in a row, the model's config names our implementation, so transformers calls these.
+# Attention. transformers asks the config which attention to call. That getter is patched for the whole process, and
+# names ours only to a thread that is in a row.
 
 
 def register_attention() -> None:
@@ -64,22 +65,22 @@ def packed_attention(
     is_causal: bool | None = None,
     **other: Any,
 ) -> tuple[Tensor, None]:
-    """Attention within each segment, (1, T, H, D_v). It refuses whatever it would otherwise ignore."""
+    """Each token attends to its own example, a shared prefix included (see `Spans`). Gives (1, T, H, D_v)."""
     row = _row()
-    for name, given in other.items():
+    for name, given in other.items():  # refuse what would otherwise be ignored
         is_harmless = name in _NOT_FOR_ATTENTION or name in row.input_names
         if given is not None and not isinstance(given, bool) and not is_harmless:
-            raise NeedsOneExample(f"its attention takes `{name}`")
+            raise UnsupportedOnPackedRow(f"its attention takes `{name}`")
     if not (query.shape[0] == 1 and query.shape[2] == key.shape[2] == row.tokens):
-        raise NeedsOneExample("its attention does not have one query and one key for each token")
+        raise UnsupportedOnPackedRow("its attention does not have one query and one key for each token")
     if isinstance(attention_mask, DeferredMask):
         pattern = attention_mask.pattern
     elif attention_mask is None and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
         pattern = AttentionPattern(window=sliding_window)
     else:
-        raise NeedsOneExample("it builds its own attention mask")
+        raise UnsupportedOnPackedRow("it builds its own attention mask")
     if row.shares and (pattern.custom or not pattern.causal):
-        raise NeedsOneExample("its attention is not plainly causal")
+        raise UnsupportedOnPackedRow("its attention is not plainly causal")
 
     device = query.device
     dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
@@ -148,7 +149,7 @@ class PerSegment(Patch):
 
 def set_cut(module: nn.Module, cut: Cut | None) -> None:
     """Keep the cut on the module, so that a copy of the module has it too, and patch or unpatch it to match."""
-    vars(module)[CUT] = cut
+    vars(module)[CUT] = cut or False  # not None, which `preserved` would put back after a new decision
     patch = PerSegment.on(module)
     if cut is not None and patch is None:
         PerSegment(module)

@@ -20,7 +20,6 @@ class LazyLogits(Tensor):
 
     distinct: Tensor  # (N, V)
     entries: Tensor  # (B * T,): the distinct token in each slot
-
     __torch_function__ = internals.NO_TORCH_FUNCTION
 
     @staticmethod
@@ -37,10 +36,11 @@ class LazyLogits(Tensor):
     @classmethod
     def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if operator is internals.CAST and kwargs.get("dtype") is torch.float32:  # Accelerate casts every output so
-            [logits] = args
-            if "dense" not in vars(logits) and kwargs.get("device", logits.device) == logits.device:
-                return cls(logits.distinct, logits.entries, logits.shape, torch.float32)
+        # Accelerate casts every output of the model to fp32, and DDP clones them. Neither needs the values.
+        if operator in internals.COPIES and "dense" not in vars(args[0]):
+            logits, dtype = args[0], kwargs.get("dtype", args[0].dtype)
+            if dtype in (logits.dtype, torch.float32) and kwargs.get("device", logits.device) == logits.device:
+                return cls(logits.distinct, logits.entries, logits.shape, dtype)
         args, kwargs = map_leaves(lambda _, leaf: leaf.dense if isinstance(leaf, cls) else leaf, (args, kwargs))
         return operator(*args, **kwargs)
 
@@ -66,8 +66,9 @@ class LazyGather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, distinct: Tensor, entries: Tensor, batch_shape: tuple[int, int]) -> Tensor:
         ctx.shape, ctx.index = distinct.shape, entries
+        ctx.set_materialize_grads(False)  # DDP sends None for an unused output, which would become a tensor of zeros
         return LazyLogits(distinct.detach(), entries, (*batch_shape, distinct.shape[1]), distinct.dtype)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return *Gather.backward(ctx, gradient.flatten(0, 1)), None
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None if gradient is None else Gather.backward(ctx, gradient.flatten(0, 1))[0], None, None

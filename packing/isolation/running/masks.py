@@ -15,10 +15,10 @@ from transformers.masking_utils import (
 from ...models import internals
 from ..attention.spans import AttentionPattern
 from ..policy import MaskType
-from .call import NeedsOneExample, Row, current_row
+from .call import Row, UnsupportedOnPackedRow, current_row
 from .checkpointing import UNFOLLOWED_CHECKPOINT
 
-Request = dict[str, Any]  # the keywords with which transformers asks for a mask
+MaskKwargs = dict[str, Any]  # the keywords with which transformers asks for a mask
 
 
 class DeferredMask:
@@ -27,7 +27,7 @@ class DeferredMask:
     Any attempt to compute with it raises, so a layer with its own mask arithmetic cannot go unnoticed.
     """
 
-    def __init__(self, request: Request, pattern: AttentionPattern, conversions: tuple = ()) -> None:
+    def __init__(self, request: MaskKwargs, pattern: AttentionPattern, conversions: tuple = ()) -> None:
         self._request, self.pattern, self._conversions = request, pattern, conversions
 
     def native(self, count: int, length: int) -> Any:
@@ -62,11 +62,11 @@ class DeferredMask:
         raise _misuse()
 
 
-def _misuse() -> NeedsOneExample:
-    return NeedsOneExample("it works on the attention mask itself" if current_row() else UNFOLLOWED_CHECKPOINT)
+def _misuse() -> UnsupportedOnPackedRow:
+    return UnsupportedOnPackedRow("it works on the attention mask itself" if current_row() else UNFOLLOWED_CHECKPOINT)
 
 
-def defer(request: Request, row: Row) -> DeferredMask:
+def defer(request: MaskKwargs, row: Row) -> DeferredMask:
     request = {**request, "attention_mask": None, "q_offset": 0, "kv_offset": 0}
     function = request.get("mask_function", causal_mask_function)
     if function is causal_mask_function:
@@ -78,17 +78,17 @@ def defer(request: Request, row: Row) -> DeferredMask:
     return DeferredMask(request, cached or _measured_pattern(request, row))
 
 
-def _mask_type(request: Request) -> MaskType:
+def _mask_type(request: MaskKwargs) -> MaskType:
     return request.get("local_size") or 0, bool(request.get("use_vmap"))
 
 
 @torch.compiler.disable
-def _measured_pattern(request: Request, row: Row) -> AttentionPattern:
+def _measured_pattern(request: MaskKwargs, row: Row) -> AttentionPattern:
     """Build a few lines of one example's mask, and see which of the known patterns they match."""
     size = request.get("local_size")
     holds_row_data = any(row.tokens in tensor.shape for tensor in _captured_tensors(request["mask_function"]))
     if holds_row_data and row.has_marked_tokens:
-        raise NeedsOneExample("its mask depends on an input that marks single tokens, such as token_type_ids")
+        raise UnsupportedOnPackedRow("its mask depends on an input that marks single tokens, such as token_type_ids")
     # A mask without data of this row can be built for any length. Take one that shows where its window ends.
     length = row.segments.longest if holds_row_data else max(row.segments.longest, 2 * (size or 0) + 2)
     edges = [size - 1, size, size + 1, 2 * size - 1, 2 * size] if size else []
@@ -109,7 +109,7 @@ def _measured_pattern(request: Request, row: Row) -> AttentionPattern:
     return pattern
 
 
-def _lines(request: Request, first: int, count: int, length: int) -> Tensor:
+def _lines(request: MaskKwargs, first: int, count: int, length: int) -> Tensor:
     """Some lines of one example's boolean mask."""
     shape = {"batch_size": 1, "q_offset": first, "q_length": count, "kv_length": length}
     never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}

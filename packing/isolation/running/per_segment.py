@@ -12,7 +12,7 @@ from ...batch import BOUNDARY_NAMES
 from ...models.trees import Path, leaves, map_leaves, tensors
 from ..attention.sdpa import without_cudnn
 from ..policy import EACH_EXAMPLE, Cut
-from .call import NeedsOneExample, Row, Unpacked, entered
+from .call import Passthrough, Row, UnsupportedOnPackedRow, entered
 from .masks import DeferredMask
 
 Groups = list[tuple[int, int]]  # for each call of the module: how many segments it takes, and their length
@@ -55,7 +55,7 @@ class Pieces:
     def run(self, forward: Callable[..., Any]) -> list[Any]:
         """The output of each group of segments, and then that of each idle call."""
         outputs = []
-        with entered(Unpacked(self.row.isolation)), without_cudnn(self.row.offsets.device):
+        with entered(Passthrough(self.row.isolation)), without_cudnn(self.row.offsets.device):
             for group in [*range(len(self.groups)), *[None] * self.idle_calls]:
                 if self.cut.remembers_length:  # dynamic RoPE returns to its first frequencies on a short input
                     self._call(forward, None)
@@ -106,7 +106,7 @@ def join(cut: Cut, outputs: list[Any], row: Row, stack: bool) -> Any:
         if all(present):
             axis = cut.output_axes[path] if was_learned else token_axis(parts, groups)
         if axis is None and cut.reason and not was_learned:  # a later layer may need it
-            raise NeedsOneExample("a layer passes on a tensor that appears only for longer examples")
+            raise UnsupportedOnPackedRow("a layer passes on a tensor that appears only for longer examples")
         if axis is None:
             return None
 

@@ -11,7 +11,7 @@ def record_as_it_came(isolation: Isolation, contents: Contents, why: str | None,
         isolation.warn_once(f"A batch ran as it came, with its padding, because {why}.")
 
 
-def record_packed(call: Call, row: Row, did_less: str | None) -> None:
+def record_packed(call: Call, row: Row, fallback_reason: str | None) -> None:
     isolation, kernels = call.isolation, dict(row.kernels.values())
     if kernels and call.policy.why_no_fused_kernel and call.options.kernel == "auto":
         kernels = {"sdpa": call.policy.why_no_fused_kernel}
@@ -19,7 +19,7 @@ def record_packed(call: Call, row: Row, did_less: str | None) -> None:
         _warn_of_loops(call, row, kernels)
     if not kernels and isolation.last_call:  # compiled code chooses its kernel only while it is traced
         kernels = isolation.last_call.kernels
-    isolation.record(LastCall(call.contents.size, row.segments.total, row.segments.distinct, did_less, kernels))
+    isolation.record(LastCall(call.contents.size, row.segments.total, row.segments.distinct, fallback_reason, kernels))
 
 
 def _warn_of_loops(call: Call, row: Row, kernels: dict[str, str]) -> None:

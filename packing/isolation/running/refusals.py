@@ -29,8 +29,8 @@ def check_packed_call(call: Call, request: Request) -> None:
     isolation = call.isolation
     if caches_of(call.inputs):
         raise PackingError("A packed row cannot fill a cache. Drop the cache, or generate from a padded batch.")
-    if isolation.why_no_packed_rows and not isolation.trial:
-        raise PackingError(no_packed_rows(isolation.model, isolation.why_no_packed_rows))
+    if isolation.why_needs_padded_batch and not isolation.trial:
+        raise PackingError(no_packed_rows(isolation.model, isolation.why_needs_padded_batch))
     for name, value in call.inputs.items():
         if is_media(name, value):
             raise PackingError(

@@ -22,7 +22,7 @@ class Scan:
             attributes = vars(module)
             if CUT not in attributes:
                 self.has_new_module |= not _only_wraps(module)
-            elif attributes[CUT] is not None:
+            elif attributes[CUT]:
                 self.cut_modules.append(module)
             for hook in attributes[internals.PRE_HOOKS].values():
                 self.has_adapter_by_row |= _is_from_peft(hook)

@@ -37,13 +37,9 @@ def test_an_isolated_model_is_exact(architecture, dtype):
     assert report.verdict == "exact", str(report)
 
 
-def test_tf32_is_noise():
-    before = torch.backends.cuda.matmul.fp32_precision
-    torch.backends.cuda.matmul.fp32_precision = "tf32"
-    try:
-        report = packing.check(packing.isolate(small_llama("cuda")))
-    finally:
-        torch.backends.cuda.matmul.fp32_precision = before
+def test_tf32_is_noise(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    report = packing.check(packing.isolate(small_llama("cuda")))
     assert report.verdict == "exact", str(report)
 
 

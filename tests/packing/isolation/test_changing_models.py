@@ -17,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import packing
 from packing.batch import pad
+from packing.isolation.running.layers import set_cut
+from packing.models.state import preserved
 from packing.models.tiny import tiny_config, tiny_model
 from tests.stand_ins import pretend_gpu
 from tests.support import assert_exact, error, gradients, make_family, make_features, run_alone, run_packed, run_padded
@@ -58,6 +60,16 @@ def test_a_mixer_that_is_added_after_isolate_is_found():
     model.model.layers[1].mlp = Mixer()
     assert_still_exact(model)
     assert packing.explain(model).per_segment == {"model.layers.1.mlp": "it mixes tokens"}
+
+
+def test_a_cut_that_is_found_during_an_experiment_outlasts_it():
+    model = packing.isolate(tiny_model("llama"))
+    mixer = model.model.layers[1].mlp = Mixer()
+    set_cut(mixer, None)  # as if it had been there all along
+    model._packing_isolation.policy = None
+    with preserved(model):  # as in the detector
+        run_packed(model, FEATURES)
+    assert_still_exact(model)
 
 
 def test_isolating_twice_keeps_the_cuts():

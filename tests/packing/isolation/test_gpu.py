@@ -99,7 +99,7 @@ def test_bf16_noise_causes_no_needless_cut(architecture):
 
 
 def test_tf32_causes_no_needless_cut(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
     how = packing.explain(packing.autopack(small_llama("cuda")))
     assert how.one_pass and not how.per_segment and how.shares_prefixes
 

@@ -1,5 +1,6 @@
 """The GPU kernels' calls, on the CPU, against stand-ins that enforce and follow each documented contract."""
 
+import sys
 from functools import partial
 
 import pytest
@@ -60,6 +61,12 @@ def test_the_choice_and_its_reason(pretend, capability, dtype, size, needs, kern
     pretend(capability, *STAND_INS)
     chosen, reason = choosing.choose(Layer(capability, dtype, size, size, **needs))
     assert chosen == kernel and why in reason
+
+
+def test_the_draft_of_version_4_inside_flash_attn_2_is_not_taken_for_it(pretend):
+    pretend((10, 0), "flash_attention_2", "flash_attention_4")
+    sys.modules["flash_attn.cute"].flash_attn_varlen_func = lambda q, k, v, cu_seqlens_q=None, cu_seqlens_k=None: q
+    assert choosing.choose(Layer((10, 0), torch.bfloat16, 64, 64))[0] == "flash_attention_2"
 
 
 def test_a_kernel_that_was_asked_for_and_cannot_run_is_an_error():

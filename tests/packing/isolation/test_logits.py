@@ -5,6 +5,7 @@ import io
 import accelerate
 import pytest
 import torch
+from torch import distributed
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -46,6 +47,20 @@ def test_a_step_under_mixed_precision_makes_no_copy_until_one_is_read(fresh_acce
         assert largest.size == REAL.numel() * VOCABULARY
 
 
+def test_nor_does_a_step_under_ddp_that_looks_for_unused_parameters(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = packing.autopack(tiny_model("llama", vocab_size=VOCABULARY, hidden_size=16, num_hidden_layers=1))
+        wanted = gradients(model, model(**BATCH).loss)
+        parallel = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        with LargestTensor() as largest:
+            found = gradients(model, parallel(**BATCH).loss)
+    finally:
+        distributed.destroy_process_group()
+    assert largest.size < REAL.numel() * VOCABULARY and error(found, wanted) < 1e-5
+
+
 class Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx, values):
@@ -73,6 +88,7 @@ def saved_and_loaded(logits):
     [
         lambda logits: logits.log_softmax(-1),
         lambda logits: logits.double().float(),
+        lambda logits: logits.clone().mul_(2) + logits,
         lambda logits: Square.apply(logits.div_(2)),
         written_through_a_view,
         lambda logits: checkpoint(torch.sin, logits, use_reentrant=True),

@@ -1,4 +1,4 @@
-"""What keeps a call from losing its padding, from running in one pass, or from sharing prefixes."""
+"""How far a call is packed: whether it loses its padding, runs in one pass, and shares prefixes."""
 
 import numpy as np
 import torch
@@ -57,7 +57,7 @@ def shared_prefixes(
     """The segments with their shared prefixes, or without them and with the reason."""
     contents, given = call.contents, inputs.per_token
     unshared = contents.segments
-    if not call.options.shares or len(unshared) == 1:
+    if not call.options.share_prefixes or len(unshared) == 1:
         return unshared, None
     if call.policy.why_no_sharing:
         return unshared, f"no prefix is shared, because {call.policy.why_no_sharing}"
