@@ -1,14 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test lint gpu
+.PHONY: run test test-system test-all browser gpu lint
 
 run: .venv/.app
 	$(BIN)/python app.py
 
-test: .venv/.tools lint
+test: lint browser
+	$(PYTEST) $(ARGS)
+
+test-system: browser
+	$(PYTEST) -m 'system and not slow' $(ARGS)
+
+test-all: lint browser
+	$(PYTEST) -m '' $(ARGS)
+
+browser: .venv/.tools
 	@command -v chromium chromium-browser google-chrome >/dev/null || $(BIN)/playwright install chromium
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup $(ARGS)
 
 gpu: .venv/.app
 	$(BIN)/python -m benchmarks.gpu -o gpu-report $(ARGS)

@@ -41,7 +41,7 @@ class Message(str):
     def __new__(cls, cause: str, *remedies: Remedy) -> "Message":
         """If `cause` is a message itself, its remedies are kept."""
         if isinstance(cause, Message):
-            cause, remedies = cause.cause, cause.remedies + remedies
+            remedies, cause = cause.remedies + remedies, cause.cause
         message = super().__new__(cls, _worded(cause, remedies, in_python))
         message.cause, message.remedies = cause, remedies
         return message

@@ -1,5 +1,7 @@
+import gc
 import os
 import warnings
+from collections import defaultdict
 from pathlib import Path
 
 import accelerate
@@ -27,11 +29,37 @@ def pytest_ignore_collect(collection_path, config):
         return True
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`sample(*ids, every=n)` keeps the cases with those ids and every nth one. The others become `slow`."""
+    sweeps = defaultdict(list)
+    for item in items:
+        if item.get_closest_marker("sample"):
+            sweeps[item.function].append(item)
+    for cases in sweeps.values():
+        sample = cases[0].get_closest_marker("sample")
+        spaced = cases[:: sample.kwargs["every"]] if "every" in sample.kwargs else []
+        for case in cases:
+            if case not in spaced and case.callspec.id not in sample.args:
+                case.add_marker("slow")
+
+
+def pytest_collection_finish():
+    """torch, transformers and Gradio leave a million objects, which every full garbage collection would walk."""
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
         torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each length, and these tests have hundreds
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    """So that a test's random weights do not depend on which tests ran before it."""
+    torch.manual_seed(0)
 
 
 @pytest.fixture(scope="session")

@@ -30,6 +30,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load)
 
 
+@pytest.mark.sample("README", "concepts", "autopack", "data-formats")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python") and p.stem != "deploying"], ids=lambda p: p.stem
 )
@@ -48,6 +49,7 @@ def test_commands_parse_and_links_lead_somewhere(page):
     assert all((page.parent / target).exists() for target in targets)
 
 
+@pytest.mark.slow
 def test_the_fine_tuning_example(workplace, monkeypatch):
     monkeypatch.setattr(sys, "argv", ["finetune.py", "data.jsonl", "tuned", "--capacity", "96"])
     runpy.run_path(str(ROOT / "examples/finetune.py"), run_name="__main__")

@@ -21,6 +21,7 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_serves_the_app_and_runs_the_commands(tmp_path, source, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)

@@ -51,7 +51,8 @@ def run_parts(parts: dict[str, str], chosen: list[str], folder: Path) -> Report:
 
 
 def _in_another_process(module: str, device: torch.device) -> Iterator[Check]:
-    context = multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("forkserver")  # the server imports torch once, and never touches CUDA
+    context.set_forkserver_preload([__name__, "packing.isolation"])
     receiver, sender = context.Pipe(duplex=False)
     process = context.Process(target=_send_checks, args=(module, device, sender))
     process.start()

@@ -4,7 +4,7 @@ import json
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -18,7 +18,7 @@ from .running import Checks, Outcome, Skipped
 try:
     from demos.server.hosting import Hosting
     from demos.state.samples import samples
-    from demos.views import SECTIONS, speed
+    from demos.views import SECTIONS, experiment, speed
 except ModuleNotFoundError as missing:
     raise Skipped(f"the app needs {missing.name}, which is not installed") from None
 
@@ -31,8 +31,10 @@ _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embe
 
 
 def checks(device: torch.device) -> Checks:
-    seconds = patch.dict(speed.SECONDS["cpu"], quick=2)  # a rehearsal needs no steady figures
-    with tempfile.TemporaryDirectory() as folder, seconds:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        if device.type == "cpu":  # a rehearsal needs neither steady figures nor a trained model
+            stack.enter_context(patch.dict(speed.SECONDS["cpu"], quick=1))
+            stack.enter_context(patch.object(experiment, "STEPS", 20))
         _save_checkpoint(folder, _AS_SMOLLM2 if device.type == "cuda" else _TINY)
         view = partial(_check, Hosting(model=folder))
         timed = {"timed": "chosen", "effort": "quick", "capacity": 2048 if device.type == "cuda" else 128}
@@ -92,8 +94,8 @@ def _judge_speed(facts: Facts) -> tuple[bool, str]:
 
 
 def _judge_train(facts: Facts) -> tuple[bool, str]:
-    naive, correct = (float(facts[f"{way}_accuracy"].rstrip("%")) for way in ("naive", "correct"))
-    return naive < correct, f"accuracy {correct:.0f}% packed correctly, {naive:.0f}% naively"
+    padded, naive, correct = (facts[f"{way}_final"] for way in ("padded", "naive", "correct"))
+    return padded == correct != naive, f"loss {padded} padded, {correct} packed correctly, {naive} naively"
 
 
 def _judge_detector(facts: Facts) -> tuple[bool, str]:

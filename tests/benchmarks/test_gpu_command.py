@@ -19,6 +19,7 @@ def statuses(folder):
     return {name: (part["status"], [check["status"] for check in part["checks"]]) for name, part in parts.items()}
 
 
+@pytest.mark.system
 def test_a_rehearsal(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
@@ -35,6 +36,7 @@ def test_a_rehearsal(tmp_path, monkeypatch):
     assert all(check["figures"]["devices"] == ["cpu"] for check in report["parts"]["views"]["checks"])
 
 
+@pytest.mark.system
 def test_a_part_that_fails_or_crashes_keeps_its_results_and_stops_no_other(tmp_path):
     parts = {"first": "tests.benchmarks.faulty_parts", "second": "no.such.module", "third": "unused"}
     report = run_parts(parts, ["first", "second"], tmp_path)

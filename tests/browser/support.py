@@ -3,7 +3,7 @@ import os
 import pytest
 from playwright.sync_api import expect
 
-everywhere = pytest.mark.parametrize("place", ["direct", "hosted"])
+everywhere = pytest.mark.parametrize("place", ["direct", pytest.param("hosted", marks=pytest.mark.slow)])
 
 
 def keep_screenshot(page, name):

@@ -24,6 +24,7 @@ def firefox(tmp_path):
     browser.cleanup()
 
 
+@pytest.mark.system
 def test_a_journey_through_edits_files_lessons_the_mask_and_a_link(firefox, server, tmp_path):
     def find(selector):
         return firefox.find_element(By.CSS_SELECTOR, f"#lab:not([inert]) {selector}")

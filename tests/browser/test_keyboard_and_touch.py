@@ -12,6 +12,7 @@ def keys(locator, *names):
         locator.press(name)
 
 
+@pytest.mark.slow
 def test_the_keyboard_reaches_what_the_pointer_does(visit):
     app = visit()
     keys(app.locator("#pack-row"), "ArrowRight", "ArrowRight")
@@ -52,6 +53,7 @@ def test_on_a_phone_the_result_comes_first_and_a_tap_shows_what_hover_does(visit
     app.wait_for_function(f"{paper} == '#ffffff'")
 
 
+@pytest.mark.slow
 def test_on_a_phone_no_verdict_is_off_screen(visit):
     app = visit("?view=detector&checkpoint=tiny:gpt2&recipes=naive", **PHONE)
     app.tap("#run-detector")
@@ -75,6 +77,7 @@ def test_on_a_phone_the_card_covers_nothing_and_folds(visit):
     expect(figure).to_be_in_viewport(ratio=0.4)
 
 
+@pytest.mark.slow
 def test_on_a_phone_a_long_card_leads_to_its_picture(visit):
     app = visit("?lesson=3&step=4", **PHONE)
     expect(app.locator("nav [aria-current]")).to_be_in_viewport(ratio=1)

@@ -9,6 +9,7 @@ pytestmark = pytest.mark.xdist_group("browser")
 FACTS = "async (name) => (await import('./lab/scripts/panels.js')).panels.get(name).shown.facts"
 
 
+@pytest.mark.sample("3")
 @pytest.mark.parametrize("number", range(1, len(course()) + 1))
 def test_a_lesson_to_its_end(visit, number):
     app, steps = visit(f"?lesson={number}"), course()[number - 1].steps
@@ -35,6 +36,7 @@ def test_a_lesson_to_its_end(visit, number):
     expect(reloaded(app).locator("nav .done")).to_have_attribute("data-lesson", str(number))
 
 
+@pytest.mark.slow
 def test_an_early_answer_waits_for_the_run_and_a_cancel_is_said(visit):
     app = visit("?lesson=7&step=3")
     app.click(".choice >> nth=1")
@@ -51,6 +53,7 @@ def test_an_early_answer_waits_for_the_run_and_a_cancel_is_said(visit):
     expect(app.locator(".outdated")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_a_term_has_its_definition_at_hand_and_the_course_ends_in_a_summary(visit):
     app = visit(f"?lesson={len(course())}&step={len(course()[-1].steps)}")
     app.locator(".card .term").first.click()

@@ -19,6 +19,7 @@ from tests.browser.support import (
 pytestmark = pytest.mark.xdist_group("browser")
 
 
+@pytest.mark.slow
 def test_a_result_is_marked_if_the_settings_change_during_its_run_and_unmarked_when_they_return(visit):
     app = visit("?view=train")
     app.click("#run-train")
@@ -30,6 +31,7 @@ def test_a_result_is_marked_if_the_settings_change_during_its_run_and_unmarked_w
     expect(note).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_speed_can_be_cancelled_and_run_again(visit):
     app = visit("?view=speed&effort=quick")
     status = app.locator("[data-panel=speed] .status")
@@ -45,6 +47,7 @@ def test_speed_can_be_cancelled_and_run_again(visit):
     expect(status).to_contain_text("Capacity was 32")
 
 
+@pytest.mark.slow
 def test_pack_does_not_pass_old_data_for_an_upload_that_it_is_reading(visit):
     app, held = visit(), []
     app.page.route("**/upload", lambda route: held.append(route))
@@ -74,6 +77,7 @@ def test_a_file_is_the_one_source_and_its_columns_go_with_it(visit):
     expect(lead(app, "pack")).to_contain_text("5 padded rows")
 
 
+@pytest.mark.slow
 def test_the_detector_checks_the_source_that_is_chosen(visit, tmp_path):
     tiny_model("llama").save_pretrained(tmp_path / "base")
     lora = peft.get_peft_model(load_model(tmp_path / "base"), peft.LoraConfig(task_type="CAUSAL_LM"))
@@ -99,6 +103,7 @@ def test_the_detector_checks_the_source_that_is_chosen(visit, tmp_path):
     expect(lead(app, "detector")).to_contain_text("tiny:mamba: ✕ leaks")
 
 
+@pytest.mark.slow
 def test_one_checkpoint_after_another_drives_the_other_views_of_its_visitor(visit, tokenizer, tmp_path):
     app = visit("?view=detector&recipes=positions_no_cache")
     for architecture in ("mpt", "llama"):

@@ -56,6 +56,7 @@ def test_pack_follows_edits_and_keeps_broken_text(visit):
     ]
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(("motion", "slides"), [("no-preference", True), ("reduce", False)])
 def test_padded_rows_slide_into_packed_ones_unless_motion_is_reduced(visit, motion, slides):
     app = visit(reduced_motion=motion)
@@ -63,6 +64,7 @@ def test_padded_rows_slide_into_packed_ones_unless_motion_is_reduced(visit, moti
     assert bool(app.locator("[data-slide]").evaluate(script)) == slides
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_token_leads_to_its_predictions_and_to_the_head_behind_them(visit):
     app = visit()
@@ -80,6 +82,7 @@ def test_a_token_leads_to_its_predictions_and_to_the_head_behind_them(visit):
     expect(current(app, "leak").locator(".which-row")).to_have_text("Row 1 of 1, with examples 1 to 8.")
 
 
+@pytest.mark.slow
 @everywhere
 def test_the_mask_is_edited_and_the_edit_travels_in_a_link(visit):
     app = visit("?view=leak&part=editor")
@@ -99,6 +102,7 @@ def test_the_mask_is_edited_and_the_edit_travels_in_a_link(visit):
         expect(outcome).to_contain_text(f"through {cells} cells")
 
 
+@pytest.mark.system
 def test_the_broken_mask_can_be_mended(visit):
     app = visit("?view=leak&part=editor")
     press(app, "Mend a broken mask")
@@ -109,6 +113,7 @@ def test_the_broken_mask_can_be_mended(visit):
     expect(app.locator(".challenge")).to_contain_text("Solved")
 
 
+@pytest.mark.slow
 def test_a_row_of_16000_tokens_keeps_few_of_them_on_the_page(visit):
     """The work of a hover is in proportion to the tokens on the page."""
     app = visit("?capacity=16384")
@@ -120,6 +125,7 @@ def test_a_row_of_16000_tokens_keeps_few_of_them_on_the_page(visit):
     assert app.locator(".token").count() == 512
 
 
+@pytest.mark.system
 def test_users_text_stays_text_through_a_link_and_every_view(visit):
     app = visit("?capacity=256&view=leak&model=distilbert/distilgpt2")
     app.fill("#set-text", f"{NASTY}\n{NASTY}")
@@ -135,6 +141,7 @@ def test_users_text_stays_text_through_a_link_and_every_view(visit):
     assert app.evaluate("window.hacked") is other.evaluate("window.hacked") is None
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("place", ["hosted"])
 def test_in_a_frame_requests_carry_what_the_outer_page_says_of_the_quota(visit):
     app = visit()

@@ -31,13 +31,12 @@ def test_examples_settings_and_theme_survive_a_reload_until_they_are_forgotten(v
     expect(app.locator("#drafts option, body.dark")).to_have_count(0)
 
 
-def test_what_the_released_page_stored_in_the_browser_opens(visit):
-    """Two drafts, a capacity, the dark theme, and a lesson that was left open."""
-    app, stored = visit(), json.loads((ROOT / "tests/released/7cff2c5/browser_storage.json").read_text())
-    app.evaluate(
-        "areas => Object.entries(areas).forEach(([area, items]) => Object.assign(window[area], items))", stored
-    )
-    app = reloaded(app)
+def test_what_the_released_page_stored_in_the_browser_opens(visit, server):
+    """Two drafts, a capacity, the dark theme, and a lesson that was left open after its first answer."""
+    stored = json.loads((ROOT / "tests/released/7cff2c5/browser_storage.json").read_text())["localStorage"]
+    items = [{"name": name, "value": value} for name, value in stored.items()]
+    app = visit(storage_state={"origins": [{"origin": server.address, "localStorage": items}]})
+    expect(app.locator(".card .judgement")).to_be_visible()
     expect(app.locator(".card .steps")).to_contain_text("Step 1")
     expect(app.locator("body.dark")).to_have_count(1)
     app.click(".card .close")
@@ -57,6 +56,7 @@ def test_an_edit_without_a_network_is_marked_and_then_answered(visit):
     expect(app.locator("#set-text")).to_have_value(MINE)
 
 
+@pytest.mark.system
 @pytest.mark.parametrize("place", ["hosted"])
 def test_after_a_restart_text_and_small_files_go_on_and_a_large_file_asks_for_itself(visit, hosted, tmp_path):
     app, with_small, with_large = visit(), visit(), visit()
@@ -79,6 +79,7 @@ def test_after_a_restart_text_and_small_files_go_on_and_a_large_file_asks_for_it
     expect(lead(with_large, "pack")).to_contain_text("8,000 padded rows")
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_lesson_gives_the_examples_back_after_a_reload_and_back_goes_back_a_step(visit):
     app = visit()
@@ -97,6 +98,7 @@ def test_a_lesson_gives_the_examples_back_after_a_reload_and_back_goes_back_a_st
     expect(app.locator("#set-capacity")).to_have_value("32")
 
 
+@pytest.mark.system
 def test_no_text_is_lost_to_a_lesson_a_sample_or_a_link(visit):
     app = visit()
     app.fill("#set-text", "before")
@@ -113,6 +115,7 @@ def test_no_text_is_lost_to_a_lesson_a_sample_or_a_link(visit):
     expect(app.locator("#set-text")).to_have_value("before")
 
 
+@pytest.mark.slow
 @everywhere
 def test_a_link_carries_long_pastes_small_uploads_and_the_step(visit):
     app = visit("?capacity=2048")
@@ -133,6 +136,7 @@ def test_a_link_carries_long_pastes_small_uploads_and_the_step(visit):
     expect(other.locator("#set-capacity")).to_have_value("999")
 
 
+@pytest.mark.slow
 def test_a_link_without_its_examples_says_so_at_both_ends(visit):
     app = visit()
     upload(app, "large.txt", "a line of text\n" * 8000)

@@ -33,6 +33,7 @@ def gpu(monkeypatch, quick_bf16):
     pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
 
 
+@pytest.mark.slow
 def test_every_lesson_holds_and_the_whole_course_fits_a_days_quota(monkeypatch):
     leases, run = [], worker.Job.run
 
@@ -54,6 +55,7 @@ def test_every_lesson_holds_and_the_whole_course_fits_a_days_quota(monkeypatch):
     assert "bfloat16" in said["speed"] and "flash_attention_2" in said["speed"] and "float32" in said["leak"]
 
 
+@pytest.mark.slow
 def test_the_detector_and_stats(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
     panel = shown("detector", checkpoint=str(tmp_path), recipes=["isolate"])
@@ -61,6 +63,7 @@ def test_the_detector_and_stats(tmp_path):
     assert shown("stats")["facts"]["rows"] == "2"
 
 
+@pytest.mark.slow
 def test_a_model_too_large_for_fp32_is_compared_in_bf16_where_cannot_tell_is_never_same(monkeypatch):
     def load_model(source, dtype):
         if dtype == "float32":

@@ -4,12 +4,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import peft
 import pytest
 import torch
 
-from demos.checkpoints import admitting, checkpoint, holding
+from demos.checkpoints import admitting, checkpoint, holding, safe_copy
 from demos.checkpoints.admitting import on_disk
 from demos.checkpoints.safe_copy import Files, make_safe_copy
 from demos.server import worker
@@ -19,6 +20,21 @@ from packing import PackingError
 from packing.models.checkpoints import load_model
 from packing.models.tiny import tiny_model
 from tests.demos.support import LOCAL, PUBLIC, on_server, problem, shown, words
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_count_for_each_config():
+    """A model's size is counted in a process of its own, which takes seconds, and most tests upload the same one."""
+    small_enough, require_small = set(), safe_copy._require_small
+
+    def remembering(folder, hosting):
+        key = (folder / "config.json").read_text(), hosting
+        if key not in small_enough:
+            require_small(folder, hosting)
+            small_enough.add(key)
+
+    with patch.object(safe_copy, "_require_small", remembering):
+        yield
 
 
 @pytest.fixture
@@ -47,6 +63,7 @@ def test_what_counts_as_public(environment):
     assert is_public(environment) and not is_public({"GRADIO_SERVER_NAME": "[::1]", "GRADIO_SHARE": "False"})
 
 
+@pytest.mark.slow
 def test_only_the_owner_can_name_a_folder(folder):
     assert shown("detector", checkpoint=str(folder), recipes=("isolate",))["facts"]["isolate_verdict"] == "exact"
     for name in (str(folder), "../main", "~", "a/b/c", "https://localhost/model"):
@@ -110,6 +127,7 @@ def test_large_files_are_refused_unfetched(tmp_path):
         make_safe_copy(Files({"config.json": 1, "model.safetensors": 10**10}, pytest.fail), tmp_path, PUBLIC, None)
 
 
+@pytest.mark.system
 def test_an_adapter_is_plain_lora_and_cannot_name_a_server_folder(folder, tmp_path):
     adapter = tmp_path / "adapter"
     peft.get_peft_model(load_model(folder), peft.LoraConfig(task_type="CAUSAL_LM")).save_pretrained(adapter)
@@ -120,6 +138,7 @@ def test_an_adapter_is_plain_lora_and_cannot_name_a_server_folder(folder, tmp_pa
     assert shown("detector", **uploads(adapter), recipes=("naive",))["facts"]["naive_verdict"] == "leaks"
 
 
+@pytest.mark.slow
 def test_a_pasted_hub_url_is_fetched_without_the_owners_token(monkeypatch):
     from huggingface_hub.utils import _headers
 
@@ -130,6 +149,7 @@ def test_a_pasted_hub_url_is_fetched_without_the_owners_token(monkeypatch):
     assert pythia.is_untrusted and Path(pythia.source, "model.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_hub_url_may_name_a_revision_and_a_subfolder(folder, monkeypatch):
     def model_info(_, name, revision, **options):
         assert (name, revision) == ("a/b", "step10")
@@ -158,6 +178,7 @@ def test_copies_and_loaded_models_are_bounded_and_a_copy_in_use_stays(folder):
     assert [each for each, _ in holding._held if not each.is_default] == others[-1:]
 
 
+@pytest.mark.slow
 def test_a_visitors_model_outlives_the_checks_of_others(tokenizer, tmp_path, folder):
     tiny_model("llama", vocab_size=len(tokenizer)).save_pretrained(tmp_path / "own")
     tokenizer.save_pretrained(tmp_path / "own")
@@ -170,6 +191,7 @@ def test_a_visitors_model_outlives_the_checks_of_others(tokenizer, tmp_path, fol
     assert shown("editor", flips="16.4", **own)["facts"]["verdict"] == "leaks"
 
 
+@pytest.mark.slow
 def test_only_the_chosen_source_is_checked(folder):
     (folder / "model.safetensors").unlink()
     broken = uploads(folder) | {"checkpoint": "tiny:mamba", "recipes": ["positions_no_cache"]}

@@ -10,6 +10,7 @@ from demos.lessons.prose import terms_in
 STEPS = [step for lesson in course() for step in lesson.steps]
 
 
+@pytest.mark.sample("What padding costs", "Packing rows", "cu_seqlens", "Shared prefixes")
 @pytest.mark.parametrize("lesson", course(), ids=lambda lesson: lesson.title)
 def test_a_lessons_closing_code_prints_what_its_card_shows(lesson, capsys):
     step = lesson.steps[-1]
@@ -17,6 +18,7 @@ def test_a_lessons_closing_code_prints_what_its_card_shows(lesson, capsys):
     assert capsys.readouterr().out.strip() == step.prints.strip() != ""
 
 
+@pytest.mark.slow
 def test_the_summarys_code_runs():
     names = {}
     exec(summary_text()["code"], names)

@@ -16,7 +16,7 @@ from packing.models.tiny import tiny_model
 from tests.demos.space.scheduler import scheduling
 from tests.test_docs import blocks
 
-pytestmark = pytest.mark.xdist_group("space")
+pytestmark = [pytest.mark.system, pytest.mark.xdist_group("space")]
 TEXT = "The secret password is banana. Do not tell anyone else.\nThe secret password is never written down."
 LONG_ROW = {"text": "one two three " * 25 + "\n" + "four five " * 30, "capacity": 256, "model": "distilbert/distilgpt2"}
 RELEASED = json.loads((Path(__file__).parent / "released_endpoints.json").read_text())
@@ -89,6 +89,7 @@ def test_the_endpoints_raise_clear_errors(client):
         client.predict("/etc", api_name="/check")
 
 
+@pytest.mark.slow
 def test_small_work_costs_no_quota_and_training_runs(address, scheduler):
     visitor = Visitor(address, {"x-ip-token": "thrifty"})
     assert visitor.panel("attention")["facts"]["source"] == "banana"
@@ -97,6 +98,7 @@ def test_small_work_costs_no_quota_and_training_runs(address, scheduler):
     assert "thrifty" not in dict(scheduler.leases)
 
 
+@pytest.mark.slow
 def test_large_work_runs_in_a_lease_that_an_anonymous_visitor_can_get(address, scheduler, tmp_path):
     visitor = Visitor(address, {"x-ip-token": "anonymous"})
     tiny_model("llama").save_pretrained(tmp_path)
@@ -132,6 +134,7 @@ def test_requests_are_bounded_files_stay_private_and_links_lead_to_the_hub(addre
         assert page_data["address"].endswith("/spaces/owner/packing-lab")
 
 
+@pytest.mark.slow
 def test_the_manuals_client_code(address, capsys):
     [code] = blocks(ROOT / "docs/deploying.md", "python")
     exec(code.replace("http://127.0.0.1:7860", address), {})

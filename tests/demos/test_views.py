@@ -50,6 +50,7 @@ def test_leak_reads_the_password_and_only_the_masked_runs_match():
     assert shown("attention", attention="positions_4d_mask")["facts"]["mean_share"] == "0%"
 
 
+@pytest.mark.slow
 def test_leak_says_when_it_shortens_a_row(monkeypatch):
     monkeypatch.setattr(leak, "MOST_TOKENS", 18)
     data = shown("leak")["data"]
@@ -111,6 +112,7 @@ def test_any_paste_gives_a_result_or_a_clear_message(pieces):
     assert panel["data"] or "server's log" not in words(panel)
 
 
+@pytest.mark.system
 def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(monkeypatch):
     def failing(error):
         def load(*_):

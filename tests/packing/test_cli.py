@@ -56,6 +56,7 @@ def test_a_failed_or_interrupted_pack_leaves_nothing(run, tmp_path, monkeypatch)
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
 
+@pytest.mark.system
 def test_check_tells_exact_from_faulty_from_could_not_tell(run, tmp_path):
     tiny_model("mpt").save_pretrained("<b>model")
     (tmp_path / "mine.py").write_text("def broken(features):\n    raise KeyError('oops')")

@@ -52,6 +52,7 @@ def test_a_workers_error_names_its_line_and_leaves_nothing(run, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(run, monkeypatch):
     monkeypatch.setattr("packing.cli.streaming._PART_BYTES", 20_000)
     monkeypatch.setattr("packing.dataset.rows._TOKENS_PER_BATCH", 10_000)
@@ -67,6 +68,7 @@ def test_memory_does_not_grow_with_the_file(run, monkeypatch):
     assert peaks[2] < 1.5 * peaks[1]
 
 
+@pytest.mark.system
 def test_a_rerun_clears_what_a_killed_run_left_but_not_a_running_ones_folder(run, tmp_path):
     (tmp_path / "big.jsonl").write_text((json.dumps({"input_ids": [5] * 100}) + "\n") * 200_000)
     command = [sys.executable, "-m", "packing", "pack", "big.jsonl", "-o", "out", "--workers", "2"]

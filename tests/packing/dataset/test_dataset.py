@@ -108,7 +108,7 @@ def test_a_row_that_is_left_with_no_target_is_left_out():
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"input_ids": [[1] * 9]}, "Raise the capacity to 9, or set overflow"),
+        ({"input_ids": [[1] * 9]}, "Raise the capacity to 9. To truncate.*set overflow"),
         ({"text": ["a"]}, "Tokenise it first"),
         ({"input_ids": [[1, 2]], "labels": [[1]]}, "index 0 does not have one value of 'labels'"),
         ({"input_ids": [[1, 0]], "attention_mask": [[1, 0]]}, "padded"),

@@ -158,6 +158,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_fault_gets_its_verdict_its_cause_and_a_fix(fault):
     build, collate, verdict, code = FAULTS[fault]
@@ -169,6 +170,7 @@ def test_a_fault_gets_its_verdict_its_cause_and_a_fix(fault):
     assert report.fix
 
 
+@pytest.mark.sample("ones mask")
 @pytest.mark.parametrize("fault", ["EOS only", "ones mask", "convolution"])
 def test_each_kind_of_fix_works_as_it_is_written(fault):
     build, collate, _, _ = FAULTS[fault]
@@ -316,6 +318,7 @@ CORRECT = {
 }
 
 
+@pytest.mark.sample("fp32", "bf16", "experts", "dropout", "padding")
 @pytest.mark.parametrize("case", CORRECT)
 def test_no_false_alarm(case):
     build, collate, forward = CORRECT[case]
@@ -414,6 +417,7 @@ def test_inputs_that_would_take_a_gpu_down_never_reach_flash_attention(collate, 
     assert report.verdict != "exact" and words in str(report.findings[-1]) and not calls
 
 
+@pytest.mark.slow
 def test_no_row_outgrows_a_table_of_positions_and_no_token_the_vocabulary():
     model, rows = tiny_model("gpt2", n_positions=300), []
     model.transformer.wpe.register_forward_pre_hook(lambda _, args: rows.append(int(args[0].max())))

@@ -25,6 +25,7 @@ def with_gradient_times(factor, **options):
     return forward
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("factor", "smoothing"), [(-1, 0), (0.5, 0), (0, 0), (-1, 0.1)])
 def test_a_gradient_that_is_not_the_losses(factor, smoothing, dtype):
@@ -72,6 +73,7 @@ class TwoAhead(transformers.LlamaForCausalLM):
         return output
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize(("stops", "wanted"), [(False, ["loss_crosses"]), (True, [])])
 def test_a_loss_that_looks_two_tokens_ahead(stops, wanted):
     torch.manual_seed(0)
@@ -116,6 +118,7 @@ def test_no_two_gradients_are_held_at_once():
     assert held and max(held) == 0
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(
     ("collate", "isolated", "wanted"), [(None, False, ["neftune"]), (None, True, []), (pad, False, [])]
 )
@@ -127,6 +130,7 @@ def test_neftune_must_keep_its_strength(collate, isolated, wanted):
     assert model.get_input_embeddings().neftune_noise_alpha == 5.0
 
 
+@pytest.mark.sample(every=4)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("collate", [packing.collate, pad])
 def test_a_prefix_that_autopack_shares_is_no_leak(collate, dtype):

@@ -20,6 +20,7 @@ SAMPLE += [
 SAMPLE += [("correct", 0, number) for number in range(3)]
 
 
+@pytest.mark.sample("faulty-0-0", "faulty-0-6", "faulty-0-11", "faulty-0-20", "correct-0-0")
 @pytest.mark.parametrize(("kind", "seed", "number"), SAMPLE)
 def test_the_detector_agrees_with_brute_force(kind, seed, number):
     result = outcome(kind, seed, number)

@@ -45,6 +45,7 @@ def test_boundaries_that_are_cached_by_the_shape_of_the_row():
     assert report.verdict == "leaks" and "another order" in report.findings[0].evidence
 
 
+@pytest.mark.slow
 def test_a_collator_with_a_capacity_is_probed_as_far_as_it_goes():
     def collate(features):
         batch = packing.collate(features)
@@ -65,6 +66,7 @@ def test_rows_that_are_cut_short_of_the_length_asked_for_lose_tokens():
     assert codes(check(llama(), collate, max_length=300)) == ["tokens_lost"]
 
 
+@pytest.mark.slow
 def test_boundaries_from_eos_break_conversations():
     collate = changed(positions, position_ids=positions_from_eos)
     assert codes(check(llama(), collate)) == ["boundary_missing", "inner_special_token"]

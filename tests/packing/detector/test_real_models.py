@@ -14,6 +14,7 @@ from packing.recipes import RECIPES
 TABLE = Path(__file__).parents[3] / "assets/architectures.tsv"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [DEFAULT_MODEL, *OFFERED])
 def test_the_survey_agrees_with_the_table_of_architectures(name):
     model = load_model(name, device="cpu", dtype="float32").requires_grad_(False)  # the norms' gradients are quicker

@@ -32,6 +32,7 @@ def plain(tmp_path, dataset, kind=transformers.Trainer, collator=packing.collate
     return kind(model or llama(), arguments, data_collator=collator, train_dataset=dataset)
 
 
+@pytest.mark.sample("False")
 @pytest.mark.parametrize("bf16", [False, True])
 def test_trl_bfd_on_llama_is_exact_and_the_trainer_is_untouched(tmp_path, tokenizer, bf16):
     trainer = sft(tmp_path, tokenizer, "llama", packing=True, gradient_accumulation_steps=2, bf16=bf16)
@@ -48,6 +49,7 @@ def test_trl_wrapped_leaks(tmp_path, tokenizer):
     assert 'packing_strategy = "bfd"' in report.fix
 
 
+@pytest.mark.slow
 def test_trl_bfd_on_mamba_leaks_until_the_fix_is_run(tmp_path, tokenizer):
     trainer = sft(tmp_path, tokenizer, "mamba", packing=True)
     report = check_trainer(trainer)
@@ -81,6 +83,7 @@ def test_text_joined_into_blocks_leaks(tmp_path):
     assert check_trainer(trainer).verdict == "leaks"
 
 
+@pytest.mark.sample("True-0.0")
 @pytest.mark.parametrize(("equal", "smoothing"), [(False, 0.1), (True, 0.0), (True, 0.1)])
 def test_our_own_set_up_is_exact(tmp_path, equal, smoothing):
     kind = type("T", (packing.EqualExampleWeight, transformers.Trainer), {}) if equal else transformers.Trainer
@@ -99,6 +102,7 @@ def with_mask(ids, labels):
     return {"input_ids": ids, "completion_mask": [int(label != -100) for label in labels]}
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize(
     ("dataset", "wanted"),
     [
@@ -134,6 +138,7 @@ def chats(count=24):
     return [{"input_ids": [1, *first["input_ids"], 7, *second["input_ids"]]} for first, second in pairs]
 
 
+@pytest.mark.sample(every=6)
 @pytest.mark.parametrize("examples", [FEATURES, chats()], ids=["texts", "conversations"])
 @pytest.mark.parametrize("how", ["strategy changed afterwards", "beforehand", "beforehand and packed again"])
 def test_wrapped_rows_leak_however_they_came_about(tmp_path, tokenizer, examples, how):
@@ -148,6 +153,7 @@ def test_wrapped_rows_leak_however_they_came_about(tmp_path, tokenizer, examples
     assert report.verdict == "leaks", str(report)
 
 
+@pytest.mark.slow
 def test_a_collator_that_takes_boundaries_from_eos_is_right_only_without_an_eos_inside(tmp_path):
     def collate(rows):
         ids = torch.tensor([token for row in rows for token in row["input_ids"]])
@@ -170,6 +176,7 @@ def test_real_batches_run_at_their_real_shape_whatever_the_probes_reach(tmp_path
     assert report.reach["row_tokens"] == 650
 
 
+@pytest.mark.slow
 def test_neftune_is_weakened_by_packing_until_the_model_is_isolated(tmp_path):
     trainer = plain(tmp_path, FEATURES, neftune_noise_alpha=5)
     report = check_trainer(trainer)

@@ -57,6 +57,7 @@ def check(trainer):
     return packing.check_trainer(trainer, max_length=64)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("autopack", [False, True])
 @pytest.mark.parametrize("kind", DATA)
 def test_each_trainer_is_exact_and_left_as_it_was(tmp_path, kind, autopack):
@@ -68,6 +69,7 @@ def test_each_trainer_is_exact_and_left_as_it_was(tmp_path, kind, autopack):
     assert all(parameter.grad is None for parameter in trainer.model.parameters())
 
 
+@pytest.mark.sample("GRPO")
 @pytest.mark.parametrize("kind", ["DPO", "GRPO"])
 def test_bf16_is_no_alarm(tmp_path, kind):
     report = check(build(kind, tmp_path, autopack=True, bf16=True))
@@ -78,6 +80,7 @@ def mix_rows(model):
     model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden + 0.1 * hidden.roll(1, 0) - 0.1 * hidden)
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("kind", ["DPO", "KTO", "GRPO", "Reward"])
 def test_a_leak_between_rows_is_found(tmp_path, kind):
     trainer = build(kind, tmp_path, autopack=False)

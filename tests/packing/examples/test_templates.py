@@ -135,6 +135,7 @@ def words(kind, text):
     return re.findall(rf"(?<![0-9d]){kind}[A-Z]\w+", str(text).replace("\\n", " "))
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("name", ORIGINALS)
 def test_the_loss_is_on_all_that_the_assistant_wrote_and_on_nothing_else(letters, name):
     for example in (PLAIN, REASONING, WITH_TOOLS, AGENT, SHAREGPT):
@@ -155,6 +156,7 @@ def test_the_loss_is_on_all_that_the_assistant_wrote_and_on_nothing_else(letters
             assert not lost & set(words("gen", results[-1][0])), "it is in the text, but carries no loss"
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("name", [name for name in ORIGINALS if f"{name}_training" in SOURCES])
 def test_the_masks_are_those_of_trls_training_templates(letters, name):
     compared, ignored = 0, next((part for names, part in DIFFERENCES.items() if re.match(names, name)), "")

@@ -24,6 +24,7 @@ MAY_SHARE_NOTHING = {*MAY_RUN_PER_EXAMPLE, "phimoe", "doge"}  # doge on 5.17
 CAUSAL = [name for name in decoder_architectures() if name != "cpmant"]  # which sees later tokens even alone
 
 
+@pytest.mark.sample("llama", "bloom", "mamba", "gpt_oss", "qwen3_next", "deepseek_v3", every=16)
 @pytest.mark.parametrize("architecture", CAUSAL)
 def test_logits_loss_and_gradients_are_those_of_the_examples_alone(architecture):
     """In a packed row, and in a padded batch with shared prefixes. One experiment on the model serves both."""
@@ -41,6 +42,7 @@ def test_logits_loss_and_gradients_are_those_of_the_examples_alone(architecture)
     assert how.computed_tokens == distinct_tokens(FAMILY) or architecture in MAY_SHARE_NOTHING, how.notes
 
 
+@pytest.mark.sample("llama", "lfm2")
 @pytest.mark.parametrize("architecture", ["llama", "mamba", "jamba", "qwen3_next", "lfm2", "falcon", "mpt", "rwkv"])
 def test_default_initialisation_hides_nothing_from_the_trials(architecture):
     quiet, loud = (packing.isolate(tiny_model(architecture, loud=flag)) for flag in (False, True))

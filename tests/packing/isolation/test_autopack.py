@@ -73,6 +73,7 @@ def test_smollm_in_bf16(smollm, quick_bf16):
     assert computed(smollm) == distinct_tokens(family) and not packing.explain(smollm).per_segment
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("kernel", STAND_INS)
 @pytest.mark.parametrize("architecture", ["mistral", "llama4_text"])  # a fork inside a window, and inside a chunk
 def test_fused_kernels_get_unequal_offsets(monkeypatch, kernel, architecture):
@@ -93,6 +94,7 @@ def test_length_dependent_rope_shares_nothing_and_says_so():
     assert "depend on an example's whole length" in str(packing.explain(model))
 
 
+@pytest.mark.sample(every=2)
 @pytest.mark.parametrize("architecture", ["mixtral", "qwen3_moe", "gpt_oss", "jamba"])
 def test_the_auxiliary_loss_counts_a_shared_token_for_each_example(architecture):
     model = tiny_model(architecture, output_router_logits=True)

@@ -45,6 +45,7 @@ def with_all_ones_mask(model, features):
     return model(**batch, attention_mask=torch.ones_like(batch["input_ids"]))
 
 
+@pytest.mark.sample("llama-True-True")
 @pytest.mark.parametrize(
     ("architecture", "per_layer", "checkpointing"),
     [("llama", False, False), ("llama", True, True), ("mistral", False, True)],
@@ -83,6 +84,7 @@ def test_cuda_graphs_leave_out_the_operators_that_read_the_row_on_the_host(graph
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", ["torch_varlen", "flash_attention_4"])  # one is traced, and one cannot be
 def test_fused_kernels(graphs, monkeypatch, kernel):
     model = tiny_model("llama", num_hidden_layers=1)
@@ -97,6 +99,7 @@ def test_fused_kernels(graphs, monkeypatch, kernel):
     assert any(map(attention_calls, graphs)) == (kernel == "flash_attention_4")
 
 
+@pytest.mark.slow
 def test_a_model_with_cut_modules(graphs):
     model = tiny_model("lfm2")
     wanted = [run_alone(model, features) for features in ROWS[:3]]

@@ -22,11 +22,13 @@ FEATURES = make_features([13, 19, 11])
 KINDS = pytest.mark.parametrize("architecture", ["llama", "jamba", "gpt_neo"])  # kernel, hybrid, own attention
 
 
+@pytest.mark.system
 def test_smollm(smollm):
     assert_exact(smollm, make_features([30, 7, 21], vocabulary=40_000))
     assert "not on a CUDA device" in packing.explain(smollm).kernels["sdpa"]
 
 
+@pytest.mark.sample("tiny-jamba", "one-llama", "two-gpt_neo")
 @KINDS
 @pytest.mark.parametrize(
     "lengths", [[1, 1, 5, 1], [1, 2, 3, 5] * 60, [64], [32, 32]], ids=["tiny", "many", "one", "two"]
@@ -35,6 +37,7 @@ def test_odd_rows(architecture, lengths):
     assert_exact(tiny_model(architecture), make_features(lengths))
 
 
+@pytest.mark.sample(every=5)
 @KINDS
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("isolate_first", [False, True])
@@ -69,6 +72,7 @@ def test_two_packed_passes_before_one_checkpointed_backward():
     assert error(*found) < 1e-5
 
 
+@pytest.mark.sample(every=4)
 @KINDS
 @pytest.mark.parametrize("isolate_first", [False, True])
 def test_lora(architecture, isolate_first):
@@ -83,6 +87,7 @@ def test_lora(architecture, isolate_first):
     assert max(map(error, run_packed(model, FEATURES), wanted)) < 1e-4
 
 
+@pytest.mark.sample(every=4)
 @KINDS
 @pytest.mark.parametrize("autocast", [False, True])
 def test_in_bf16_a_neighbour_changes_nothing(architecture, autocast):
@@ -154,6 +159,7 @@ def test_offsets_that_do_not_cover_the_row_are_refused():
         packing.isolate(tiny_model("llama"))(**batch)
 
 
+@pytest.mark.sample(every=2)
 @KINDS
 def test_nothing_else_changes(architecture, tmp_path):
     def behaviour(model):
@@ -278,6 +284,7 @@ def test_a_model_made_in_inference_mode():
     assert packing.explain(packing.isolate(model)).one_pass
 
 
+@pytest.mark.system
 def test_tf32_is_read_however_it_was_set():
     code = "import torch, transformers.utils as u, packing.models.properties as p; d = torch.device('cuda')"
     code += "; assert not p.uses_tf32(d); u.enable_tf32(True); assert p.uses_tf32(d)"

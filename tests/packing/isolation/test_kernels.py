@@ -24,6 +24,7 @@ def pretend(monkeypatch):
     return partial(pretend_gpu, monkeypatch)
 
 
+@pytest.mark.sample(every=5)
 @pytest.mark.parametrize("kernel", STAND_INS)
 @pytest.mark.parametrize("architecture", ["llama", "mistral", "gemma2", "gpt2"])
 def test_each_kernel_is_called_as_its_contract_says(pretend, kernel, architecture):

@@ -30,6 +30,7 @@ def test_an_adapter_loads_onto_its_base(folder, tmp_path):
     assert torch.equal(load_model(tmp_path / "adapter")(ids).logits, model(ids).logits)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(
@@ -109,7 +110,7 @@ def test_a_config_cannot_choose_a_kernel_to_download(folder):
         (lambda f: edit_config(f, vocab_size=10**11), "too large"),
         (lambda f: transformers.BertConfig().save_pretrained(f), "not a causal language model"),
         (lambda f: transformers.T5Config().save_pretrained(f), "not a causal language model"),
-        (lambda f: edit_config(f, model_type="new", auto_map={"AutoConfig": "own.Config"}), "--trust-remote-code"),
+        (lambda f: edit_config(f, model_type="new", auto_map={"AutoConfig": "own.Config"}), "trust_remote_code=True"),
     ],
 )
 def test_a_bad_checkpoint_gets_its_cause(folder, damage, message):

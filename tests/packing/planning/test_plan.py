@@ -70,6 +70,7 @@ def test_sequential_keeps_the_order():
     assert plan.efficiency == 19 / 24 and plan[-1].tolist() == [5]
 
 
+@pytest.mark.sample("2048")
 @pytest.mark.parametrize("capacity", [2048, 131_072])
 def test_lengths_near_a_third_of_capacity(capacity):
     lengths = np.random.default_rng(0).integers(capacity * 0.28, capacity * 0.39, 60_000)

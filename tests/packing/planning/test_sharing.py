@@ -111,9 +111,9 @@ def test_the_public_agent_traces_take_five_rows(public_data, tokenizer):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"share_prefixes": True, "strategy": "sequential"}, "cannot be sequential"),
+        ({"share_prefixes": True, "strategy": "sequential"}, "cannot stay in order"),
         ({"share_prefixes": True, "max_row_tokens": 7}, "from the capacity, 8,"),
-        ({"max_row_tokens": 64}, "Set share_prefixes"),
+        ({"max_row_tokens": 64}, "set share_prefixes=True"),
     ],
 )
 def test_bad_options_are_refused(options, message):

@@ -17,6 +17,7 @@ def update_error(found, architecture, equal=False):
     return error(found - start, by_hand(architecture, equal) - start)
 
 
+@pytest.mark.sample(every=3)
 @pytest.mark.parametrize("equal", [False, True])
 @pytest.mark.parametrize(("accumulation", "batch_size"), [(1, 4), (4, 1)])
 def test_trainer(tmp_path, accumulation, batch_size, equal):
@@ -54,6 +55,7 @@ def test_plain_loop():
     assert update_error(weights(model), "llama") < 1e-3
 
 
+@pytest.mark.system
 def test_two_processes_over_gloo(tmp_path):
     on_two_ranks("tests.packing.training.runs", tmp_path)
     batch = packing.collate(FEATURES)

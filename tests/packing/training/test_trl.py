@@ -72,6 +72,7 @@ def given(data, shared):
     return {"train_dataset": datasets.Dataset.from_dict(data), **shared}
 
 
+@pytest.mark.sample("sft-llama", "dpo-llama", "grpo-llama")
 @pytest.mark.parametrize(
     ("build", "architecture"),
     [*((build, "llama") for build in (sft, dpo, kto, grpo, reward, distillation)), (dpo, "lfm2")],
