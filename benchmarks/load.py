@@ -10,6 +10,8 @@ from typing import Any
 import httpx
 import psutil
 
+from packing.errors import count
+
 from .serving import serving
 
 VISITORS, REQUESTS = 20, 500
@@ -60,7 +62,7 @@ def main() -> None:
             seconds = sorted(s for each in pool.map(lambda v: edit(v, view, times), visitors) for s in each)
             memory = psutil.Process(pid).memory_info().rss / 2**20
             spread = f"median {statistics.median(seconds):.2f} s, worst {seconds[-1]:.2f} s"
-            print(f"{label}: {len(seconds)} requests, {spread}; the server holds {memory:,.0f} MB", flush=True)
+            print(f"{label}: {count(len(seconds), 'request')}, {spread}; the server holds {memory:,.0f} MB", flush=True)
 
         def benchmark(label: str) -> None:
             facts = timer.panel("speed", effort="quick")["facts"]

@@ -17,6 +17,8 @@ from .hosting import QUEUE, Hosting
 from .request_limits import RequestLimits
 
 _FILES = StaticFiles(directory=ASSETS)
+# To Gradio each request is a session, in which it keeps the request's text and result. The app never reads them again.
+_SESSIONS = 8
 
 
 async def _asset(request: Request) -> Response:
@@ -41,7 +43,7 @@ def serve(hosting: Hosting) -> None:
         favicon_path=str(ASSETS / "icon.svg"),
         footer_links=["api"],
         max_file_size=hosting.checkpoint_bytes,
-        state_session_capacity=1000,
+        state_session_capacity=_SESSIONS,
         app_kwargs={"routes": routes, "middleware": [Middleware(RequestLimits, hosting=hosting)]},
         ssr_mode=False,  # its Node proxy would not pass our routes on
         run_history=False,
