@@ -31,7 +31,10 @@ _LEFT_OUT = Note(
 _GLUED = Note(
     "The prompt runs into the completion, so that a word or a token spans both",
     "End the prompt with a space or a line break.",
-    (Remedy("columns", ANY_PAIR, "To put a line break between them"), Remedy("chat", True, "To make them two turns")),
+    (
+        Remedy("columns", ANY_PAIR, "To read them as a question and its answer"),
+        Remedy("chat", True, "To make them two turns"),
+    ),
 )
 _NOT_CHAT = Note(
     "Tools and chat_template_kwargs are not used without a chat template", remedies=(Remedy("chat", True),)
