@@ -231,7 +231,7 @@ class _Runner:
 
     def _peak_bytes(self) -> int:
         peaks = []
-        for batch in self.batches:
+        for batch in sorted(self.batches, key=lambda batch: _slots([batch])):  # `explain` then tells of the largest
             with peak_memory(self.model) as peak:
                 seconds_for(self.model, [batch])
             peaks.append(peak())
