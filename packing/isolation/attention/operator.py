@@ -30,7 +30,7 @@ def encode(segments: Segments) -> Tensor:
 
 def attend(kernel: str, query: Tensor, key: Tensor, value: Tensor, row: Tensor, options: AttentionOptions) -> Tensor:
     seed = torch.randint(1 << 62, (), device="cpu") if options.dropout else None
-    numbers = [options.scale, options.dropout, options.softcap, *options.pattern[:3]]  # see `_decode`
+    numbers = [options.scale, options.dropout, options.softcap, *options.pattern]  # see `_decode`
     inputs = [query, key, value] if options.sinks is None else [query, key, value, options.sinks]
     return _forward(inputs, row, seed, kernel, [float(number or 0) for number in numbers])[0]
 
@@ -78,7 +78,7 @@ _backward.register_fake(lambda _, saved, *__: [tensor.new_empty(tensor.shape) fo
 
 
 def _decode(inputs: list[Tensor], row: Tensor, numbers: list[float]) -> tuple[Spans, AttentionOptions]:
-    scale, dropout, softcap, causal, window, chunk = numbers
+    scale, dropout, softcap, causal, window, chunk, _ = numbers
     pattern = AttentionPattern(bool(causal), int(window) or None, int(chunk) or None)
     sinks = inputs[3] if len(inputs) > 3 else None
     return _spans(row.numpy().tobytes(), pattern), AttentionOptions(scale, pattern, dropout, softcap or None, sinks)
