@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .detector import check, check_trainer, survey
     from .errors import PackingError, PackingWarning
     from .examples import read_examples, tokenize
-    from .isolation import autopack, explain, isolate
+    from .isolation import autopack, explain, isolate, restore
     from .planning import plan_rows
     from .training import EqualExampleWeight, example_losses
 
@@ -33,6 +33,7 @@ __all__ = [
     "pack_dataset",
     "plan_rows",
     "read_examples",
+    "restore",
     "survey",
     "tokenize",
     "unpack",
@@ -44,7 +45,7 @@ _HOMES = {
     "detector": ["check", "check_trainer", "survey"],
     "errors": ["PackingError", "PackingWarning"],
     "examples": ["read_examples", "tokenize"],
-    "isolation": ["autopack", "explain", "isolate"],
+    "isolation": ["autopack", "explain", "isolate", "restore"],
     "training": ["EqualExampleWeight", "example_losses"],
     "planning": ["plan_rows"],
 }

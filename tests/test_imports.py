@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-ISOLATION_FROM_THE_TOP = ["install", "entry", "upkeep", "deciding", "running", "policy", "attention"]
+ISOLATION_FROM_THE_TOP = [
+    "install",
+    "entry",
+    "routing",
+    "upkeep",
+    "deciding",
+    "checking",
+    "running",
+    "policy",
+    "attention",
+]
 
 
 def imports_of_each_module(root, package="packing"):

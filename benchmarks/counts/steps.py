@@ -61,8 +61,8 @@ def _on_a_hopper_gpu() -> Iterator[None]:
 
 
 def _prepared(prepare: Any) -> Any:
-    """Experiments need values, so the model gets the policy that a tiny Llama's gave."""
-    model = prepare(llama_1b("meta"), kernel="torch_varlen")
+    """Experiments and checks need values, so the model gets the policy that a tiny Llama's gave."""
+    model = prepare(llama_1b("meta"), kernel="torch_varlen", check=False)
     upkeep.adopt(vars(model)[ISOLATION], vars(prepare(tiny_model("llama")))[ISOLATION].policy)
     return model
 

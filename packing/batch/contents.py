@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,14 @@ class Contents:
     def size(self) -> int:
         return self.shape[0] * self.shape[1]
 
-    @property
+    @cached_property
+    def real(self) -> NDArray[np.bool_]:
+        """(B, T): true for the examples' tokens."""
+        real = np.zeros(self.size, bool)
+        real[self.slots] = True
+        return real.reshape(self.shape)
+
+    @cached_property
     def follows(self) -> NDArray[np.bool_]:
         """For each slot, whether the slot before it holds the previous token of the same example."""
         follows = np.zeros(self.size, bool)
@@ -58,8 +66,8 @@ class HostCopies:
     def __getitem__(self, value: Any) -> NDArray:
         if not torch.is_tensor(value):
             return np.asarray(value)
-        if value.is_floating_point():
-            return value.detach().float().cpu().numpy()
+        if value.is_floating_point() and id(value) not in self._arrays:
+            self._arrays[id(value)] = value, value.detach().float().cpu().numpy()
         self.fetch(value)
         return self._arrays[id(value)][1]
 
@@ -90,13 +98,15 @@ def read_contents(inputs: Mapping[str, Any], host: HostCopies | None = None) -> 
     if offsets is not None:
         _require_offsets_to_cover(offsets, shape[0] * shape[1])
 
+    if flat_mask is not None and not _marks_tokens(flat_mask, host):
+        flat_mask = None
     dense = DenseMask.read(mask, shape)
     if mask is not None and flat_mask is None and dense is None:
         if offsets is None:
             return None
         raise PackingError(
-            "This packed batch has an attention_mask that is neither (rows, tokens) nor (rows, heads, tokens, "
-            "tokens), so it cannot be divided among the examples. Remove it: the boundaries replace it."
+            "This packed batch has an attention_mask that is neither (rows, tokens) of whole numbers nor (rows, heads, "
+            "tokens, tokens), so it cannot be divided among the examples. Remove it: the boundaries replace it."
         )
     real = np.ones(shape, bool)
     if flat_mask is not None:
@@ -128,6 +138,12 @@ def read_contents(inputs: Mapping[str, Any], host: HostCopies | None = None) -> 
     own_masks = None if dense is None else dense.own_masks(segments, slots)
     own_positions = positions is not None and bool((positions != segments.position_ids).any())
     return Contents(shape, segments, slots, packed, own_positions, own_masks)
+
+
+def _marks_tokens(mask: Tensor, host: HostCopies) -> bool:
+    """False for a 2D mask that is added to the scores, weighs the tokens or is being learned."""
+    values = host[mask]
+    return not mask.requires_grad and bool(((values >= 0) & (values == values.round())).all())
 
 
 def stated_offsets(inputs: Mapping[str, Any], host: HostCopies) -> NDArray | None:

@@ -27,8 +27,8 @@ Imports run one way, down this list:
 
 from . import released
 from .explaining import explain
-from .install import autopack, is_isolated, isolate, temporarily_isolated
+from .install import autopack, is_isolated, isolate, restore, temporarily_isolated
 
-__all__ = ["autopack", "explain", "is_isolated", "isolate", "temporarily_isolated"]
+__all__ = ["autopack", "explain", "is_isolated", "isolate", "restore", "temporarily_isolated"]
 
 released.register_old_names()

@@ -5,30 +5,31 @@ The body's entry then packs the batch, and the rest of the model runs around it 
 """
 
 import inspect
+from collections.abc import MutableMapping
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
-from ..batch import BOUNDARY_NAMES
-from ..batch.contents import Contents, HostCopies, read_contents, stated_offsets
+from ..batch.contents import Contents, HostCopies, read_contents, stated_offsets, tokens_of
 from ..batch.dense_masks import MaskCrossesBoundaries
+from ..batch.labels import LABEL_NAMES
 from ..errors import PackingError
 from ..models import internals
 from ..models.parts import bodies
-from ..training.evaluation import without_repeated_rows
 from . import upkeep
 from .patch import Patch
-from .policy import ISOLATION, Isolation
-from .running import guard, refusals
+from .policy import ISOLATION, Isolation, isolations_in
+from .routing import route
+from .running import padding, refusals
 from .running.body import run_body
-from .running.call import Call, Passthrough, current_scope, entered
-from .running.head import mask_padding_labels, zero_loss_without_targets
+from .running.call import Call, Passthrough
 from .running.inputs import Request
 from .running.layers import register_attention
 from .running.recording import record_as_it_came
 from .running.scan import Scan
+from .running.scopes import entered, entered_scope
 
 
 class Entry(Patch):
@@ -47,68 +48,56 @@ class Entry(Patch):
     @torch.compiler.disable
     def _receive(self, args: tuple, kwargs: dict[str, Any], compiler: Any) -> Any:
         inputs = dict(zip(self._parameters, args, strict=False)) | kwargs
-        request = Request(self.module, self.__wrapped__, self._parameters, args, kwargs, inputs, compiler)
-        scope = current_scope()
+        request = Request(self.module, self.__wrapped__, self._parameters, args, kwargs, inputs, self.is_body, compiler)
+        scope = entered_scope()
         if self.isolation.removed:
             return request.run_as_it_came()
         if scope is None or scope.isolation is not self.isolation:  # the first entry that this call reaches
-            return self._run_whole_call(request)
+            if call := self._read_call(request):
+                return route(call, request)
+            with entered(Passthrough(self.isolation)):
+                return request.run_as_it_came()
         if isinstance(scope, Call) and self.is_body:  # the second: the model's own code is calling its body
             return run_body(scope, request)
         return request.run_as_it_came()
-
-    def _run_whole_call(self, request: Request) -> Any:
-        call = self._read_call(request)
-        if call is None:
-            with entered(Passthrough(self.isolation)):
-                return request.run_as_it_came()
-        if self.is_body:  # the user called the body directly, so there is no head
-            return run_body(call, request)
-
-        inputs = request.inputs
-        if call.caller_packed:  # the body finds the boundaries in `call`
-            inputs = {name: value for name, value in inputs.items() if name not in BOUNDARY_NAMES}
-            inputs = request.accepted(without_repeated_rows(inputs, self.module) | {"use_cache": False})
-        elif self.isolation.model.can_generate():
-            inputs = mask_padding_labels(call)
-        with entered(call):
-            output = request.run_with(inputs)
-        if call.caller_packed and not call.body_ran:
-            raise PackingError(guard.BYPASSED)
-        if call.caller_packed:
-            zero_loss_without_targets(output, inputs.get("labels"))
-        return output
 
     def _read_call(self, request: Request) -> Call | None:
         """None if the call is to run as it came."""
         isolation, inputs = self.isolation, request.inputs
         with isolation.lock:  # wait while another thread examines the model
             options = isolation.trial.options if isolation.trial else isolation.options
-        host = HostCopies(inputs.get("input_ids"), inputs.get("labels")) if options.remove_padding else HostCopies()
+        if internals.is_being_transformed():
+            refusals.refuse_to_transform(inputs)
+            self._leave("torch.func or a trace is following it", warns=options.remove_padding)
+            return None
+        host = HostCopies(*map(inputs.get, ("input_ids", *LABEL_NAMES)))
         caches = refusals.caches_of(inputs)
-        if not all(map(refusals.is_empty, caches)):  # a step of generation, or a tuned prefix
+        if not all(map(refusals.is_empty, caches)):
             refusals.refuse_to_continue(inputs, caches, host)
-            if torch.is_grad_enabled():
+            if torch.is_grad_enabled():  # this is no step of generation
                 upkeep.scan_and_patch(isolation)
+                tokens = tokens_of(inputs)
+                is_a_batch = tokens is not None and tokens.shape[1] > 1
+                self._leave("it follows a cache or a tuned prefix", warns=options.remove_padding and is_a_batch)
             return None
 
         scan = upkeep.scan_and_patch(isolation)
         contents = self._read_contents(inputs, host, scan)  # this waits for the device
-        unpads = options.remove_padding and not caches and inputs.get("use_cache") is not True
+        fills_a_cache = bool(caches) or inputs.get("use_cache") is True
         if contents is None:
-            if unpads:
-                isolation.record(None)
-                isolation.warn_once("A batch ran as it came, because its attention_mask is not a 2D padding mask.")
+            self._leave("its attention_mask is not a 2D padding mask", options.remove_padding and not fills_a_cache)
             return None
         caller_packed = contents.packed or (scan.is_sharded and not caches and self._other_ranks_may_pack(inputs))
-        if not (caller_packed or unpads):
-            if options.remove_padding:
-                record_as_it_came(isolation, contents, "a call that fills a cache is left as it is", warns=False)
+        if not caller_packed and not options.remove_padding:
+            self._leave("it is no packed row, and isolate packs no padded batch as autopack does", warns=False)
+            return None
+        if not caller_packed and fills_a_cache:
+            self._leave("it fills a cache", warns=False, contents=contents if torch.is_grad_enabled() else None)
             return None
         if scan.has_adapter_by_row:
             if caller_packed:
                 raise PackingError(refusals.ADAPTER_BY_ROW)
-            record_as_it_came(isolation, contents, "its adapter is chosen row by row")
+            self._leave("its adapter is chosen row by row", warns=True, contents=contents)
             return None
 
         policy, scan = upkeep.refresh(isolation, scan, self)
@@ -116,6 +105,11 @@ class Entry(Patch):
         if caller_packed:
             refusals.check_packed_call(call, request)
         return call
+
+    def _leave(self, why: str, warns: bool, contents: Contents | None = None) -> None:
+        """After `isolate`, only training is expected to bring packed rows."""
+        if self.isolation.options.remove_padding or self.module.training:
+            record_as_it_came(self.isolation, why, contents, warns)
 
     def _read_contents(self, inputs: dict[str, Any], host: HostCopies, scan: Scan) -> Contents | None:
         try:
@@ -160,6 +154,29 @@ def _prepare_transformers() -> None:
     """For the whole process. Calling it again changes nothing."""
     register_attention()
     internals.after_forward_is_set(_enter_a_new_forward)
+    internals.before_trainer_counts(_leave_out_stray_labels)
+
+
+def _leave_out_stray_labels(trainer: Any, batches: list[Any]) -> None:
+    """Trainer counts a step's labels before the model sees one, and keeps them from it for label smoothing."""
+    isolation = next(iter(isolations_in(trainer.model)), None)
+    batches = [batch for batch in batches if isinstance(batch, MutableMapping)]
+    if isolation is None or isolation.removed:
+        return
+    is_own_loss = trainer.compute_loss_func or not trainer.compute_loss.__module__.startswith(("transformers.", "trl."))
+    names = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", *LABEL_NAMES)
+    host = HostCopies(*(batch.get(name) for batch in batches for name in names))  # one wait for all of them
+    for batch in batches:
+        is_labelled = any(name in batch for name in LABEL_NAMES)
+        has_dense_mask = getattr(batch.get("attention_mask"), "ndim", 2) != 2
+        if not is_labelled or (has_dense_mask and "position_ids" not in batch):
+            continue
+        contents = read_contents({**batch, "attention_mask": None} if has_dense_mask else batch, host)
+        if contents is not None and (contents.packed or isolation.options.remove_padding):
+            changes, warnings = padding.apply_to_labels(isolation, batch, contents, host, bool(is_own_loss))
+            batch.update(changes)
+            for message in warnings:
+                isolation.warn_once(message)
 
 
 def _enter_a_new_forward(model: Any) -> None:

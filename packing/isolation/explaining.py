@@ -1,19 +1,21 @@
 """`explain`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import reduce
 
 from torch import nn
 
 from ..errors import PackingError, count
 from ..models import sharding
-from ..models.parts import bodies, transformers_model
+from ..models.parts import bodies, language_models
 from . import upkeep
-from .policy import ISOLATION, LastCall, cut_of
+from .policy import Isolation, cut_of, isolations_in
+from .totals import LastCall, Totals
 
 
 @dataclass(frozen=True)
 class Explanation:
-    """How an isolated model handles a packed row, and what its last call cost. `str()` gives it in words."""
+    """How an isolated model handles a packed row, and what its calls have cost. `str()` gives it in words."""
 
     one_pass: bool  # False if all the layers run once per example
     kernels: dict[str, str]  # each attention kernel of the latest packed call, and why it was chosen
@@ -24,6 +26,7 @@ class Explanation:
     real_tokens: int = 0
     computed_tokens: int = 0
     notes: tuple[str, ...] = ()  # why it does less than it might
+    totals: Totals = field(default_factory=Totals)  # of all calls so far
 
     def __str__(self) -> str:
         lines = ["One pass over the packed row." if self.one_pass else "One pass for each example."]
@@ -41,27 +44,51 @@ class Explanation:
                 f"Last call: {count(self.slots, 'slot')}, {count(self.real_tokens, 'real token')}, "
                 f"{self.computed_tokens:,} computed."
             )
+        if self.totals.calls:
+            lines.append(str(self.totals))
         return "\n".join([*lines, *self.notes])
 
 
 def explain(model: nn.Module) -> Explanation:
-    """Say how an isolated model runs: its kernels, the modules that run per segment, and its last call's tokens."""
-    inner = transformers_model(model)
-    isolation = vars(inner).get(ISOLATION)
-    if isolation is None:
-        raise PackingError("This model is not isolated. Call packing.isolate(model) first.")
-    if isolation.policy is None:
-        if sharding.is_sharded(model.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
-            return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
-        upkeep.examine(isolation, inner, inner)
-    policy, last = isolation.policy, isolation.last_call or LastCall(0, 0, 0)
+    """Say how an isolated model runs: its kernels, the modules that run per segment, and what its calls have cost.
 
-    names = {module: name for name, module in model.named_modules()}
+    For a wrapper around several models, the tokens are those of all of them together.
+    """
+    isolations = isolations_in(model) if isinstance(model, nn.Module) else []
+    if not isolations:
+        language_models(model)  # which has a better message for what is no model at all
+        raise PackingError("This model is not isolated. Call packing.isolate(model) first.")
+    return reduce(_joined, [_explain_one(isolation, model) for isolation in isolations])
+
+
+def _joined(first: Explanation, second: Explanation) -> Explanation:
+    return Explanation(
+        one_pass=first.one_pass and second.one_pass,
+        kernels=first.kernels | second.kernels,
+        per_segment=first.per_segment | second.per_segment,
+        shares_prefixes=first.shares_prefixes or second.shares_prefixes,
+        slots=first.slots + second.slots,
+        real_tokens=first.real_tokens + second.real_tokens,
+        computed_tokens=first.computed_tokens + second.computed_tokens,
+        notes=tuple(dict.fromkeys(first.notes + second.notes)),
+        totals=first.totals + second.totals,
+    )
+
+
+def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
+    inner, policy = isolation.model, isolation.policy
+    if policy is None:
+        if sharding.is_sharded(outermost.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
+            return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
+        policy = upkeep.examine(isolation, inner, inner)
+    last = isolation.last_call or LastCall(0, 0, 0)
+
+    names = {module: name for name, module in outermost.named_modules()}
     per_segment = {}
-    for module, name in names.items():
+    for module in inner.modules():
         cut = cut_of(module)
         if cut is not None and not (cut.takes_boundaries and policy.passes_boundaries):
-            per_segment[name] = cut.reason
+            per_segment[names[module]] = cut.reason
     if policy.why_per_example:
         per_segment = {names[bodies(inner)[0]] or "the model": policy.why_per_example}
 
@@ -78,4 +105,5 @@ def explain(model: nn.Module) -> Explanation:
     shares = isolation.options.share_prefixes and not policy.why_no_sharing
     kernels = {} if policy.why_per_example else dict(last.kernels)
     tokens = (last.slots, last.real_tokens, last.computed_tokens)
-    return Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes))
+    totals = isolation.totals + Totals()  # a copy
+    return Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes), totals)

@@ -1,4 +1,4 @@
-"""`isolate` and `autopack`."""
+"""`isolate`, `autopack` and `restore`, for models."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -8,16 +8,16 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from ..errors import PackingError, require_choice
+from ..errors import PackingError, require_choice, warn
 from ..models import internals, sharding
-from ..models.parts import bodies, text_models, transformers_model
+from ..models.parts import bodies, language_models, outermost_text_models, text_models
 from ..models.properties import input_device
 from . import upkeep
 from .attention.choosing import NAMES
 from .deciding.comparing import WrongDevice
 from .deciding.search import wrapper_problem
 from .entry import Entry
-from .policy import ISOLATION, Isolation, Options
+from .policy import ISOLATION, Isolation, Options, isolations_in
 from .running import guard
 from .running.head import DistinctHead, DistinctLoss
 from .running.refusals import no_packed_rows
@@ -25,7 +25,7 @@ from .running.refusals import no_packed_rows
 Model = TypeVar("Model", bound=nn.Module)
 
 
-def isolate(model: Model, *, kernel: str = "auto") -> Model:
+def isolate(model: Model, *, kernel: str = "auto", check: bool = True) -> Model:
     """Make `model` treat each example of a packed row as if it were alone. In place; returns `model`.
 
     Only packed calls change. Padded batches, `generate`, `state_dict` and `save_pretrained` do not.
@@ -33,32 +33,41 @@ def isolate(model: Model, *, kernel: str = "auto") -> Model:
     that fails it is refused and left untouched. Calling again repeats the experiment.
 
     Args:
-        model: a transformers language model, or a wrapper around one, such as PEFT's.
+        model: a transformers language model, or a wrapper around one or more, such as PEFT's.
         kernel: "auto", or one of "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen"
             and "sdpa".
+        check: compare the first call of each kind with the untouched model, and a later one now and then.
     """
-    _set_up(model, kernel=kernel)
+    _set_up(model, kernel=kernel, check=check)
     return model
 
 
-def autopack(model: Model, *, share_prefixes: bool = True, kernel: str = "auto") -> Model:
+def autopack(model: Model, *, share_prefixes: bool = True, kernel: str = "auto", check: bool = True) -> Model:
     """Isolate `model`, and pack every padded batch on its way in. In place; returns `model`.
 
     A batch then runs as one row without its padding, and each real token gets what its example gets alone.
     Outputs come back in the padded shape, so heads, losses and trainers need no change. `generate` and
-    calls with a cache are untouched. `explain(model)` tells what the last call saved.
+    calls with a cache are untouched. A call that cannot be packed rightly runs as it came, with a warning.
+    `explain(model)` tells what was saved.
 
     Args:
         model: as for `isolate`, or a classifier, a reward model, an encoder or a vision-language model.
         share_prefixes: compute a prefix that examples have in common only once, in packed rows too.
-        kernel: as for `isolate`.
+        kernel, check: as for `isolate`.
     """
-    _set_up(model, kernel=kernel, remove_padding=True, share_prefixes=share_prefixes)
+    _set_up(model, kernel=kernel, check=check, remove_padding=True, share_prefixes=share_prefixes)
+    return model
+
+
+def restore(model: Model) -> Model:
+    """Undo `isolate` or `autopack`. In place; returns `model`, which then pickles without this library."""
+    for isolation in isolations_in(model):
+        _uninstall(isolation)
     return model
 
 
 def is_isolated(model: nn.Module) -> bool:
-    return any(ISOLATION in vars(module) for module in model.modules())
+    return bool(isolations_in(model))
 
 
 @contextmanager
@@ -67,43 +76,53 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
     if is_isolated(model):
         yield
         return
-    isolation = _set_up(model, kernel=kernel)
+    _set_up(model, kernel=kernel, check=False)
     try:
         yield
     finally:
-        _uninstall(isolation)
+        restore(model)
 
 
-def _set_up(model: nn.Module, **options: Any) -> Isolation:
+def _set_up(model: nn.Module, **options: Any) -> None:
     require_choice("kernel", options["kernel"], ["auto", *NAMES])
-    inner = transformers_model(model)
-    isolation = vars(inner).get(ISOLATION) or Isolation(inner)
-    isolation.options = replace(isolation.options, **options)
-    isolation.policy, isolation.ranks_agree = None, False
+    isolations = [vars(inner).get(ISOLATION) or Isolation(inner) for inner in language_models(model)]
     try:
-        _install(isolation)
-        _decide_if_it_can_run(isolation, model)
+        for isolation in isolations:
+            isolation.options = replace(isolation.options, **options)
+            isolation.policy, isolation.ranks_agree = None, False
+            _install(isolation)
+        examined = [isolation for isolation in isolations if _examine_if_it_can_run(isolation, model)]
+        for isolation in examined:  # only now, as the wrapper may call all of its models
+            _examine_wrapper(isolation, model)
     except BaseException:
-        _uninstall(isolation)
+        for isolation in isolations:
+            _uninstall(isolation)
         raise
-    return isolation
+    for inner in outermost_text_models(model):
+        if ISOLATION not in vars(inner):
+            warn(f"{type(inner).__name__} is an encoder-decoder, which cannot be packed, so it is left as it is.")
 
 
-def _decide_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> None:
+def _examine_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> bool:
     """A model that has no weights yet, is sharded or needs a GPU is examined at its first packed call instead."""
     inner = isolation.model
     if all(parameter.is_meta for parameter in inner.parameters()) or sharding.is_sharded(outermost.modules()):
-        return
+        return False
     try:
-        policy = upkeep.examine(isolation, inner, inner)
+        upkeep.examine(isolation, inner, inner)
     except WrongDevice:
         if torch.cuda.is_available() and input_device(inner).type == "cpu":
-            return  # it may have CUDA-only kernels, and Trainer will move it to the GPU
+            return False  # it may have CUDA-only kernels, and Trainer will move it to the GPU
         raise
-    if wrapper := _unknown_wrapper(outermost, inner):
-        isolation.wrapper_problem = wrapper_problem(isolation, policy, wrapper)
+    return True
+
+
+def _examine_wrapper(isolation: Isolation, outermost: nn.Module) -> None:
+    wrapper = _unknown_wrapper(outermost, isolation.model)
+    if wrapper is not None and isolation.policy is not None:
+        isolation.wrapper_problem = wrapper_problem(isolation, isolation.policy, wrapper)
     if isolation.why_needs_padded_batch and not isolation.options.remove_padding:
-        raise PackingError(no_packed_rows(wrapper or inner, isolation.why_needs_padded_batch))
+        raise PackingError(no_packed_rows(wrapper or isolation.model, isolation.why_needs_padded_batch))
 
 
 def _unknown_wrapper(outermost: nn.Module, inner: nn.Module) -> nn.Module | None:

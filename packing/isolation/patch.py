@@ -50,13 +50,18 @@ class Patch:
     def remove(self) -> None:
         """If another library has wrapped this patch, it cannot be taken out. It must then only pass calls on."""
         attributes = vars(self.module)
-        for place in _PLACES:
-            if attributes.get(place) is not self:
+        for place, value in list(attributes.items()):  # Accelerate keeps copies of `forward` under other names
+            if value is not self and not self._is_bound_as(value):
                 continue
             if self._earlier is None and place == "forward":
                 del attributes[place]
             else:
                 attributes[place] = self.__wrapped__
+
+    def _is_bound_as(self, value: Any) -> bool:
+        """Whether it is `__func__` bound to the module. A wrapper around that has copied its attributes."""
+        is_bare = inspect.ismethod(value) and not hasattr(value, "__wrapped__")
+        return is_bare and getattr(value, "patch", None) is self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:

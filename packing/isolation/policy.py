@@ -8,13 +8,15 @@ from typing import Any
 from torch import nn
 
 from ..errors import PackingError, warn
+from ..models.state import is_experiment
 from ..models.trees import Path
 from .attention.spans import AttentionPattern
+from .totals import LastCall, Totals
 
 ISOLATION = "_packing_isolation"  # the model's attribute that holds its `Isolation`
 CUT = "_packing_decision"  # each examined module's attribute that holds its `Cut` or False; a new module lacks it
 EACH_EXAMPLE = -1  # in place of a token axis: the output has one entry for a whole example, as a pooler's does
-_PICKLE_VERSION = 3
+_PICKLE_VERSION = 4
 
 MaskType = tuple[int, bool]  # what tells transformers' masks apart: the window or chunk size, and `use_vmap`
 
@@ -26,6 +28,7 @@ class Options:
     kernel: str = "auto"
     remove_padding: bool = False  # padded batches are packed too
     share_prefixes: bool = False  # a prefix that examples have in common is computed once
+    check: bool = True  # real calls are compared with the untouched model now and then
 
 
 @dataclass(frozen=True)
@@ -73,15 +76,6 @@ class Trial:
     patterns_found: dict[MaskType, AttentionPattern | None]
 
 
-@dataclass(frozen=True)
-class LastCall:
-    slots: int
-    real_tokens: int
-    computed_tokens: int
-    fallback_reason: str | None = None  # why it computed more tokens, or made more passes, than it might have
-    kernels: dict[str, str] = field(default_factory=dict)
-
-
 class Isolation:
     """The state of one isolated model that outlasts a call."""
 
@@ -91,29 +85,33 @@ class Isolation:
         self.policy: Policy | None = None  # None until the model has been examined
         self.wrapper_problem: str | None = None  # why the wrapper around the model cannot take a packed row
         self.last_call: LastCall | None = None
+        self.totals = Totals()
         self.removed = False
 
         # These are not pickled.
         self.lock = threading.RLock()  # calls wait for it while another thread examines the model
         self.trial: Trial | None = None
         self.ranks_agree = False
+        self.standings: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and way to pack it
+        self.has_hidden_noise = False  # it draws random numbers even with all its dropout rates at 0
+        self.has_had_packed_rows = False
         self._warned: set[str] = set()
 
     @property
     def why_needs_padded_batch(self) -> str | None:
         return self.wrapper_problem or (self.policy.why_needs_padded_batch if self.policy else None)
 
+    @property
+    def has_warned(self) -> bool:
+        return bool(self._warned)
+
     def warn_once(self, message: str) -> None:
-        if self.trial is None and message not in self._warned:
+        if not is_experiment() and message not in self._warned:
             self._warned.add(message)
             warn(message)
 
-    def record(self, last_call: LastCall | None) -> None:
-        if self.trial is None:
-            self.last_call = last_call
-
     def __getstate__(self) -> dict[str, Any]:
-        names = ("model", "options", "policy", "wrapper_problem", "last_call", "removed")
+        names = ("model", "options", "policy", "wrapper_problem", "last_call", "totals", "removed")
         return {"version": _PICKLE_VERSION, **{name: vars(self)[name] for name in names}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -128,6 +126,13 @@ class Isolation:
             state["options"], state["policy"] = Options(options.kernel, options.unpads, options.shares), None
             state["last_call"] = last_call and LastCall(*vars(last_call).values())
         vars(self).update(state)
+
+
+def isolations_in(model: nn.Module) -> list[Isolation]:
+    """One for each isolated model in `model`, which may be a wrapper."""
+    if ISOLATION in vars(model):
+        return [vars(model)[ISOLATION]]
+    return list(dict.fromkeys(found for child in model.children() for found in isolations_in(child)))
 
 
 def cut_of(module: nn.Module) -> Cut | None:

@@ -7,6 +7,7 @@ from .attention.spans import AttentionPattern
 from .entry import Entry
 from .policy import Isolation
 from .running import checkpointing, guard, head, layers
+from .totals import LastCall
 
 
 class Outdated:
@@ -25,7 +26,7 @@ _OLD_NAMES: dict[str, dict[str, object]] = {
         "FollowedCheckpoint": checkpointing.FollowedCheckpoint,
         "NoisePerExample": layers.NoisePerExample,
     },
-    "policy": {"Wishes": Outdated, "Decision": Outdated},
+    "policy": {"Wishes": Outdated, "Decision": Outdated, "LastCall": LastCall},
     "probe": {"examine": Outdated},
 }
 

@@ -63,7 +63,7 @@ def examine(isolation: Isolation, start: Any, forward: Any) -> Policy:
 
 
 def adopt(isolation: Isolation, policy: Policy) -> Policy:
-    isolation.policy = policy
+    isolation.policy, isolation.standings = policy, {}
     set_cuts(isolation.model, policy.cuts)
     if policy.why_per_example:
         isolation.warn_once(slow_but_exact(isolation.model, policy.why_per_example))
@@ -99,7 +99,7 @@ def remove_patches(model: Any) -> None:
     for module in model.modules():
         attributes = vars(module)
         set_cut(module, None)
-        del attributes[CUT]
+        attributes.pop(CUT)
         for name in internals.CHECKPOINT_FUNCTIONS:
             if isinstance(attributes.get(name), FollowedCheckpoint):
                 attributes[name] = attributes[name].checkpoint

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils import checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_flash_attention_utils
 from transformers.loss.loss_utils import LOSS_MAPPING
 
@@ -14,7 +16,10 @@ _IMPLEMENTATION = "_attn_implementation_internal"
 # Where transformers and torch's CheckpointWrapper keep the function that checkpoints a layer.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")
-PRE_HOOKS = "_forward_pre_hooks"  # a module's table of them
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")  # a module's attributes
+HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
+GLOBAL_FORWARD_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
+RECOMPUTED_ENOUGH = checkpoint._StopRecomputationError  # with which a checkpoint ends a function early
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
 
 COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)  # behind `.to()`, `.float()` and `.clone()`
@@ -125,6 +130,30 @@ def backward_pass_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def next_node_number() -> int:
+    """The number that autograd will give the next node that this thread makes."""
+    return torch.autograd._get_sequence_nr()
+
+
+def current_node_number() -> int | None:
+    """The number of the node whose gradient this thread is computing."""
+    node = torch._C._current_autograd_node()
+    return None if node is None else node._sequence_nr()
+
+
+def is_being_transformed() -> bool:
+    """By `torch.func` or `torch.jit.trace`, which both need to follow every value through the model."""
+    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+
+
+def outside_transforms() -> Any:
+    return torch._C._DisableFuncTorch()
+
+
 # Gives what `torch.compile` has installed to compile the Python functions that this thread calls, or None.
 active_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
@@ -192,6 +221,23 @@ def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
     """The live table of the hooks that run once a gradient is complete, such as a fused optimiser's."""
     hooks = parameter._post_accumulate_grad_hooks
     return {} if hooks is None else hooks
+
+
+def before_trainer_counts(callback: Callable[[Any, list[Any]], None]) -> None:
+    """From now on, `callback(trainer, batches)` runs before any Trainer counts the labels of its batches."""
+    from transformers import Trainer
+
+    count = Trainer._get_num_items_in_batch
+    if getattr(count, "callback", None) is callback:
+        return
+
+    @wraps(count)
+    def counting(trainer: Any, batches: list[Any], *args: Any, **kwargs: Any) -> Any:
+        callback(trainer, batches)
+        return count(trainer, batches, *args, **kwargs)
+
+    vars(counting)["callback"] = callback
+    Trainer._get_num_items_in_batch = counting
 
 
 def trainer_inputs(trainer: Any, batch: Any) -> Any:

@@ -9,14 +9,34 @@ from ..errors import PackingError
 
 
 def transformers_model(model: Any) -> Any:
-    """The outermost transformers model in `model`, which may be a wrapper."""
-    modules = model.modules() if isinstance(model, nn.Module) else []
-    inner = next((module for module in modules if isinstance(module, PreTrainedModel)), None)
-    if inner is None:
+    """The first language model in `model`, which may be a wrapper."""
+    return language_models(model)[0]
+
+
+def language_models(model: Any) -> list[Any]:
+    """The outermost transformers models in `model` that can be packed. There is at least one."""
+    found = outermost_text_models(model) if isinstance(model, nn.Module) else []
+    if not found:
         raise PackingError(f"Expected a transformers model or a wrapper around one; got {type(model).__name__}.")
-    if inner.config.is_encoder_decoder:
-        raise PackingError(f"{type(inner).__name__} is an encoder-decoder, which cannot be packed. Use padded batches.")
-    return inner
+    packable = [inner for inner in found if not inner.config.is_encoder_decoder]
+    if not packable:
+        name = type(found[0]).__name__
+        raise PackingError(f"{name} is an encoder-decoder, which cannot be packed. Use padded batches.")
+    return packable
+
+
+def outermost_text_models(module: nn.Module) -> list[Any]:
+    if isinstance(module, PreTrainedModel) and _reads_tokens(module):
+        return [module]
+    return list(dict.fromkeys(inner for child in module.children() for inner in outermost_text_models(child)))
+
+
+def _reads_tokens(model: Any) -> bool:
+    """False for a vision tower, and for a mere holder of other models."""
+    try:
+        return model.get_input_embeddings() is not None and hasattr(model.config.get_text_config(), "vocab_size")
+    except NotImplementedError:
+        return False
 
 
 def text_models(model: Any) -> list[nn.Module]:

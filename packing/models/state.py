@@ -3,6 +3,7 @@
 import copy
 import logging
 import random
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,7 +15,8 @@ from torch import nn
 
 from . import internals
 
-_LARGEST_COPIED_BUFFER = 1 << 16  # running statistics are small; large buffers are weights or tables
+_SMALL_BUFFER = 1 << 16
+_thread = threading.local()
 
 
 def twin(model: Any) -> Any:
@@ -27,6 +29,15 @@ def set_training(model: nn.Module, training: bool) -> None:
     for module in model.modules():
         # In eval mode, bitsandbytes rewrites a 4-bit weight on the CPU for good, into a form with no backward pass.
         module.training = training or type(module).__module__.startswith("bitsandbytes.")
+
+
+def _may_change(buffer: torch.Tensor, module: nn.Module) -> bool:
+    """Running statistics are small. A large buffer is a quantised weight or a table, or in training a queue."""
+    return buffer.numel() <= _SMALL_BUFFER or (module.training and buffer.is_floating_point())
+
+
+def _copy(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer.clone() if buffer.numel() <= _SMALL_BUFFER else buffer.to("cpu", copy=True)
 
 
 @contextmanager
@@ -52,9 +63,9 @@ class _ModuleState:
         }
         self.buffers = dict(internals.own_buffers(module))
         self.contents = [
-            (buffer, internals.write_count(buffer), buffer.clone())
+            (buffer, internals.write_count(buffer), _copy(buffer))
             for buffer in self.buffers.values()
-            if buffer is not None and not buffer.is_inference() and buffer.numel() <= _LARGEST_COPIED_BUFFER
+            if buffer is not None and not buffer.is_inference() and _may_change(buffer, module)
         ]
 
     def restore(self) -> None:
@@ -65,19 +76,35 @@ class _ModuleState:
                 buffer.detach().copy_(content)
 
 
+def is_experiment() -> bool:
+    """Whether this thread is within `undisturbed`. Its calls of a model are then not the user's."""
+    return getattr(_thread, "is_experiment", False)
+
+
+def random_state(model: nn.Module) -> list[bytes]:
+    """torch's, on the CPU and on each of the model's GPUs."""
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(model))]
+    return [state.numpy().tobytes() for state in states]
+
+
+def _gpus(model: nn.Module) -> list[int]:
+    return sorted({parameter.device.index for parameter in model.parameters() if parameter.is_cuda})
+
+
 @contextmanager
 def undisturbed(model: nn.Module) -> Iterator[None]:
     """`preserved`, and also the random state, with the warnings of deliberately odd calls silenced."""
-    gpus = sorted({p.device.index for p in model.parameters() if p.is_cuda})
     python_state, numpy_state = random.getstate(), np.random.get_state()
     logger = logging.getLogger("transformers")
-    level = logger.level
-    with preserved(model), torch.random.fork_rng(gpus), warnings.catch_warnings():
+    level, was_experiment = logger.level, is_experiment()
+    with preserved(model), torch.random.fork_rng(_gpus(model)), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         logger.setLevel(logging.ERROR)
+        _thread.is_experiment = True
         try:
             yield
         finally:
+            _thread.is_experiment = was_experiment
             logger.setLevel(level)
             random.setstate(python_state)
             np.random.set_state(numpy_state)
@@ -86,16 +113,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Zero every dropout and jitter rate and stay in training mode, which decides more than dropout."""
-    owners = [vars(module) for module in model.modules()]
-    configs = [attributes["config"] for attributes in owners if hasattr(attributes.get("config"), "to_dict")]
-    owners += {id(config): vars(config) for config in configs}.values()
-    rates = [(vars(module), "p") for module in model.modules() if isinstance(module, nn.Dropout)]
-    rates += [
-        (attributes, name)
-        for attributes in owners
-        for name, value in attributes.items()
-        if isinstance(value, float) and ("drop" in name or "jitter" in name)
-    ]
+    rates = _dropout_rates(list(model.modules()), in_configs=True)
     before = [attributes[name] for attributes, name in rates]
     for attributes, name in rates:
         attributes[name] = 0.0
@@ -104,3 +122,23 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     finally:
         for (attributes, name), value in zip(rates, before, strict=True):
             attributes[name] = value
+
+
+def has_dropout(model: nn.Module) -> bool:
+    """Whether a module that is in training mode has a rate above 0."""
+    return bool(_dropout_rates([module for module in internals.all_modules(model) if module.training]))
+
+
+def _dropout_rates(modules: list[nn.Module], in_configs: bool = False) -> list[tuple[dict[str, Any], str]]:
+    """Each rate above 0, as a table of attributes and its name there."""
+    owners = [vars(module) for module in modules]
+    if in_configs:
+        configs = [attributes["config"] for attributes in owners if hasattr(attributes.get("config"), "to_dict")]
+        owners += {id(config): vars(config) for config in configs}.values()
+    rates = [(vars(module), "p") for module in modules if isinstance(module, nn.Dropout) and module.p]
+    return rates + [
+        (attributes, name)
+        for attributes in owners
+        for name, value in attributes.items()
+        if isinstance(value, float) and value and ("drop" in name or "jitter" in name)
+    ]

@@ -78,16 +78,17 @@ def test_an_isolated_model_that_was_saved_whole(release, architecture, cut, expl
     assert (how.one_pass, [*how.per_segment]) == (architecture == "lfm2", [cut])
 
 
-@pytest.mark.parametrize("architecture", ["lfm2", "mistral"])  # this Mistral trained with checkpointing and NEFTune
-def test_an_autopacked_model_that_was_saved_whole_can_be_copied_and_saved_again(architecture):
-    model, family = torch.load(HERE / f"7cff2c5/autopack_{architecture}.pt", weights_only=False), make_family()
+@pytest.mark.parametrize("file", ["7cff2c5/autopack_lfm2", "7cff2c5/autopack_mistral", "922127c/autopack_lfm2"])
+def test_an_autopacked_model_that_was_saved_whole_can_be_copied_and_saved_again(file):
+    """The Mistral trained with checkpointing and NEFTune."""
+    model, family = torch.load(HERE / f"{file}.pt", weights_only=False), make_family()
     untouched = type(model)(model.config).eval()
     untouched.load_state_dict(model.state_dict())
     wanted = run_alone(untouched, family)
-    torch.save(model, file := io.BytesIO())
-    for each in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False), model):
+    torch.save(model, saved := io.BytesIO())
+    for each in (copy.deepcopy(model), torch.load(io.BytesIO(saved.getvalue()), weights_only=False), model):
         assert packing.explain(each).slots == 6 * 19  # of the call before it was saved
         assert max(map(error, run_padded(each, family, "left"), wanted)) < 1e-4
         assert packing.explain(each).computed_tokens == distinct_tokens(family)
     assert run_padded(model.train(), family)[2].isfinite().all()
-    assert ("NEFTune" in str(packing.explain(model))) == (architecture == "mistral")
+    assert ("NEFTune" in str(packing.explain(model))) == ("mistral" in file)

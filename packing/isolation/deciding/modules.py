@@ -19,8 +19,9 @@ from ...reference import Answer, OtherRounding, judge, token_errors
 from ...segments import Segments
 from ..patch import Patch
 from ..policy import EACH_EXAMPLE, Cut
-from ..running.call import Row, UnsupportedOnPackedRow, current_row
+from ..running.call import Row, UnsupportedOnPackedRow
 from ..running.per_segment import run_per_segment
+from ..running.scopes import current_row
 from .axes import learn_axes
 from .watch import RowWatch
 

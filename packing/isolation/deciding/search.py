@@ -5,7 +5,7 @@ whole body once per example. If none is exact, the model is refused.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,15 +13,16 @@ import torch
 from torch import nn
 
 from ...errors import PackingError, brief
-from ...models import sharding
+from ...models import hooks, sharding
 from ...models.parts import bodies
 from ...models.properties import input_device
 from ...models.state import set_training, undisturbed
 from ..policy import EACH_EXAMPLE, Cut, Isolation, Options, Policy, Trial
 from ..running.body import POOLED
-from ..running.call import entered
 from ..running.layers import set_cuts
 from ..running.refusals import ADAPTER_BY_ROW
+from ..running.scan import Scan
+from ..running.scopes import entered
 from .comparing import CannotRun, OneOutputPerRow, Verifier, WrongDevice
 from .modules import ModuleTrials
 
@@ -40,6 +41,9 @@ def decide(isolation: Isolation, start: nn.Module, forward: Callable[..., Any]) 
         raise PackingError(ADAPTER_BY_ROW)
     try:
         with _trial_conditions(isolation):
+            # The user's hooks come and go, so they are left to the self-check, unless the model needs them to run.
+            with suppress(CannotRun), hooks.muted(Scan(model).hooks):
+                return _search(isolation, start, forward)
             return _search(isolation, start, forward)
     except _NotExact as problem:
         raise PackingError(
@@ -65,17 +69,19 @@ def _search(isolation: Isolation, start: nn.Module, forward: Callable[..., Any])
 def wrapper_problem(isolation: Isolation, policy: Policy, wrapper: nn.Module) -> str | None:
     """Why the wrapper cannot take a packed row. Its own layers are never cut, so they must keep examples apart."""
     try:
-        with _trial_conditions(isolation), undisturbed(wrapper):
+        with _trial_conditions(isolation), undisturbed(wrapper), hooks.muted(Scan(wrapper).hooks):
             isolation.trial = Trial(policy, _ON_SDPA, {})
             set_training(wrapper, False)
             return _in_finest_precision(isolation.model, Verifier(isolation.model, wrapper).find_any_problem)
     except OneOutputPerRow as error:
         return str(error)
     except CannotRun as error:
-        isolation.warn_once(
-            f"{type(wrapper).__name__} could not be called with input_ids alone ({brief(error.__cause__ or error)}), "
-            "so only the model inside it was checked. Make sure that its own layers do not mix tokens."
-        )
+        if not isolation.options.remove_padding:  # in a padded batch its layers see the batch as it came
+            isolation.warn_once(
+                f"{type(wrapper).__name__} could not be called with input_ids alone "
+                f"({brief(error.__cause__ or error)}), so only the model inside it was checked. Make sure that its "
+                "own layers do not mix tokens."
+            )
         return None
 
 

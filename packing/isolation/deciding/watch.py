@@ -9,18 +9,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
 from ...models.trees import tensors
 from ...segments import Segments
-from ..running.call import Passthrough, current_scope
+from ..running.call import Passthrough
+from ..running.mixing import MixWatch, value_inputs
+from ..running.scopes import current_scope
 from .axes import is_row_index
 
-# These use indices to move values about, as a mixture of experts does, and do not compute with them.
-_MOVES = ("__getitem__", "__setitem__", "index_", "gather", "scatter", "take", "new_", "_like")
 
-
-class RowWatch(TorchFunctionMode):
+class RowWatch(MixWatch):
     def __init__(self, segments: Segments) -> None:
         super().__init__()
         self._positions = torch.from_numpy(segments.position_ids)
@@ -32,10 +30,10 @@ class RowWatch(TorchFunctionMode):
     def reason(self) -> str | None:
         if self.uses_longest:
             return "it depends on the longest example in the row"
-        return "it depends on a token's index in the row" if self.uses_row_index else None
+        return "it depends on a token's index in the row" if self.uses_row_index else super().reason
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        result = super().__torch_function__(function, types, args, kwargs)
         name = getattr(function, "__name__", "")
         on_one_segment = isinstance(current_scope(), Passthrough)
         outputs = list(tensors(result).values())
@@ -44,8 +42,7 @@ class RowWatch(TorchFunctionMode):
         inputs = list(tensors((args, kwargs)).values())
         if name != "split" and outputs[0].numel() == 1 and any(map(self._is_positions, inputs)):
             self.uses_longest = True
-        value_inputs = inputs[:1] if any(move in name for move in _MOVES) else inputs
-        derived = any(map(self._comes_from_row_index, value_inputs))
+        derived = any(map(self._comes_from_row_index, inputs if name == "embedding" else value_inputs(name, inputs)))
         for output in outputs:
             if derived or is_row_index(output, len(self._positions)):
                 self.uses_row_index |= output.is_floating_point()

@@ -1,10 +1,5 @@
-"""The model's body: from the batch's shape to one row, through the layers, and back.
+"""The model's body: from the batch's shape to one row, through the layers, and back."""
 
-The best way is one pass over the row of distinct tokens. Where `choices` rules that out, the body runs once per
-example, or a padded batch runs as it came.
-"""
-
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,51 +15,34 @@ from ...models.trees import Path, map_leaves, tensors
 from ...segments import Segments
 from ..attention.operator import encode
 from ..indexing import send
-from ..policy import slow_but_exact
 from . import choices, guard
-from .call import Call, Passthrough, Row, UnsupportedOnPackedRow, entered
-from .checkpointing import watch_backward
+from .call import Call, Row, UnsupportedOnAllRanks, UnsupportedOnPackedRow, Way
 from .head import NoCache, hand_to_head
 from .inputs import BodyInputs, Request
 from .layout import Layout
 from .per_segment import EachSegment, run_per_segment
-from .recording import record_as_it_came, record_packed
+from .recording import outcome_of
+from .scopes import entered, follow_into_backward
 
 POOLED = "pooler_output"  # the one output of a body that has an entry for each example
+_SHOW_THE_EXAMPLES = ("input_ids", "inputs_embeds", "attention_mask", "position_ids")
 
 
 def run_body(call: Call, request: Request) -> Any:
-    call.body_ran = True
-    if call.caller_packed:
-        tokens = tokens_of(request.inputs)
-        if tokens is None or tokens.shape[:2] != call.contents.shape:
-            raise PackingError("The model changes the number of tokens before its layers, so it cannot be packed.")
-    elif _merges_images_first(call, request):
+    if _merges_images_first(call, request):
         with entered(call):  # its text decoder is a body too, and comes back here
             return request.run_as_it_came()
-    elif why := _read_padded_batch(call, request):
-        return _as_it_came(call, request, why)
-
-    inputs = BodyInputs(request, call.contents.shape)
+    inputs = _read_inputs(call, request)
     marks = choices.marks_in_use(call, inputs)
     if why := choices.why_per_example(call, marks):
         return _per_example(call, request, inputs, why)
 
-    segments, why_unshared = choices.shared_prefixes(call, inputs, marks, _positions(call, request))
-    saves_nothing = segments.distinct == call.contents.size
-    if saves_nothing and not call.caller_packed and not call.scan.is_sharded:
-        return _as_it_came(call, request, why_unshared, warns=False)
-
-    try:  # the usual way
-        return _one_pass(call, request, inputs, segments, bool(marks), why_unshared)
-    except UnsupportedOnPackedRow as need:  # a layer took a branch that the trial rows did not reach
-        if call.isolation.trial:
-            raise
-        why = str(need)
-    if marks:
-        return _per_example(call, request, inputs, why)
-    _fall_back(call, why, segments.shares)
-    return run_body(call, request)  # at most twice: without sharing, and then once per example
+    segments, why_unshared = call.contents.segments, call.why_no_faster
+    if call.way is Way.SHARED or not why_unshared:
+        only_ids = not marks and not any(value.is_floating_point() for value in inputs.per_token.values())
+        shared, why_unshared = choices.shared_prefixes(call, request.inputs, only_ids)
+        segments = shared if call.way is Way.SHARED else segments
+    return _one_pass(call, request, inputs, segments, bool(marks), why_unshared)
 
 
 def _merges_images_first(call: Call, request: Request) -> bool:
@@ -72,34 +50,38 @@ def _merges_images_first(call: Call, request: Request) -> bool:
     return has_media and request.module is not bodies(call.isolation.model)[-1]
 
 
-def _read_padded_batch(call: Call, request: Request) -> str | None:
-    """Read it again, as the model's outer part may have added tokens or positions. Returns why to keep its padding."""
+def _read_inputs(call: Call, request: Request) -> BodyInputs:
+    """The model's outer part may have changed the batch since the entry read it."""
+    if call.caller_packed:
+        tokens = tokens_of(request.inputs)
+        if tokens is None or tuple(tokens.shape[:2]) != call.contents.shape:
+            raise PackingError("The model changes the number of tokens before its layers, so it cannot be packed.")
+        return BodyInputs(request, call.contents.shape)
+
     mask = request.inputs.get("attention_mask")
-    if mask is None:  # RWKV does not hand it to its body
-        mask = call.inputs.get("attention_mask")
-    contents = read_contents({**request.inputs, "attention_mask": mask}, call.host)
+    given = {**request.inputs, "attention_mask": call.inputs.get("attention_mask") if mask is None else mask}  # RWKV
+    is_unchanged = all(given.get(name) is call.inputs.get(name) for name in _SHOW_THE_EXAMPLES)
+    contents = call.contents if is_unchanged else read_contents(given, call.host)
     call.contents = contents or call.contents
-    why = choices.why_keep_padding(call, request, contents)
-    return (why or "another rank's batch had to") if choices.on_any_rank(call, why is not None) else None
+    inputs = BodyInputs(request, call.contents.shape)
 
-
-def _fall_back(call: Call, why: str, was_sharing: bool) -> None:
-    """Stop sharing for this call. If nothing was shared, run once per example from now on."""
-    isolation = call.isolation
-    if call.scan.is_sharded:
-        raise PackingError(
-            f"This row cannot run in one pass, because {why}, and one rank of a sharded model cannot change its "
-            "way alone. Train this model with DDP, or on padded batches."
-        )
-    call.policy = replace(call.policy, why_no_sharing=why)
-    if was_sharing:
-        isolation.warn_once(f"A batch shared no prefixes, because {why}.")
+    why: str | None
+    if call.outcome is not None:
+        why = "its forward calls the model's body twice"
+    elif contents is None:
+        why = "the model builds its own attention mask for it"
+    elif request.inputs.get("labels") is not None and "labels" in request.parameters:
+        why = "the model computes its loss inside its body"
+    elif inputs.by_row:
+        why = f"it has {inputs.by_row[0]}, which belongs to whole rows"
     else:
-        isolation.policy = call.policy = replace(call.policy, why_per_example=why)
-        isolation.warn_once(slow_but_exact(isolation.model, why))
+        why = choices.why_rows_are_no_examples(contents)
+    if why := call.agreed(why):
+        raise UnsupportedOnAllRanks(why)
+    return inputs
 
 
-# The three ways to run.
+# The two ways to run.
 
 
 def _one_pass(
@@ -120,20 +102,17 @@ def _one_pass(
     # A mask of all ones stops transformers from inferring boundaries from the positions. Our kernel enforces them.
     row_inputs["attention_mask"] = torch.ones(1, segments.distinct, dtype=torch.long, device=device)
 
+    first_node = internals.next_node_number()
     with entered(row):
         output = request.run_with(request.accepted(row_inputs))
+    follow_into_backward(tensors(output).values(), row, range(first_node, internals.next_node_number()))
     return _to_batch(call, row, layout, output, why_unshared)
 
 
 def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> Any:
     policy, contents = call.policy, call.contents
-    first_slots = contents.slots[contents.segments.offsets[:-1]]
-    is_right_padded = not call.caller_packed and (first_slots % contents.shape[1] == 0).all()
-    rows_are_independent = policy.body_cut.can_stack or not policy.why_per_example  # not for experts with a capacity
-    if is_right_padded and rows_are_independent and not call.scan.is_sharded:  # that is exact too, and faster
-        return _as_it_came(call, request, why, warns=not policy.why_per_example)
-    if not policy.why_per_example:
-        call.isolation.warn_once(f"A batch ran once per example, which is exact but slower, because {why}.")
+    if call.way is not Way.PER_EXAMPLE and not call.isolation.trial:
+        raise UnsupportedOnAllRanks(why)
 
     layout = Layout(contents, contents.segments)
     row_inputs = _to_row(call, request, inputs, layout)
@@ -142,13 +121,8 @@ def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> 
     row = _describe_row(call, request, row_inputs, contents.segments, [request.module], has_marks=False)
     rounds = row.lockstep.get(request.module)
     output = run_per_segment(policy.body_cut, request.forward, (), request.accepted(row_inputs), row, rounds)
+    follow_into_backward(tensors(output).values(), row, range(0))
     return _to_batch(call, row, layout, output, why)
-
-
-def _as_it_came(call: Call, request: Request, why: str | None, warns: bool = True) -> Any:
-    record_as_it_came(call.isolation, call.contents, why, warns)
-    with entered(Passthrough(call.isolation)):
-        return request.run_as_it_came()
 
 
 # To the row, and back.
@@ -182,6 +156,7 @@ def _describe_row(
     return Row(
         isolation=isolation,
         segments=segments,
+        input_ids=row_inputs.get("input_ids"),
         shares=segments.shares,
         configs=call.scan.configs,
         kernel="sdpa" if kernel == "auto" and policy.why_no_fused_kernel else kernel,
@@ -210,15 +185,18 @@ def _to_batch(call: Call, row: Row, layout: Layout, output: Any, fallback_reason
             raise UnsupportedOnPackedRow("its body sums over tokens, which would count a shared one only once")
         return leaf
 
-    for tensor in tensors(output).values():
-        if tensor.requires_grad:
-            watch_backward(tensor, row)
-    if not (layout.computes_every_slot and layout.shape[0] == 1):
+    is_in_shape = layout.computes_every_slot and layout.shape[0] == 1
+    if not is_in_shape:
         output = map_leaves(in_batch_shape, output)
+    if (not is_in_shape or call.way is Way.PER_EXAMPLE) and choices.may_take_gradients_of_hidden_states(call):
+        call.isolation.warn_once(
+            "The hidden states of this packed batch are copies, so no gradient of the loss passes through them. "
+            "If you need gradients with respect to them, use padded batches."
+        )
     hand_to_head(call, layout, next(iter(tensors(output).values()), None))
     if _caller_may_expect_a_cache(call) and hasattr(output, "past_key_values"):
         output.past_key_values = NoCache()
-    record_packed(call, row, fallback_reason)
+    call.outcome = outcome_of(call, row, fallback_reason)
     guard.note_packed_pass()
     return output
 

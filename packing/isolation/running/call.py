@@ -1,39 +1,35 @@
-"""The state of one call, and how the model's modules find it whatever arguments they are passed.
+"""The state of one call. The model's modules find it through `scopes`, whatever arguments they are passed."""
 
-Each thread has a *scope*, which says where in an isolated model it is:
-
-- a `Call`: in the model's outer part, before or after its body;
-- a `Row`: in the body, on a packed row;
-- `Passthrough`: in a part that runs as if the model were not isolated;
-- None: outside the model.
-
-A call keeps nothing of its own on the model, so several threads can be in the model at once.
-"""
-
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from functools import cached_property
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ...batch.contents import Contents, HostCopies
+from ...models import sharding
 from ...segments import Segments
 from ..attention.spans import AttentionPattern, Spans
 from ..indexing import Splitter
 from ..policy import Isolation, MaskType, Options, Policy
+from ..totals import LastCall
 from .layout import Layout
 from .scan import Scan
 
-_thread = threading.local()
+
+class Way(Enum):
+    """How far a call is packed, from the fastest way down."""
+
+    SHARED = auto()  # one pass, in which a prefix that examples have in common is computed once
+    ONE_PASS = auto()
+    PER_EXAMPLE = auto()
 
 
 @dataclass
 class Call:
-    """One call of the model. The outermost `Entry` makes it, and it ends when that entry returns."""
+    """One attempt at one call of the model. It ends when the outermost `Entry` returns."""
 
     isolation: Isolation
     options: Options
@@ -43,9 +39,13 @@ class Call:
     host: HostCopies  # their values, on the CPU
     contents: Contents  # where the examples are in the batch
     caller_packed: bool  # the caller marked boundaries, so running the batch as it came would leak
+    way: Way = Way.SHARED
+    why_no_faster: str | None = None  # what ruled out the ways above this one
+    is_check: bool = False  # the self-check made this call, and nobody will use its result
+    trees: dict[Any, Segments] = field(default_factory=dict)  # a cache of `choices.shared_prefixes`
 
     # The body leaves these for the head.
-    body_ran: bool = False
+    outcome: LastCall | None = None  # None until the body has run
     layout: Layout | None = None
     hidden: Tensor | None = None  # the body's output, kept so that no other tensor can get its address
     hidden_fingerprint: tuple | None = None
@@ -54,6 +54,21 @@ class Call:
     logits: Tensor | None = None  # in the batch's shape
     distinct_logits: Tensor | None = None
 
+    @property
+    def in_lockstep(self) -> bool:
+        """The ranks of a sharded model must all take the same way through its layers."""
+        return self.scan.is_sharded
+
+    def largest_on_any_rank(self, number: int) -> int:
+        return sharding.largest_on_any_rank(number, self.isolation.model) if self.in_lockstep else number
+
+    def on_any_rank(self, fact: Any) -> bool:
+        return bool(self.largest_on_any_rank(int(bool(fact))))
+
+    def agreed(self, problem: str | None) -> str | None:
+        """This rank's problem, or one that stands for another rank's."""
+        return (problem or "another rank's batch could not be packed so") if self.on_any_rank(problem) else None
+
 
 @dataclass(frozen=True)
 class Row:
@@ -61,6 +76,7 @@ class Row:
 
     isolation: Isolation
     segments: Segments
+    input_ids: Tensor | None
     shares: bool  # some examples have a prefix in common
     configs: tuple[Any, ...]  # those whose attention goes through us
     kernel: str  # the user's choice
@@ -76,8 +92,9 @@ class Row:
     offsets: Tensor
     sizes: tuple[Tensor, Tensor]  # empty tensors, whose lengths are `tokens` and `longest`
 
-    # Caches, which the first layer fills for the others.
+    # The layers fill these.
     kernels: dict[Any, tuple[str, str]] = field(default_factory=dict)  # a kind of layer -> its kernel, and why
+    per_segment_nodes: list[range] = field(default_factory=list)  # autograd's numbers for what ran once per segment
     _spans: dict[AttentionPattern, Spans] = field(default_factory=dict)
 
     @property
@@ -104,37 +121,12 @@ class Passthrough:
     isolation: Isolation
 
 
-Scope = Call | Row | Passthrough | None
-
-
 class UnsupportedOnPackedRow(AttributeError):
-    """A layer asked for something that cannot be done on a packed row. The message says what.
+    """The model asked for something that cannot be done on a packed row. The message says what.
 
     It is an AttributeError so that `hasattr` on a deferred mask gives False, and does not raise.
     """
 
 
-def current_scope() -> Scope:
-    return getattr(_thread, "scope", None)
-
-
-def current_row() -> Row | None:
-    scope = getattr(_thread, "scope", None)
-    return scope if isinstance(scope, Row) else None
-
-
-@torch.compiler.disable
-def switch(scope: Scope) -> Scope:
-    """Put this thread in `scope`, and return the one that it was in."""
-    previous = current_scope()
-    _thread.scope = scope
-    return previous
-
-
-@contextmanager
-def entered(scope: Scope) -> Iterator[None]:
-    previous = switch(scope)
-    try:
-        yield
-    finally:
-        switch(previous)
+class UnsupportedOnAllRanks(UnsupportedOnPackedRow):
+    """The same, when every rank of a sharded model raises it at the same point. They can then go on together."""

@@ -1,20 +1,17 @@
-"""Gradient checkpointing runs a layer again in the backward pass, when the call is over. It must see the same row."""
+"""Gradient checkpointing of compiled layers, which cannot ask autograd for their row as `scopes` does."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from ...errors import PackingError
-from ...models import internals
-from .call import Row, current_scope, switch
+from .scopes import Scope, current_scope, switch
 
 UNFOLLOWED_CHECKPOINT = (
-    "A layer is being recomputed outside its packed pass, by a checkpointing wrapper that isolate cannot "
+    "A compiled layer is being recomputed outside its packed pass, by a checkpointing wrapper that isolate cannot "
     "follow. Use model.gradient_checkpointing_enable() or torch's checkpoint_wrapper."
 )
-_backward_passes: dict[int, tuple[Any, ...]] = {}  # each recent backward pass -> the configs of its packed rows
 
 
 class FollowedCheckpoint:
@@ -24,18 +21,9 @@ class FollowedCheckpoint:
         self.checkpoint = checkpoint
 
     def __call__(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        scope = current_scope()
-
-        def in_that_scope(*args: Any, **kwargs: Any) -> Any:
-            if current_scope() is scope:  # always so in a compiled graph, which does its own recomputing
-                return function(*args, **kwargs)
-            previous = switch(scope)
-            try:
-                return function(*args, **kwargs)
-            finally:
-                switch(previous)
-
-        return self.checkpoint(in_that_scope, *args, **kwargs)
+        if not torch.compiler.is_compiling():  # a compiled graph does its own recomputing
+            function = _InScope.around(function, current_scope())
+        return self.checkpoint(function, *args, **kwargs)
 
     def __getattr__(self, name: str) -> Any:
         """Other libraries expect a `functools.partial` here, and read options such as `keywords["use_reentrant"]`."""
@@ -44,23 +32,23 @@ class FollowedCheckpoint:
         return getattr(self.checkpoint, name)
 
 
-def watch_backward(output: Tensor, row: Row) -> None:
-    """Note which backward pass goes through `output`, for `refuse_unfollowed_checkpoint`."""
-    configs = row.configs
+class _InScope(partial):
+    """It has the attributes of the function inside, through which other people's checkpointing finds the layer."""
 
-    def note(_: Tensor) -> None:
-        number = internals.backward_pass_id()
-        _backward_passes[number] = _backward_passes.get(number, ()) + configs
-        for old in sorted(_backward_passes)[:-8]:
-            _backward_passes.pop(old, None)
+    scope: Scope
 
-    output.register_hook(note)
+    @classmethod
+    def around(cls, function: Any, scope: Scope) -> "_InScope":
+        made = cls(function.func, *function.args, **function.keywords) if type(function) is partial else cls(function)
+        made.scope = scope
+        return made
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        previous = switch(self.scope)
+        try:
+            return self.func(*self.args, *args, **self.keywords, **kwargs)
+        finally:
+            switch(previous)
 
-def refuse_unfollowed_checkpoint(config: Any = None) -> None:
-    """For a layer that runs in no scope. If a packed row's backward pass is recomputing it, its examples would mix."""
-    if torch.compiler.is_compiling():
-        return
-    configs = _backward_passes.get(internals.backward_pass_id())
-    if configs is not None and (config is None or any(own is config for own in configs)):
-        raise PackingError(UNFOLLOWED_CHECKPOINT)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.func, name)

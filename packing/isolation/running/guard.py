@@ -13,7 +13,7 @@ from ...batch.contents import read_contents
 from ...errors import PackingError
 from ...models import internals
 from ..patch import Patch
-from .call import current_scope
+from .scopes import current_scope
 
 _thread = threading.local()
 BYPASSED = (

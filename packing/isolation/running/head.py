@@ -8,7 +8,6 @@ The body's output must still have the batch's shape, because the model's own cod
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,11 +16,12 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from ...models import internals
 from ...models.parts import bodies
 from ...segments import IGNORE
-from ..indexing import gather, send
+from ..indexing import gather
 from ..patch import Patch
-from .call import Call, current_scope
+from .call import Call
 from .layout import Layout
 from .logits import LazyGather
+from .scopes import current_scope
 
 
 def patch_head(model: Any) -> None:
@@ -33,8 +33,15 @@ def patch_head(model: Any) -> None:
         model.loss_function = DistinctLoss(ForCausalLMLoss)
 
 
+def has_transformers_loss(model: Any) -> bool:
+    loss = internals.loss_function(model)
+    homes = (type(model).__module__, getattr(loss, "__module__", ""))
+    return all(home.startswith(("transformers.", "torch.", "packing.")) for home in homes)
+
+
 def hand_to_head(call: Call, layout: Layout, hidden: Any) -> None:
     """The body calls this with its output, in the batch's shape."""
+    call.layout = call.hidden = call.logits = call.distinct_logits = None  # of an earlier run of the body
     if type(hidden) is Tensor and not layout.computes_every_slot and not call.policy.why_needs_padded_batch:
         call.layout, call.hidden, call.hidden_fingerprint = layout, hidden, _fingerprint(hidden)
 
@@ -62,7 +69,8 @@ class DistinctHead(Patch):
         if type(hidden) is not Tensor or _fingerprint(hidden) != call.hidden_fingerprint:
             return self.__wrapped__(hidden)
         distinct = self.__wrapped__(layout.to_row(hidden)).squeeze(0)
-        if call.inputs.get("labels") is not None and distinct.requires_grad:  # the caller may want only the loss
+        may_want_only_the_loss = distinct.requires_grad and call.inputs.get("labels") is not None
+        if may_want_only_the_loss or call.is_check:
             logits = LazyGather.apply(distinct, layout.sources.on(distinct.device), layout.shape)
         else:
             logits = layout.to_slots(distinct).unflatten(0, layout.shape)
@@ -101,32 +109,6 @@ class DistinctLoss:
         picked = gather(log_probabilities.flatten(), flat_index.masked_fill(ignored, 0))
         items = (~ignored).sum() if options.get("num_items_in_batch") is None else options["num_items_in_batch"]
         return -picked.masked_fill(ignored, 0).sum() / (items.to(logits.device) if torch.is_tensor(items) else items)
-
-
-def mask_padding_labels(call: Call) -> dict[str, Any]:
-    """The call's inputs, with no label on padding, nor on a first token that a pad token would have to predict."""
-    inputs, contents = dict(call.inputs), call.contents
-    labels = inputs.get("labels")
-    if not torch.is_tensor(labels) or labels.shape != contents.shape or len(contents.slots) == contents.size:
-        return inputs
-    padding = np.ones(contents.shape, bool)
-    padding.flat[contents.slots] = False
-    if (call.host[labels][padding] != IGNORE).any():
-        call.isolation.warn_once(
-            "Some padding has labels. They are left out of the loss, as an example alone has no padding. "
-            "If they were meant to teach EOS, append EOS to each example."
-        )
-    after_padding = np.pad(padding[:, :-1], ((0, 0), (1, 0)))
-    ignored = send(torch.from_numpy(padding | after_padding), labels.device)
-    return inputs | {"labels": labels.masked_fill(ignored, IGNORE)}
-
-
-def zero_loss_without_targets(output: Any, labels: Any) -> None:
-    """The mean over no targets is NaN, which would spoil the weights."""
-    if torch.is_tensor(labels) and isinstance(output, dict) and torch.is_tensor(output.get("loss")):
-        loss = output["loss"]
-        no_targets = (labels[..., 1:] == IGNORE).all().to(loss.device)
-        output["loss"] = loss.masked_fill(loss.isnan() & no_targets, 0)
 
 
 class NoCache:

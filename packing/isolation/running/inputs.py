@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor, nn
@@ -26,10 +26,14 @@ class Request:
     args: tuple
     kwargs: dict[str, Any]
     inputs: dict[str, Any]  # both of those, by name
+    is_body: bool
     compiler: Any  # what `torch.compile` had in force when the call arrived, or None
 
     def run_as_it_came(self) -> Any:
         return internals.call_under(self.compiler, self.forward, self.args, self.kwargs)
+
+    def with_inputs(self, inputs: dict[str, Any]) -> "Request":
+        return replace(self, args=(), kwargs=inputs, inputs=inputs)
 
     def run_with(self, inputs: dict[str, Any]) -> Any:
         return internals.call_under(self.compiler, self.forward, (), inputs)

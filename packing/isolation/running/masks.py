@@ -15,8 +15,9 @@ from transformers.masking_utils import (
 from ...models import internals
 from ..attention.spans import AttentionPattern
 from ..policy import MaskType
-from .call import Row, UnsupportedOnPackedRow, current_row
+from .call import Row, UnsupportedOnPackedRow
 from .checkpointing import UNFOLLOWED_CHECKPOINT
+from .scopes import current_row
 
 MaskKwargs = dict[str, Any]  # the keywords with which transformers asks for a mask
 

@@ -9,11 +9,13 @@ from torch import Tensor
 from torch.nn import Parameter
 
 from ...batch import BOUNDARY_NAMES
+from ...models import internals
 from ...models.trees import Path, leaves, map_leaves, tensors
 from ..attention.sdpa import without_cudnn
 from ..policy import EACH_EXAMPLE, Cut
-from .call import Passthrough, Row, UnsupportedOnPackedRow, entered
+from .call import Passthrough, Row, UnsupportedOnPackedRow
 from .masks import DeferredMask
+from .scopes import entered
 
 Groups = list[tuple[int, int]]  # for each call of the module: how many segments it takes, and their length
 
@@ -54,7 +56,7 @@ class Pieces:
 
     def run(self, forward: Callable[..., Any]) -> list[Any]:
         """The output of each group of segments, and then that of each idle call."""
-        outputs = []
+        outputs, first_node = [], internals.next_node_number()
         with entered(Passthrough(self.row.isolation)), without_cudnn(self.row.offsets.device):
             for group in [*range(len(self.groups)), *[None] * self.idle_calls]:
                 if self.cut.remembers_length:  # dynamic RoPE returns to its first frequencies on a short input
@@ -62,6 +64,7 @@ class Pieces:
                 outputs.append(self._call(forward, group))
             if self.cut.remembers_length:
                 self._call(forward, None)
+        self.row.per_segment_nodes.append(range(first_node, internals.next_node_number()))
         return outputs
 
     def _call(self, forward: Callable[..., Any], group: int | None) -> Any:

@@ -3,9 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ...batch.contents import HostCopies, stated_offsets, tokens_of
+from ...batch import BOUNDARY_NAMES
+from ...batch.contents import HostCopies, read_contents, stated_offsets, tokens_of
 from ...batch.features import is_media
 from ...errors import PackingError
+from ...models import internals
 from .call import Call
 from .head import NoCache
 from .inputs import Request, unused_columns
@@ -44,6 +46,20 @@ def check_packed_call(call: Call, request: Request) -> None:
         )
     if call.inputs.get("output_attentions"):
         isolation.warn_once("A packed row gives no attention weights. For those, use a padded batch.")
+
+
+def refuse_to_transform(inputs: Mapping[str, Any]) -> None:
+    """Under `torch.func` or a trace, a padded batch runs as it came. A packed row must not."""
+    try:
+        with internals.outside_transforms():
+            contents = read_contents(inputs)
+        is_packed = contents is not None and contents.packed
+    except RuntimeError:  # `vmap` hides the values
+        is_packed = any(inputs.get(name) is not None for name in ("position_ids", *BOUNDARY_NAMES))
+    if is_packed:
+        raise PackingError(
+            "A packed row cannot run under torch.func or torch.jit.trace. Use padded batches, without position_ids."
+        )
 
 
 def caches_of(inputs: Mapping[str, Any]) -> list[Any]:

@@ -86,18 +86,22 @@ def test_a_plain_and_a_packed_forward_before_one_checkpointed_backward(reentrant
     assert error(gradients(model, sum(model(**batch).loss for batch in batches)), wanted) < 1e-5
 
 
+def checkpointed(module, reentrant):
+    own = module.forward
+    module.forward = lambda x, *a, **k: checkpoint(lambda x: own(x, *a, **k), x, use_reentrant=reentrant)
+
+
 @pytest.mark.parametrize("architecture", ["mamba", "llama"])
-def test_a_hand_written_checkpoint_is_refused_whatever_ran_since(architecture):
-    model = packing.isolate(tiny_model(architecture))
+@pytest.mark.parametrize(("outer", "inner"), [(True, None), (False, None), (True, True), (True, False), (False, False)])
+def test_hand_written_checkpoints_also_nested_whatever_ran_since(architecture, outer, inner):
+    model = packing.isolate(tiny_model(architecture, num_hidden_layers=2))
+    batches = [packing.collate(FEATURES), pad(FEATURES), packing.collate(FEATURES[:2])]
+    wanted = gradients(model, sum(model(**batch).loss for batch in batches))
     for layer in model.base_model.layers:
-        layer.forward = lambda x, *a, own=layer.forward, **k: checkpoint(
-            lambda x: own(x, *a, **k), x, use_reentrant=True
-        )
-    loss = model(**packing.collate(FEATURES)).loss
-    plain = model(**pad(FEATURES)).loss
-    with pytest.raises((packing.PackingError, AttributeError), match="checkpointing wrapper"):
-        loss.backward()
-    assert gradients(model, plain).any()
+        if inner is not None:
+            checkpointed(layer, inner)
+        checkpointed(layer, outer)
+    assert error(gradients(model, sum(model(**batch).loss for batch in batches)), wanted) < 1e-5
 
 
 def test_accelerates_hooks_may_be_removed_after_isolate():
@@ -272,7 +276,8 @@ def test_zero_3_and_context_parallelism_are_refused_by_name(fresh_accelerate):
 
 
 def test_calls_from_other_threads_neither_wait_nor_see_a_packed_call():
-    model, batches = packing.isolate(tiny_model("lfm2")), [packing.collate(FEATURES), pad(FEATURES), pad(FEATURES[:2])]
+    model = packing.isolate(tiny_model("lfm2"), check=False)  # a check would call the hook below more than once
+    batches = [packing.collate(FEATURES), pad(FEATURES), pad(FEATURES[:2])]
     wanted = [model(**batch).logits for batch in batches]
     all_inside, found = threading.Barrier(3, timeout=60), {}
 

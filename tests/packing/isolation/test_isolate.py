@@ -241,7 +241,7 @@ class Census(TorchDispatchMode):
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_cost_follows_tokens_and_layers_never_read_from_the_device(architecture):
     def census(lengths, layers=2):
-        model = packing.isolate(tiny_model(architecture, num_hidden_layers=layers))
+        model = packing.isolate(tiny_model(architecture, num_hidden_layers=layers), check=False)
         batch = packing.collate(make_features(lengths))
         with Census() as found:
             model(**batch).loss.backward()
@@ -260,12 +260,13 @@ def test_prefix_tuning_is_refused():
 
 
 def test_a_model_that_needs_a_gpu_and_autocast_is_examined_at_its_first_packed_call(monkeypatch):
-    def like_flash_attention(*_):
+    def like_flash_attention(hidden):
         if not (moved and torch.is_autocast_enabled("cpu")):
             raise RuntimeError("needs CUDA and half precision")
+        return hidden
 
     model, moved = tiny_model("mamba"), False
-    model.backbone.register_forward_pre_hook(like_flash_attention)
+    model.backbone.norm_f.forward = like_flash_attention
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(packing.PackingError, match="Move it to where it can run"):
         packing.isolate(model)

@@ -98,7 +98,7 @@ def test_the_models_own_flash_attention_comes_first(pretend, capability, loaded_
 def test_a_kernel_from_the_hub(pretend, monkeypatch, repository, function):
     model, family = tiny_model("mistral"), make_family()
     wanted = run_alone(model, family)
-    packing.autopack(model)
+    packing.autopack(model, check=False)  # the untouched model cannot run this stand-in
     pretend((9, 0), "torch_varlen")
     fetched = {repository: (None, function, None, None, None)}
     monkeypatch.setattr(modeling_flash_attention_utils, "_lazy_imports", lambda name, *_, **__: fetched[name])
