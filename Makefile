@@ -13,7 +13,7 @@ test: lint browser
 test-system: browser
 	$(PYTEST) -m 'system and not slow' $(ARGS)
 
-test-all: lint browser
+test-all: lint browser .venv/.integrations
 	$(PYTEST) -m '' $(ARGS)
 
 browser: .venv/.tools
@@ -35,6 +35,10 @@ lint: .venv/.tools node_modules/.tools
 
 .venv/.tools: .venv/.app
 	$(BIN)/pip install -c constraints.txt -e '.[test]'
+	touch $@
+
+.venv/.integrations: .venv/.tools
+	DS_BUILD_OPS=0 $(BIN)/pip install -c constraints.txt -e '.[integrations]'
 	touch $@
 
 node_modules/.tools: package.json package-lock.json

@@ -9,18 +9,21 @@ repeats of a shared prefix: the batch [_ a b c], [a b d e] runs as the row [a b 
 To follow a padded batch from the model's entry to its output, read these in order:
 
 1. `entry` receives the call, finds the examples in the batch, and makes the call's state.
-2. `running/call` is that state, and the `Row` that the layers see.
-3. `running/body` turns the batch into one row, runs the model's *body* (all but its head), and restores the shape.
-4. `running/layers` is what the layers do with the row. `running/checkpointing` repeats that in the backward pass.
-5. `running/head` computes the logits and the loss once for each distinct token.
+2. `running/call` is that state, and the `Row` that the layers see. `running/scopes` is how they find it.
+3. `routing` gives the call the fastest way that `checking/` has found right, or lets it run as it came.
+4. `running/body` turns the batch into one row, runs the model's *body* (all but its head), and restores the shape.
+5. `running/layers` is what the layers do with the row.
+6. `running/head` computes the logits and the loss once for each distinct token. `running/padding` has the rule for
+   the slots that were not computed.
 
 Imports run one way, down this list:
 
 - `install`, `explaining` and `released`: the public functions, and the names in old pickles.
-- `entry`, and `upkeep`, which has the policy decided again when the model has changed.
-- `deciding/`: experiments on the model, which return a frozen policy.
+- `entry` and `routing`, and `upkeep`, which has the policy decided again when the model has changed.
+- `deciding/`: experiments on made-up rows, which return a frozen policy.
+- `checking/`: real calls against the untouched model.
 - `running/`: one call under that policy.
-- `policy`: what is known about the model.
+- `policy` and `totals`: what is known about the model, and what its calls have cost.
 - `attention/`: the kernels.
 - `indexing` and `patch`: small tools.
 """

@@ -145,6 +145,12 @@ def current_node_number() -> int | None:
     return None if node is None else node._sequence_nr()
 
 
+def is_in_a_checkpoint() -> bool:
+    """In one that is not reentrant. Its nodes are made as usual, and the first that needs a value recomputes it all."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
+
+
 def is_being_transformed() -> bool:
     """By `torch.func` or `torch.jit.trace`, which both need to follow every value through the model."""
     return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()

@@ -64,7 +64,8 @@ class Pieces:
                 outputs.append(self._call(forward, group))
             if self.cut.remembers_length:
                 self._call(forward, None)
-        self.row.per_segment_nodes.append(range(first_node, internals.next_node_number()))
+        if not internals.is_in_a_checkpoint():  # which would start again outside the module, on the whole row
+            self.row.per_segment_nodes.append(range(first_node, internals.next_node_number()))
         return outputs
 
     def _call(self, forward: Callable[..., Any], group: int | None) -> Any:

@@ -7,6 +7,7 @@ from transformers import PreTrainedConfig
 
 from ...models import internals, sharding
 from ...models.hooks import Hook, is_users
+from ..patch import Patch
 from ..policy import CUT
 
 
@@ -17,7 +18,7 @@ class Scan:
         self.cut_modules: list[nn.Module] = []
         self.checkpointed: list[tuple[nn.Module, str]] = []  # a layer, and the attribute with its checkpoint function
         self.hooks: list[Hook] = []  # the user's own forward hooks inside the model
-        self.forwards: list[Any] = []  # what stands in for the `forward` of single modules
+        self.forwards: list[Any] = []  # what others have put in place of the `forward` of single modules
         self.in_training = 0  # how many modules are
         self.has_new_module = False
         self.has_adapter_by_row = False
@@ -36,7 +37,7 @@ class Scan:
             for name in internals.CHECKPOINT_FUNCTIONS:
                 if name in attributes:
                     self.checkpointed.append((module, name))
-            if "forward" in attributes:
+            if "forward" in attributes and not isinstance(attributes["forward"], Patch):
                 self.forwards.append(attributes["forward"])
             if "config" in attributes:
                 configs[id(attributes["config"])] = attributes["config"]

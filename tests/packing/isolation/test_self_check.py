@@ -13,8 +13,8 @@ from torch import nn
 from torch.nn import functional
 
 import packing
+from benchmarks.memory import peak_bytes
 from packing.isolation import routing
-from packing.measure.steps import peak_memory
 from packing.models.tiny import tiny_config, tiny_model
 from tests.support import (
     distinct_tokens,
@@ -135,7 +135,7 @@ def test_the_check_adds_nothing_to_the_peak_memory(packed):
     batch, peaks = packing.collate(answers) if packed else padded(answers), []
     for check in (False, True):
         model = packing.autopack(tiny_model("llama", vocab_size=8192, num_hidden_layers=2), check=check).train()
-        with peak_memory(model) as peak:
+        with peak_bytes(model.device) as peak:
             model(**batch).loss.backward()
         peaks.append(peak())
     assert 0 < peaks[1] <= peaks[0]
