@@ -15,9 +15,9 @@ if TYPE_CHECKING:
     from .detector import check, check_trainer, survey
     from .errors import PackingError, PackingWarning
     from .examples import read_examples, tokenize
-    from .isolation import autopack, explain, isolate, restore
+    from .isolation import isolate
     from .planning import plan_rows
-    from .training import EqualExampleWeight, example_losses
+    from .training import EqualExampleWeight, autopack, example_losses, explain, restore, step
 
 __all__ = [
     "EqualExampleWeight",
@@ -34,6 +34,7 @@ __all__ = [
     "plan_rows",
     "read_examples",
     "restore",
+    "step",
     "survey",
     "tokenize",
     "unpack",
@@ -45,8 +46,8 @@ _HOMES = {
     "detector": ["check", "check_trainer", "survey"],
     "errors": ["PackingError", "PackingWarning"],
     "examples": ["read_examples", "tokenize"],
-    "isolation": ["autopack", "explain", "isolate", "restore"],
-    "training": ["EqualExampleWeight", "example_losses"],
+    "isolation": ["isolate"],
+    "training": ["EqualExampleWeight", "autopack", "example_losses", "explain", "restore", "step"],
     "planning": ["plan_rows"],
 }
 

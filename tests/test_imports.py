@@ -8,17 +8,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-ISOLATION_FROM_THE_TOP = [
-    "install",
-    "entry",
-    "routing",
-    "upkeep",
-    "deciding",
-    "checking",
-    "running",
-    "policy",
-    "attention",
-]
+ISOLATION_FROM_THE_TOP = ["install", "entry", "routing", "upkeep", "deciding", "checking", "stepping"]
+ISOLATION_FROM_THE_TOP += ["running", "policy", "attention"]
 
 
 def imports_of_each_module(root, package="packing"):

@@ -22,6 +22,7 @@ Imports run one way, down this list:
 - `entry` and `routing`, and `upkeep`, which has the policy decided again when the model has changed.
 - `deciding/`: experiments on made-up rows, which return a frozen policy.
 - `checking/`: real calls against the untouched model.
+- `stepping/`: serving the calls of a whole optimiser step from passes of its own.
 - `running/`: one call under that policy.
 - `policy` and `totals`: what is known about the model, and what its calls have cost.
 - `attention/`: the kernels.

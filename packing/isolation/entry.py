@@ -18,6 +18,7 @@ from ..batch.labels import LABEL_NAMES
 from ..errors import PackingError
 from ..models import internals
 from ..models.parts import bodies
+from ..models.state import is_experiment
 from . import upkeep
 from .patch import Patch
 from .policy import ISOLATION, Isolation, isolations_in
@@ -101,7 +102,9 @@ class Entry(Patch):
             return None
 
         policy, scan = upkeep.refresh(isolation, scan, self)
-        call = Call(isolation, options, policy, scan, inputs, host, contents, caller_packed)
+        step = None if is_experiment() or policy.why_per_example else isolation.step
+        in_lockstep = scan.is_sharded or (step is not None and step.in_lockstep and torch.is_grad_enabled())
+        call = Call(isolation, options, policy, scan, inputs, host, contents, caller_packed, in_lockstep, step)
         if caller_packed:
             refusals.check_packed_call(call, request)
         return call

@@ -50,10 +50,7 @@ class Explanation:
 
 
 def explain(model: nn.Module) -> Explanation:
-    """Say how an isolated model runs: its kernels, the modules that run per segment, and what its calls have cost.
-
-    For a wrapper around several models, the tokens are those of all of them together.
-    """
+    """`packing.explain` for a model, or for a wrapper around several."""
     isolations = isolations_in(model) if isinstance(model, nn.Module) else []
     if not isolations:
         language_models(model)  # which has a better message for what is no model at all

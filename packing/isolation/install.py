@@ -43,24 +43,12 @@ def isolate(model: Model, *, kernel: str = "auto", check: bool = True) -> Model:
 
 
 def autopack(model: Model, *, share_prefixes: bool = True, kernel: str = "auto", check: bool = True) -> Model:
-    """Isolate `model`, and pack every padded batch on its way in. In place; returns `model`.
-
-    A batch then runs as one row without its padding, and each real token gets what its example gets alone.
-    Outputs come back in the padded shape, so heads, losses and trainers need no change. `generate` and
-    calls with a cache are untouched. A call that cannot be packed rightly runs as it came, with a warning.
-    `explain(model)` tells what was saved.
-
-    Args:
-        model: as for `isolate`, or a classifier, a reward model, an encoder or a vision-language model.
-        share_prefixes: compute a prefix that examples have in common only once, in packed rows too.
-        kernel, check: as for `isolate`.
-    """
+    """`packing.autopack` for a model: isolate it, and pack every padded batch on its way in."""
     _set_up(model, kernel=kernel, check=check, remove_padding=True, share_prefixes=share_prefixes)
     return model
 
 
 def restore(model: Model) -> Model:
-    """Undo `isolate` or `autopack`. In place; returns `model`, which then pickles without this library."""
     for isolation in isolations_in(model):
         _uninstall(isolation)
     return model

@@ -94,7 +94,8 @@ class Isolation:
         self.ranks_agree = False
         self.standings: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and way to pack it
         self.has_hidden_noise = False  # it draws random numbers even with all its dropout rates at 0
-        self.has_had_packed_rows = False
+        self.is_accounted_for = False  # its gain is known to the user, so its first calls need not show one
+        self.step: Any = None  # the whole optimiser step that it is in
         self._warned: set[str] = set()
 
     @property

@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from ..batch.repeats import without_repeated_rows
 from ..errors import PackingError, brief
 from ..models import internals
 from ..models.state import is_experiment
-from ..training.evaluation import without_repeated_rows
 from .checking.check import Differs, Doubt, check
 from .checking.kinds import Standing, kind_of, standing_of
 from .running import choices, padding
@@ -23,10 +23,11 @@ from .running.recording import record_as_it_came, record_packed
 from .running.whole import run_packed, run_untouched
 
 _NOT_ABOUT_PACKING = (PackingError, torch.OutOfMemoryError, MemoryError, Warning, internals.RECOMPUTED_ENOUGH)
-_SLOWER = {
-    Way.SHARED: "A batch shared prefixes only within itself",
-    Way.ONE_PASS: "A batch shared no prefixes",
-    Way.PER_EXAMPLE: "A batch ran once per example, which is exact but slower",
+_WITHOUT = {  # what it means to do without each way
+    Way.STEP_WITH_TRUNK: "A step could not keep a prefix from one pass for the next",
+    Way.STEP: "A step shared nothing across its micro-batches",
+    Way.SHARED: "A batch shared no prefixes",
+    Way.ONE_PASS: "A batch ran once per example, which is exact but slower",
 }
 
 
@@ -42,15 +43,17 @@ def route(call: Call, request: Request) -> Any:
     isolation = call.isolation
     if isolation.trial:
         return run_packed(call, request)
-    if not call.caller_packed:
-        why, why_no_gain = call.agreed(choices.why_keep_padding(call, request)), choices.why_nothing_is_gained(call)
-        if why or why_no_gain:
-            record_as_it_came(isolation, why or why_no_gain or "", call.contents, warns=bool(why))
-            return run_untouched(call, request)
+    if not call.caller_packed and (why := call.agreed(choices.why_keep_padding(call, request))):
+        record_as_it_came(isolation, why, call.contents)
+        return run_untouched(call, request)
+    ways_of_step = [] if call.step is None else call.step.ways(call)
+    if not (call.caller_packed or ways_of_step) and (why := choices.why_nothing_is_gained(call)):
+        record_as_it_came(isolation, why, call.contents, warns=False)
+        return run_untouched(call, request)
 
     warnings = _leave_out_stray_labels(call, request)
     kind, why, raised = kind_of(call, request), None, []
-    ways = choices.ways(call)
+    ways = [*ways_of_step, *choices.ways(call)]
     for way in ways:
         standing = standing_of(call, kind, way)
         attempt = replace(call, way=way, why_no_faster=why)
@@ -66,7 +69,9 @@ def route(call: Call, request: Request) -> Any:
             elif not isinstance(error, _PassedOver):
                 raised.append(standing)
         else:
-            for message in [*warnings, *[f"{_SLOWER[way]}, because {why}."] * bool(why)]:
+            if way is not ways[0]:
+                warnings.append(f"{_WITHOUT[ways[ways.index(way) - 1]]}, because {why}.")
+            for message in warnings:
                 isolation.warn_once(message)
             break
     else:

@@ -44,8 +44,6 @@ def refresh(isolation: Isolation, found: Scan, entry: Patch) -> tuple[Policy, Sc
         policy = isolation.policy
     assert policy is not None
 
-    if policy.why_per_example or found.cut_modules:
-        sharding.refuse_zero_3(model)
     for module in found.cut_modules:
         set_cut(module, cut_of(module))  # patches it again if another library has replaced its `forward`
     if isolation.options.remove_padding:

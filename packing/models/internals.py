@@ -20,6 +20,7 @@ FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")  # a module's att
 HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
 GLOBAL_FORWARD_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
 RECOMPUTED_ENOUGH = checkpoint._StopRecomputationError  # with which a checkpoint ends a function early
+ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # of a layer of PEFT's
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
 
 COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)  # behind `.to()`, `.float()` and `.clone()`
@@ -123,6 +124,23 @@ def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: tor
 def write_count(tensor: Tensor) -> int:
     """How often the tensor has been changed in place."""
     return tensor._version
+
+
+def write_counts(tensors: list[Any]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def is_partitioned(module: nn.Module) -> bool:
+    """Whether ZeRO-3 has partitioned the module's own weights."""
+    for weight in module._parameters.values():
+        if weight is not None:
+            return hasattr(weight, "ds_id")
+    return False
+
+
+def full_shape(weight: Tensor) -> tuple[int, ...]:
+    """Also of a weight that ZeRO-3 has partitioned, which has no values of its own."""
+    return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
 def backward_pass_id() -> int:

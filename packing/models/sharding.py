@@ -1,8 +1,8 @@
-"""Models whose weights are spread over several processes.
+"""Models that are spread over several processes.
 
-FSDP gathers a layer's weights each time the layer is called, and every rank must take part. Ranks hold unequal
-numbers of examples, so a module that runs once per example, with such a layer inside, runs in *lockstep*: as often on
-each rank as on the rank with the most.
+FSDP and ZeRO-3 gather a layer's weights each time the layer is called, and every rank must take part. Ranks hold
+unequal numbers of examples, so a module that runs once per example, with such a layer inside, runs in *lockstep*: as
+often on each rank as on the rank with the most.
 """
 
 from collections.abc import Iterable
@@ -11,16 +11,41 @@ from typing import Any
 import torch
 from accelerate.state import AcceleratorState, is_initialized
 from torch import distributed, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from ..errors import PackingError
+from . import internals
 
 
 def is_sharded(modules: Iterable[nn.Module]) -> bool:
     if not (distributed.is_available() and distributed.is_initialized()):
         return False
-    from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+    return any(is_fsdp_unit(module) or internals.is_partitioned(module) for module in modules)
 
-    return any(isinstance(module, FSDPModule | FullyShardedDataParallel) for module in modules)
+
+def is_fsdp_unit(module: nn.Module) -> bool:
+    return type(module).__name__.startswith(("FSDP", "FullyShardedDataParallel"))
+
+
+def is_deepspeed(module: nn.Module) -> bool:
+    return type(module).__module__.startswith("deepspeed.")
+
+
+def ddp_of(model: nn.Module) -> DistributedDataParallel | None:
+    return next((each for each in _wrappers(model) if isinstance(each, DistributedDataParallel)), None)
+
+
+def beneath_wrappers(model: nn.Module) -> nn.Module:
+    """The module whose `forward` is called by DDP, FSDP, DeepSpeed's engine and `torch.compile`."""
+    return _wrappers(model)[-1]
+
+
+def _wrappers(model: nn.Module) -> list[nn.Module]:
+    """From the outside in, and then the module inside."""
+    only_wraps = type(model).__name__ in ("OptimizedModule", "FullyShardedDataParallel")
+    if only_wraps or isinstance(model, DistributedDataParallel) or is_deepspeed(model):
+        return [model, *_wrappers(next(model.children()))]
+    return [model]
 
 
 def holds_shards(module: nn.Module) -> bool:
@@ -29,7 +54,7 @@ def holds_shards(module: nn.Module) -> bool:
 
 
 def largest_on_any_rank(number: int, model: nn.Module) -> int:
-    largest = torch.tensor(number, device=next(model.parameters()).device)
+    largest = torch.tensor(int(number), device=next(model.parameters()).device)
     for group in _groups(model):
         distributed.all_reduce(largest, distributed.ReduceOp.MAX, group)
     return int(largest)
@@ -42,22 +67,19 @@ def _groups(model: nn.Module) -> list[Any]:
     return [None] if mesh is None else mesh.get_all_groups()
 
 
+def from_all_ranks(own: Any, model: nn.Module) -> list[Any]:
+    """What each rank passes as `own`, in the same order on all of them."""
+    found = [own]
+    for group in _groups(model):
+        gathered: list[Any] = [None] * distributed.get_world_size(group)
+        distributed.all_gather_object(gathered, found, group)
+        found = [each for part in gathered for each in part]
+    return found
+
+
 def first_offer(offer: Any, model: nn.Module) -> Any:
     """The offer of the lowest rank that has one, or None if all offer None."""
-    for group in _groups(model):
-        offers: list[Any] = [None] * distributed.get_world_size(group)
-        distributed.all_gather_object(offers, offer, group)
-        offer = next((each for each in offers if each is not None), None)
-    return offer
-
-
-def refuse_zero_3(model: nn.Module) -> None:
-    """ZeRO-3 gathers weights in every submodule, so no module can run a different number of times on each rank."""
-    if any(hasattr(parameter, "ds_id") for parameter in model.parameters()):
-        raise PackingError(
-            "This model's weights are partitioned by DeepSpeed ZeRO-3, under which packing cannot examine a model "
-            "or run a layer once per example. Use ZeRO-2 or FSDP2."
-        )
+    return next((each for each in from_all_ranks(offer, model) if each is not None), None)
 
 
 def refuse_split_rows() -> None:

@@ -83,11 +83,11 @@ def is_experiment() -> bool:
 
 def random_state(model: nn.Module) -> list[bytes]:
     """torch's, on the CPU and on each of the model's GPUs."""
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, _gpus(model))]
+    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_of(model))]
     return [state.numpy().tobytes() for state in states]
 
 
-def _gpus(model: nn.Module) -> list[int]:
+def gpus_of(model: nn.Module) -> list[int]:
     return sorted({parameter.device.index for parameter in model.parameters() if parameter.is_cuda})
 
 
@@ -97,7 +97,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     logger = logging.getLogger("transformers")
     level, was_experiment = logger.level, is_experiment()
-    with preserved(model), torch.random.fork_rng(_gpus(model)), warnings.catch_warnings():
+    with preserved(model), torch.random.fork_rng(gpus_of(model)), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         logger.setLevel(logging.ERROR)
         _thread.is_experiment = True

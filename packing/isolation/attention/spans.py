@@ -37,8 +37,10 @@ class Spans:
     with the last key. FlashAttention aligns its causal mask in the same way.
     """
 
-    def __init__(self, segments: Segments, pattern: AttentionPattern) -> None:
+    def __init__(self, segments: Segments, pattern: AttentionPattern, prefixes: int = 0) -> None:
+        """An earlier pass has computed the first `prefixes` segments. Their keys come after the row's own."""
         self.segments = segments
+        self._kept_tokens = int((segments.lengths - segments.shared)[:prefixes].sum())
         self.shares = segments.shares
         starts = segments.offsets[:-1].astype(np.int64)
         if pattern.chunk:
@@ -47,7 +49,7 @@ class Spans:
         example = segments.segment_ids[starts]
         first_queries = np.maximum(starts, segments.offsets[example] + segments.shared[example])
         first_keys = np.maximum(starts, first_queries - pattern.window + 1) if pattern.window else starts
-        has_queries = first_queries < ends  # a repeated example has none
+        has_queries = (first_queries < ends) & (example >= prefixes)  # a repeated example has none
         self.queries = (ends - first_queries)[has_queries]
         self.keys = (ends - first_keys)[has_queries]
         self._first_keys = first_keys[has_queries]
@@ -56,7 +58,8 @@ class Spans:
     @cached_property
     def key_index(self) -> Index:
         """The distinct token behind each key of each span."""
-        return Index(self.segments.sources[np.repeat(self._first_keys, self.keys) + ramps(self.keys)])
+        tokens = self.segments.sources[np.repeat(self._first_keys, self.keys) + ramps(self.keys)]
+        return Index((tokens - self._kept_tokens) % self.segments.distinct)
 
     @cached_property
     def splitter(self) -> Splitter:

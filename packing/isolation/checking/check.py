@@ -93,13 +93,16 @@ class _Check:
             self.found, tokens = self._packed(dict(call.inputs))
         self.standing.has_active_hooks = hook_watch.is_active
         kept = "a hook keeps values from the layers, and would get them without the batch's shape"
-        if why := call.agreed(mixing.reason or (kept if hook_watch.keeps_values and not call.caller_packed else None)):
+        why = mixing.reason or (kept if hook_watch.keeps_values and not call.caller_packed else None)
+        if call.way.is_served and hook_watch.is_active:
+            why = why or "a hook computes in the layers, and may do so in another way for each micro-batch"
+        if why := call.agreed(why):
             raise Differs(why)
         if call.on_any_rank(random_state(self.model) != state):  # dropout with a rate that we could not find
             call.isolation.has_hidden_noise = True
             set_training(self.model, False)
             self.found, tokens = self._packed(dict(call.inputs))
-        return tokens
+        return tokens if call.step is None else min(call.contents.segments.total, tokens, call.step.capacity)
 
     def _chosen(self, groups: list[np.ndarray]) -> list[np.ndarray]:
         if self.standing.checks or self.call.in_lockstep:  # every rank must make the same number of passes

@@ -57,7 +57,7 @@ def some(call: Call, examples: NDArray[np.int64], keeps_padding: bool = True) ->
     first, last = np.flatnonzero(real[examples].any(0))[[0, -1]].tolist()
     slots = examples[:, None] * width + np.arange(max(first - margin, 0), min(last + margin + 1, width))
     inputs = _take(call, examples, slots)
-    return Subset(examples, slots, real.ravel()[slots], inputs, inputs)
+    return Subset(examples, slots, real.ravel()[slots], inputs, None if slots.size == real.size else inputs)
 
 
 def _from_packed_rows(call: Call, examples: NDArray[np.int64]) -> Subset:

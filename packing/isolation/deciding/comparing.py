@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from ...batch import collate, to_device
 from ...errors import PackingError, brief
+from ...models import internals
 from ...models.properties import context_length, has_experts, input_device, ordinary_tokens
 from ...models.state import preserved, set_training, without_dropout
 from ...models.trees import tensors
@@ -48,7 +49,7 @@ class Verifier:
         self._reference = Reference(model, lambda input_ids: self._scores(input_ids=input_ids, use_cache=False))
 
         # A prime length that is no dimension of any weight tells the token axis from all the others.
-        taken = {size for parameter in model.parameters() for size in parameter.shape}
+        taken = {size for parameter in model.parameters() for size in internals.full_shape(parameter)}
         total = next(n for n in count(23) if n not in taken and all(n % divisor for divisor in range(2, n)))
         self.segments = Segments([2, 1, total - 8, 2, 1, 2])
         self.poisoned = torch.from_numpy(np.isin(self.segments.segment_ids, _POISONED))

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 
 from ...errors import PackingError, brief
-from ...models import hooks, sharding
+from ...models import hooks
 from ...models.parts import bodies
 from ...models.properties import input_device
 from ...models.state import set_training, undisturbed
@@ -36,7 +36,6 @@ class _NotExact(Exception):
 def decide(isolation: Isolation, start: nn.Module, forward: Callable[..., Any]) -> Policy:
     """`forward` calls `start`, which is the model or its body. Raises if no policy is exact."""
     model = isolation.model
-    sharding.refuse_zero_3(model)
     if _has_activated_lora(model) and not isolation.options.remove_padding:
         raise PackingError(ADAPTER_BY_ROW)
     try:

@@ -19,6 +19,7 @@ from . import choices, guard
 from .call import Call, Row, UnsupportedOnAllRanks, UnsupportedOnPackedRow, Way
 from .head import NoCache, hand_to_head
 from .inputs import BodyInputs, Request
+from .kept import Exchange
 from .layout import Layout
 from .per_segment import EachSegment, run_per_segment
 from .recording import outcome_of
@@ -38,10 +39,14 @@ def run_body(call: Call, request: Request) -> Any:
         return _per_example(call, request, inputs, why)
 
     segments, why_unshared = call.contents.segments, call.why_no_faster
-    if call.way is Way.SHARED or not why_unshared:
+    if call.way.shares or not why_unshared:
         only_ids = not marks and not any(value.is_floating_point() for value in inputs.per_token.values())
         shared, why_unshared = choices.shared_prefixes(call, request.inputs, only_ids)
-        segments = shared if call.way is Way.SHARED else segments
+        segments = shared if call.way.shares else segments
+    if call.way.is_served and call.step is not None and not marks:
+        output = call.step.serve(call, request, inputs, segments)
+        if output is not None:
+            return _to_batch(call, Layout(call.contents, segments), segments, output)
     return _one_pass(call, request, inputs, segments, bool(marks), why_unshared)
 
 
@@ -87,26 +92,41 @@ def _read_inputs(call: Call, request: Request) -> BodyInputs:
 def _one_pass(
     call: Call, request: Request, inputs: BodyInputs, segments: Segments, has_marks: bool, why_unshared: str | None
 ) -> Any:
-    policy, layout = call.policy, Layout(call.contents, segments)
-    row_inputs = _to_row(call, request, inputs, layout)
-    row = _describe_row(call, request, row_inputs, segments, call.scan.cut_modules, has_marks)
+    layout = Layout(call.contents, segments)
+    row, output = run_row(call, request, _to_row(call, request, inputs, layout), segments, has_marks)
+    output = _to_batch(call, layout, segments, output)
+    call.outcome = outcome_of(call, row, why_unshared)
+    return output
+
+
+def run_row(
+    call: Call,
+    request: Request,
+    row_inputs: dict[str, Any],
+    segments: Segments,
+    has_marks: bool = False,
+    exchange: Exchange | None = None,
+) -> tuple[Row, Any]:
+    """One pass of the body. `row_inputs` hold the distinct tokens of `segments`, without any that `exchange` reads."""
+    policy = call.policy
+    row = _describe_row(call, request, row_inputs, segments, call.scan.cut_modules, has_marks, exchange)
 
     added = boundary_inputs(segments) if row.passes_boundaries else {}
     if "position_ids" not in row_inputs and policy.passes_positions:
-        added["position_ids"] = torch.from_numpy(segments.position_ids[segments.distinct_tokens])[None]
+        added["position_ids"] = torch.from_numpy(segments.position_ids[segments.distinct_tokens[-row.tokens :]])[None]
     if row_inputs.get("token_type_ids") is None and policy.passes_token_types:
-        added["token_type_ids"] = torch.zeros(1, segments.distinct, dtype=torch.long)
+        added["token_type_ids"] = torch.zeros(1, row.tokens, dtype=torch.long)
     device = row.offsets.device
     for name, value in added.items():
         row_inputs[name] = send(value, device) if torch.is_tensor(value) else value
     # A mask of all ones stops transformers from inferring boundaries from the positions. Our kernel enforces them.
-    row_inputs["attention_mask"] = torch.ones(1, segments.distinct, dtype=torch.long, device=device)
+    row_inputs["attention_mask"] = torch.ones(1, row.tokens, dtype=torch.long, device=device)
 
     first_node = internals.next_node_number()
     with entered(row):
         output = request.run_with(request.accepted(row_inputs))
     follow_into_backward(tensors(output).values(), row, range(first_node, internals.next_node_number()))
-    return _to_batch(call, row, layout, output, why_unshared)
+    return row, output
 
 
 def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> Any:
@@ -122,7 +142,9 @@ def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> 
     rounds = row.lockstep.get(request.module)
     output = run_per_segment(policy.body_cut, request.forward, (), request.accepted(row_inputs), row, rounds)
     follow_into_backward(tensors(output).values(), row, range(0))
-    return _to_batch(call, row, layout, output, why)
+    output = _to_batch(call, layout, contents.segments, output)
+    call.outcome = outcome_of(call, row, why)
+    return output
 
 
 # To the row, and back.
@@ -146,7 +168,13 @@ def _to_row(call: Call, request: Request, inputs: BodyInputs, layout: Layout) ->
 
 
 def _describe_row(
-    call: Call, request: Request, row_inputs: dict[str, Any], segments: Segments, cut: list[Any], has_marks: bool
+    call: Call,
+    request: Request,
+    row_inputs: dict[str, Any],
+    segments: Segments,
+    cut: list[Any],
+    has_marks: bool,
+    exchange: Exchange | None = None,
 ) -> Row:
     isolation, policy, kernel = call.isolation, call.policy, call.options.kernel
     tokens = tokens_of(row_inputs)
@@ -157,6 +185,7 @@ def _describe_row(
         isolation=isolation,
         segments=segments,
         input_ids=row_inputs.get("input_ids"),
+        exchange=exchange,
         shares=segments.shares,
         configs=call.scan.configs,
         kernel="sdpa" if kernel == "auto" and policy.why_no_fused_kernel else kernel,
@@ -168,20 +197,20 @@ def _describe_row(
         lockstep=dict.fromkeys(in_lockstep, most_examples),
         encoded=encode(segments),
         offsets=send(torch.from_numpy(segments.offsets), tokens.device),
-        sizes=(internals.varying_size(segments.distinct), internals.varying_size(segments.longest)),
+        sizes=(internals.varying_size(tokens.shape[1]), internals.varying_size(segments.longest)),
     )
 
 
-def _to_batch(call: Call, row: Row, layout: Layout, output: Any, fallback_reason: str | None) -> Any:
+def _to_batch(call: Call, layout: Layout, segments: Segments, output: Any) -> Any:
     def in_batch_shape(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or path[:1] == (POOLED,):
             return leaf
         for axis in (0, 1):  # Gemma 3n stacks several hidden states in front
-            if leaf.shape[axis : axis + 2] == (1, row.tokens):
+            if leaf.shape[axis : axis + 2] == (1, segments.distinct):
                 return layout.to_batch(leaf, axis)
-        if leaf.ndim == 2 and len(leaf) == row.tokens:  # router logits
+        if leaf.ndim == 2 and len(leaf) == segments.distinct:  # router logits
             return layout.to_slots(leaf)
-        if row.shares and leaf.is_floating_point() and leaf.ndim == 0:
+        if segments.shares and leaf.is_floating_point() and leaf.ndim == 0:
             raise UnsupportedOnPackedRow("its body sums over tokens, which would count a shared one only once")
         return leaf
 
@@ -196,7 +225,6 @@ def _to_batch(call: Call, row: Row, layout: Layout, output: Any, fallback_reason
     hand_to_head(call, layout, next(iter(tensors(output).values()), None))
     if _caller_may_expect_a_cache(call) and hasattr(output, "past_key_values"):
         output.past_key_values = NoCache()
-    call.outcome = outcome_of(call, row, fallback_reason)
     guard.note_packed_pass()
     return output
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 
@@ -15,6 +15,8 @@ from ..attention.spans import AttentionPattern, Spans
 from ..indexing import Splitter
 from ..policy import Isolation, MaskType, Options, Policy
 from ..totals import LastCall
+from .inputs import BodyInputs, Request
+from .kept import Exchange
 from .layout import Layout
 from .scan import Scan
 
@@ -22,9 +24,30 @@ from .scan import Scan
 class Way(Enum):
     """How far a call is packed, from the fastest way down."""
 
+    STEP_WITH_TRUNK = auto()  # served from a whole step's passes, which read each other's keys and values
+    STEP = auto()  # the same, from passes that each have all that they need
     SHARED = auto()  # one pass, in which a prefix that examples have in common is computed once
     ONE_PASS = auto()
     PER_EXAMPLE = auto()
+
+    @property
+    def is_served(self) -> bool:
+        return self in (Way.STEP_WITH_TRUNK, Way.STEP)
+
+    @property
+    def shares(self) -> bool:
+        return self.is_served or self is Way.SHARED
+
+
+class WholeStep(Protocol):
+    """What a call needs of `stepping.step.Step`."""
+
+    capacity: int
+    in_lockstep: bool
+
+    def ways(self, call: "Call") -> list[Way]: ...
+
+    def serve(self, call: "Call", request: Request, inputs: BodyInputs, segments: Segments) -> Any: ...
 
 
 @dataclass
@@ -39,6 +62,8 @@ class Call:
     host: HostCopies  # their values, on the CPU
     contents: Contents  # where the examples are in the batch
     caller_packed: bool  # the caller marked boundaries, so running the batch as it came would leak
+    in_lockstep: bool  # all ranks must take the same way through the layers, as those of a sharded model must
+    step: WholeStep | None  # the optimiser step that the call may be a part of
     way: Way = Way.SHARED
     why_no_faster: str | None = None  # what ruled out the ways above this one
     is_check: bool = False  # the self-check made this call, and nobody will use its result
@@ -53,11 +78,6 @@ class Call:
     # The head leaves these for the loss.
     logits: Tensor | None = None  # in the batch's shape
     distinct_logits: Tensor | None = None
-
-    @property
-    def in_lockstep(self) -> bool:
-        """The ranks of a sharded model must all take the same way through its layers."""
-        return self.scan.is_sharded
 
     def largest_on_any_rank(self, number: int) -> int:
         return sharding.largest_on_any_rank(number, self.isolation.model) if self.in_lockstep else number
@@ -77,6 +97,7 @@ class Row:
     isolation: Isolation
     segments: Segments
     input_ids: Tensor | None
+    exchange: Exchange | None  # in a pass of a whole step, the keys and values that it keeps and reads
     shares: bool  # some examples have a prefix in common
     configs: tuple[Any, ...]  # those whose attention goes through us
     kernel: str  # the user's choice
@@ -112,7 +133,7 @@ class Row:
 
     def spans(self, pattern: AttentionPattern) -> Spans:
         if pattern not in self._spans:
-            self._spans[pattern] = Spans(self.segments, pattern)
+            self._spans[pattern] = Spans(self.segments, pattern, self.exchange.prefixes if self.exchange else 0)
         return self._spans[pattern]
 
 

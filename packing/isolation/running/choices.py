@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from ...batch.contents import Contents
 from ...models.state import has_dropout
 from ...segments import Segments
+from ..policy import Isolation
 from . import padding
 from .call import Call, Way
 from .inputs import BodyInputs, Request
@@ -108,7 +109,9 @@ def shared_prefixes(call: Call, inputs: Mapping[str, Any], only_ids: bool = True
     key = (id(ids), id(call.contents), call.isolation.has_hidden_noise)
     if key not in call.trees:
         examples = _tokens_of_each_example(call, ids, inputs.get("position_ids", call.inputs.get("position_ids")))
-        call.trees[key] = Segments.sharing(with_own_draws(call, examples))
+        marked = marked_by_repeat(examples)
+        is_noisy = marked is not examples and draws_noise(call.isolation)
+        call.trees[key] = Segments.sharing(marked if is_noisy else examples)
     shared = call.trees[key]
     if shared.shares and shared.distinct > (1 - _LEAST_SHARE) * shared.total:
         return unshared, f"under {_LEAST_SHARE:.0%} of the tokens are in shared prefixes, too few to gain from"
@@ -127,17 +130,21 @@ def _tokens_of_each_example(call: Call, ids: torch.Tensor, positions: torch.Tens
     return [tokens[place] for place in contents.segments.slices]
 
 
-def with_own_draws(call: Call, examples: list[NDArray]) -> list[NDArray]:
+def draws_noise(isolation: Isolation) -> bool:
+    return has_dropout(isolation.model) or (isolation.has_hidden_noise and isolation.model.training)
+
+
+def marked_by_repeat(examples: list[NDArray]) -> list[NDArray]:
     """Under dropout, a repeat of a whole example is there to get another draw, as in R-Drop and SimCSE.
 
     So each token is marked with how often its example has come before, and shares only with tokens of the same mark.
+    If nothing repeats, the result is `examples` itself.
     """
     seen: Counter[bytes] = Counter()
     repeats = []
     for example in examples:
         repeats.append(seen[key := example.tobytes()])
         seen[key] += 1
-    isolation = call.isolation
-    if not any(repeats) or not (has_dropout(isolation.model) or (isolation.has_hidden_noise and call.scan.in_training)):
+    if not any(repeats):
         return examples
     return [np.column_stack([own, np.full(len(own), mark)]) for own, mark in zip(examples, repeats, strict=True)]

@@ -93,6 +93,8 @@ def packed_attention(
 
     extras = (bool(dropout), bool(softcap), s_aux is not None, pattern.custom)
     kernel = _choose(row.kernel, row.loaded_with, device, dtype, int(query.shape[-1]), int(value.shape[-1]), *extras)
+    if row.exchange is not None:
+        return _attend_in_a_step(kernel, module, query, key, value, options, row).unsqueeze(0), None
     attend = _attend_compiled if torch.compiler.is_compiling() else _attend
     return attend(kernel, query, key, value, options, row).unsqueeze(0), None
 
@@ -102,6 +104,14 @@ def _attend(name: str, query: Tensor, key: Tensor, value: Tensor, options: Atten
 
 
 _attend_outside_the_graph = torch.compiler.disable(_attend)
+
+
+@torch.compiler.disable
+def _attend_in_a_step(
+    name: str, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions, row: Row
+) -> Tensor:
+    assert row.exchange is not None
+    return _attend(name, query, *row.exchange(module, key, value), options, row)
 
 
 def _attend_compiled(

@@ -23,7 +23,7 @@ def record_as_it_came(isolation: Isolation, why: str, contents: Contents | None 
 
 
 def record_packed(call: Call, outcome: LastCall) -> None:
-    call.isolation.has_had_packed_rows |= call.caller_packed and not is_experiment()
+    call.isolation.is_accounted_for |= (call.caller_packed or call.way.is_served) and not is_experiment()
     tokens = {name: getattr(outcome, name) for name in ("slots", "real_tokens", "computed_tokens")}
     _record(call.isolation, outcome, Totals(packed_calls=1, **tokens))
 
@@ -41,13 +41,14 @@ def _record(isolation: Isolation, last_call: LastCall, totals: Totals) -> None:
 
 def _warn_if_nothing_was_gained(isolation: Isolation) -> None:
     totals = isolation.totals
-    has_gained = isolation.has_had_packed_rows or totals.computed_tokens < (1 - _LEAST_GAIN) * totals.slots
+    has_gained = isolation.is_accounted_for or totals.computed_tokens < (1 - _LEAST_GAIN) * totals.slots
     if has_gained or isolation.has_warned:
         return
     [(why, _)] = totals.left_as_they_came.most_common(1) or [("it has hardly any padding or shared prefix", 0)]
+    advice = " packing.autopack(trainer) and packing.step also share across micro-batches." * (why == NOTHING_TO_SAVE)
     isolation.warn_once(
         f"Packing has saved nothing in this model's first {totals.calls} calls. A typical one gained nothing "
-        f"because {why}. packing.explain(model) has the totals."
+        f"because {why}. packing.explain(model) has the totals.{advice}"
     )
 
 

@@ -264,11 +264,7 @@ def test_experts_with_a_capacity_run_once_per_example():
         assert max(map(error, run_padded(packing.autopack(model), features), run_alone(model, features))) < 1e-4
 
 
-def test_zero_3_and_context_parallelism_are_refused_by_name(fresh_accelerate):
-    partitioned = tiny_model("llama")
-    partitioned.lm_head.weight.ds_id = 0
-    with pytest.raises(packing.PackingError, match="DeepSpeed ZeRO-3"):
-        packing.isolate(partitioned)
+def test_context_parallelism_is_refused_by_name(fresh_accelerate):
     model = packing.isolate(tiny_model("llama"))
     accelerate.Accelerator(cpu=True).state.parallelism_config = accelerate.ParallelismConfig(cp_size=2)
     with pytest.raises(packing.PackingError, match="Context parallelism"):

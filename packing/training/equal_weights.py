@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from ..batch.repeats import without_repeated_rows
 from ..errors import PackingError
-from .evaluation import without_repeated_rows
 from .losses import example_losses, examples_with_targets
 
 

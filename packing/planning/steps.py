@@ -1,0 +1,214 @@
+"""Planning one optimiser step: which tokens go through the layers together, so that each distinct one goes once.
+
+A *pass* is one run of the model's body. A *window* is a run of micro-batches whose own tokens are computed together.
+The *trunk* holds the prefixes that several windows need. It is computed first, the windows read its keys and values,
+and its backward pass runs last, once.
+
+    examples of three micro-batches      trunk    windows
+    [a b c d]  [a b c e]  [a b f]        [a b]    [c d e]  [f]
+
+A *live* pass keeps its graph until its backward pass. Live passes hold at most `capacity` tokens at any time. A pass
+that finds no room beside them is *rerun*: it runs without a graph first, and again for its backward pass.
+"""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..errors import PackingError
+from ..segments import Segments
+
+_PASS_COST = 16  # what a pass costs however short it is, in tokens
+_RERUN_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
+_LEAST_GAIN = 0.05  # a plan that saves less of the cost is not worth its bookkeeping
+_ABOUT_ONCE = 1.02  # times the distinct tokens
+_MOST_TRUNKS = 5  # that are tried
+
+
+class Part(NamedTuple):
+    """The tokens `start:end` of one example. Those before `start` are in earlier passes."""
+
+    example: int
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Pass:
+    parts: tuple[Part, ...]  # none in a pass that only keeps step with other ranks
+    tokens: int  # distinct ones
+
+
+IDLE = Pass((), 1)
+
+
+@dataclass
+class Stage:
+    """The passes of the trunk, or of one window."""
+
+    micro_batches: range
+    live: list[Pass] = field(default_factory=list)
+    rerun: list[Pass] = field(default_factory=list)
+
+
+@dataclass
+class StepPlan:
+    trunk: Stage
+    windows: list[Stage]
+
+    @property
+    def stages(self) -> list[Stage]:
+        return [self.trunk, *self.windows]
+
+    @property
+    def passes(self) -> int:
+        return sum(len(stage.live) + 2 * len(stage.rerun) for stage in self.stages)
+
+    @property
+    def computed_tokens(self) -> int:
+        """In training, where a rerun pass counts twice."""
+        live = sum(each.tokens for stage in self.stages for each in stage.live)
+        return live + 2 * sum(each.tokens for stage in self.stages for each in stage.rerun)
+
+    @property
+    def cost(self) -> float:
+        live = sum(each.tokens + _PASS_COST for stage in self.stages for each in stage.live)
+        return live + _RERUN_COST * sum(each.tokens + _PASS_COST for stage in self.stages for each in stage.rerun)
+
+
+class StepTree:
+    """A step's examples as a prefix tree. A *node* is a run of tokens that the same examples go through.
+
+    >>> tree = StepTree([[[1, 2, 3, 4]], [[1, 2, 3, 5]], [[1, 2, 6]]])
+    >>> tree.distinct, tree.distinct_in_each
+    (6, [4, 4, 3])
+    """
+
+    def __init__(self, micro_batches: Sequence[Sequence[NDArray | Sequence[int]]]) -> None:
+        edges = np.cumsum([0, *map(len, micro_batches)]).tolist()
+        self.examples_of = [range(*pair) for pair in pairwise(edges)]
+        segments = Segments.sharing([example for batch in micro_batches for example in batch])
+        self.lengths, self.distinct = segments.lengths.tolist(), segments.distinct
+
+        # A node starts where an example's own tokens do, and after the last token that an example shares.
+        own, starts = segments.lengths - segments.shared, np.zeros(segments.distinct + 1, bool)
+        starts[np.cumsum(own) - own] = True
+        starts[segments.sources[(segments.offsets[:-1] + segments.shared - 1)[segments.shared > 0]] + 1] = True
+        nodes = np.cumsum(starts[:-1]) - 1
+        self.sizes: list[int] = np.bincount(nodes).tolist()
+        tokens = (segments.sources[place] for place in segments.slices)
+        self.paths: list[list[int]] = [nodes[path[starts[path]]].tolist() for path in tokens]
+        self.nodes_of = [{node for each in examples for node in self.paths[each]} for examples in self.examples_of]
+        self.distinct_in_each = [self.size(nodes) for nodes in self.nodes_of]
+
+    def size(self, nodes: Collection[int]) -> int:
+        return sum(self.sizes[node] for node in nodes)
+
+    def is_worth_it(self, plan: StepPlan, capacity: int) -> bool:
+        """Against packing each micro-batch by itself, if that fits the capacity."""
+        by_themselves = sum(tokens + _PASS_COST for tokens in self.distinct_in_each)
+        return max(self.distinct_in_each) > capacity or plan.cost < (1 - _LEAST_GAIN) * by_themselves
+
+    def plan(self, capacity: int, kept_cost: float | None = 0.0, breaks: Collection[int] = ()) -> StepPlan:
+        """The cheapest of a few plans with different trunks. One that computes each token about once goes first.
+
+        Args:
+            kept_cost: the memory that a rerun token of the trunk holds until the step ends, as a share of a live
+                token's. None if the model cannot read kept keys and values, and so can have no trunk.
+            breaks: micro-batches that must start a window.
+        """
+        needs_no_trunk = kept_cost is None or (self.distinct <= capacity and not breaks)
+        trunks = [[]] if needs_no_trunk else self._trunks()
+        plans = [plan for trunk in trunks for plan in self._plans(trunk, capacity, kept_cost or 0.0, breaks)]
+        each_token_once = [plan for plan in plans if plan.computed_tokens <= _ABOUT_ONCE * self.distinct]
+        return min(each_token_once or plans, key=lambda plan: plan.cost)
+
+    def _trunks(self) -> list[list[int]]:
+        """Lists of the most used nodes. A node is used at least as much as any after it, so none lacks its prefix."""
+        count = len(self.sizes)
+        batches = np.bincount([node for nodes in self.nodes_of for node in nodes], minlength=count)
+        examples = np.bincount([node for path in self.paths for node in path], minlength=count)
+        order = np.lexsort((np.arange(count), -examples, -batches))
+        order = order[examples[order] > 1]
+        uses = np.stack([batches[order], examples[order]])
+        ends = np.append(np.flatnonzero(np.diff(uses).any(0)) + 1, len(order))
+        spread = ends[np.linspace(0, len(ends) - 1, _MOST_TRUNKS).astype(int)]
+        return [order[:end].tolist() for end in sorted({0, int((batches > 1).sum()), *spread.tolist()})]
+
+    def _plans(self, trunk: list[int], capacity: int, kept_cost: float, breaks: Collection[int]) -> Iterator[StepPlan]:
+        """With as much of the trunk live as fits beside the largest micro-batch, and with none of it."""
+        size, in_trunk = self.size(trunk), set(trunk)
+        own_nodes = [nodes - in_trunk for nodes in self.nodes_of]
+        largest = max(1, *map(self.size, own_nodes))
+        spare = capacity - largest
+        most_live = size if size <= spare else int((spare - kept_cost * size) / max(1 - kept_cost, 1e-9))
+        if most_live < 0 and kept_cost and trunk:
+            return
+        for live in {max(most_live, 0), 0}:
+            room = capacity - live - int(kept_cost * (size - live))
+            if room >= largest or not (kept_cost and trunk):
+                windows = [self._window(each, in_trunk, room) for each in self._windows(own_nodes, room, breaks)]
+                yield StepPlan(self._trunk(trunk, live, room), windows)
+
+    def _trunk(self, trunk: list[int], live: int, room: int) -> Stage:
+        stage, size = Stage(range(len(self.examples_of))), self.size(trunk)
+        first_token = dict(zip(trunk, np.cumsum([0, *(self.sizes[node] for node in trunk)]).tolist(), strict=False))
+
+        def depth(example: int, tokens: int) -> int:
+            """How many of the example's tokens are among the trunk's first `tokens`."""
+            nodes = (node for node in self.paths[example] if node in first_token)
+            return sum(min(max(tokens - first_token[node], 0), self.sizes[node]) for node in nodes)
+
+        for start, end in pairwise(sorted({0, size, *range(live, size, room)})):
+            parts = (Part(each, depth(each, start), depth(each, end)) for each in range(len(self.paths)))
+            made = Pass(tuple(part for part in parts if part.start < part.end), end - start)
+            (stage.live if end <= live else stage.rerun).append(made)
+        return stage
+
+    def _windows(self, own_nodes: list[set[int]], room: int, breaks: Collection[int]) -> Iterator[range]:
+        first, tokens, nodes = 0, 0, set[int]()
+        for index, own in enumerate(own_nodes):
+            if index > first and (index in breaks or tokens + self.size(own - nodes) > room):
+                yield range(first, index)
+                first, tokens, nodes = index, 0, set()
+            tokens += self.size(own - nodes)
+            nodes |= own
+        yield range(first, len(own_nodes))
+
+    def _window(self, micro_batches: range, in_trunk: set[int], room: int) -> Stage:
+        """One pass, unless it is a single micro-batch that does not fit the room."""
+        examples = [example for index in micro_batches for example in self.examples_of[index]]
+        passes, parts, tokens, nodes = [], list[Part](), 0, set[int]()
+        for example in sorted(examples, key=self.paths.__getitem__):
+            own = set(self.paths[example]) - in_trunk
+            if not own:
+                continue
+            if parts and own - nodes and tokens + self.size(own - nodes) > room:
+                passes.append(Pass(tuple(parts), tokens))
+                parts, tokens, nodes = [], 0, set()
+            parts.append(Part(example, self.lengths[example] - self.size(own), self.lengths[example]))
+            tokens += self.size(own - nodes)
+            nodes |= own
+        passes += [Pass(tuple(parts), tokens)] if parts else []
+        passes.sort(key=lambda each: each.tokens)
+        return Stage(micro_batches, live=passes[-1:], rerun=passes[:-1])
+
+
+def kept_cost(config: object, checkpointing: bool) -> float:
+    """An estimate of `plan`'s `kept_cost` for a transformers config: keys, values and their fp32 gradients."""
+    width, layers = getattr(config, "hidden_size", 1), getattr(config, "num_hidden_layers", 1)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    key_width = (getattr(config, "num_key_value_heads", None) or heads) * width / heads
+    inner = getattr(config, "intermediate_size", None)
+    one_layer = 10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)  # values that autograd saves
+    live = layers * width + 2 * one_layer if checkpointing else layers * one_layer
+    return min(3 * (2 * layers * key_width + width) / live, 1.0)
+
+
+def require_capacity(capacity: object) -> None:
+    if capacity is not None and (isinstance(capacity, bool) or not isinstance(capacity, int) or capacity < 1):
+        raise PackingError(f"The capacity must be a whole number of tokens from 1 up, or None; got {capacity!r}.")

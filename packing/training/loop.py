@@ -1,0 +1,101 @@
+"""`step`, for a training loop of one's own."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..errors import PackingError, warn
+from ..isolation import autopack
+from ..isolation.policy import isolations_in
+from ..isolation.stepping.backward import Backward
+from ..isolation.stepping.step import Step
+from ..models import internals
+from ..planning.steps import require_capacity
+
+_STEPPED_EARLY = (
+    "optimizer.step() was called inside packing.step, before the gradients were complete. They are now, but any "
+    "clipping or unscaling before it missed a part of them. Clip and step after the `with` block."
+)
+
+
+@contextmanager
+def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) -> Iterator[None]:
+    """Compute each distinct token of these micro-batches once, in a loop that runs them inside the block.
+
+        with packing.step(model, batches):
+            for batch in batches:
+                model(**batch).loss.backward()
+        optimizer.step()
+
+    The gradients are complete when the block ends, and must be taken with `backward()`. A call that is none of
+    `batches` runs as under `autopack(model)`.
+
+    Args:
+        model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.
+        batches: a list of the step's micro-batches, each a mapping with `input_ids` and its mask or boundaries.
+        capacity: the most distinct tokens in a pass. By default the slots of the largest micro-batch.
+    """
+    require_capacity(capacity)
+    if isinstance(batches, Iterator) or hasattr(batches, "keys"):
+        raise PackingError(
+            "packing.step needs a list of micro-batches, which it reads before your loop does. "
+            "Pass list(batches), or [batch] for a single one."
+        )
+    if not isolations_in(model) or not all(each.options.remove_padding for each in isolations_in(model)):
+        autopack(model)
+    backward = Backward(model)
+    if backward.is_deepspeed:
+        warn("packing.step cannot drive a DeepSpeed engine, so each micro-batch is packed by itself. Use a Trainer.")
+        batches = []
+
+    loop = _Loop(model, batches, backward, capacity)
+    try:
+        with register_optimizer_step_pre_hook(loop.before_optimizer):
+            yield
+        loop.finish()
+    except BaseException:
+        loop.fail()
+        raise
+
+
+class _Loop:
+    """Sends each window's gradients through the body as soon as the user's backward pass has completed them."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Any], backward: Backward, capacity: int | None) -> None:
+        self._model, self._backward_pass = model, -1
+        self._step = Step(isolations_in(model), batches, backward, capacity, on_gradient=self._settle_soon)
+        self._held = ExitStack()
+        if self._step.regroups:
+            self._held.enter_context(backward.not_the_last())
+
+    def finish(self) -> None:
+        if not self._step.is_over:
+            self._held.close()
+            self._step.settle(is_final=True, ends_the_step=True)
+            self._step.end()
+
+    def fail(self) -> None:
+        self._held.close()
+        self._step.end(has_failed=True)
+
+    def _settle_soon(self) -> None:
+        if internals.backward_pass_id() != self._backward_pass:
+            self._backward_pass = internals.backward_pass_id()
+            internals.after_this_backward(self._settle)
+
+    def _settle(self) -> None:
+        is_late = self._step.is_over  # the user's backward pass comes after the block
+        self._step.settle(is_final=is_late, ends_the_step=is_late)
+        if is_late:
+            self._step.end()
+
+    def before_optimizer(self, optimizer: Any, *_: Any) -> None:
+        own = set(self._model.parameters())
+        if self._step.is_over or not any(each in own for group in optimizer.param_groups for each in group["params"]):
+            return
+        if self._step.owes_gradients or (self._step.regroups and self._step.backward.must_end_the_step):
+            warn(_STEPPED_EARLY)
+        self.finish()

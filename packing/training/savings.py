@@ -1,0 +1,81 @@
+"""What packing has saved a trainer so far, for its logs and for the line that ends its training."""
+
+from typing import Any
+
+import torch
+
+from ..isolation.policy import Isolation
+from ..isolation.stepping.plans import can_have_trunk
+from ..isolation.stepping.step import Step
+from ..isolation.totals import Totals
+
+_LEAST_GAIN = 1.02
+
+
+class Savings:
+    def __init__(
+        self, isolations: list[Isolation], capacity: int | None, why_not_whole_steps: str | None = None
+    ) -> None:
+        self.isolations, self.why_not_whole_steps = isolations, why_not_whole_steps
+        self.capacity, self._was_chosen = capacity, capacity is None
+        self._before = self._totals()
+        self._tokens = torch.zeros(3, dtype=torch.long)  # slots, real and computed, of all models on all ranks
+        # Of the policy's steps on this rank: what was planned, and what a capacity that held each step would give.
+        self._planned_tokens = self._planned_passes = self._least_tokens = self._steps = self._ample = 0
+        for isolation in isolations:
+            isolation.is_accounted_for = True
+
+    def add_plans(self, step: Step) -> None:
+        self.capacity = step.capacity
+        if not (step.columns and step.isolations):
+            return
+        policy = step.isolations[0]
+        if policy.policy is not None and policy.policy.why_no_sharing:
+            self.why_not_whole_steps = policy.policy.why_no_sharing
+        planned = step.plans.of(step.columns[0], policy, can_have_trunk(policy))
+        by_themselves = planned.tree.distinct_in_each
+        self._planned_tokens += planned.plan.computed_tokens if planned.is_worth_it else sum(by_themselves)
+        self._planned_passes += planned.plan.passes if planned.is_worth_it else len(by_themselves)
+        self._least_tokens += planned.tree.distinct
+        self._steps += 1
+        self._ample = max(self._ample, planned.tree.distinct)
+
+    def count(self, accelerator: Any) -> None:
+        """At the end of a step, on every rank."""
+        now, before = self._totals(), self._before
+        tokens = [getattr(now, name) - getattr(before, name) for name in ("slots", "real_tokens", "computed_tokens")]
+        self._tokens = torch.tensor(tokens)
+        if accelerator.num_processes > 1:
+            self._tokens = accelerator.reduce(self._tokens.to(accelerator.device), "sum")
+
+    def for_the_log(self) -> dict[str, int]:
+        _, real, computed = self._tokens.tolist()
+        return {"real_tokens": real, "computed_tokens": computed}
+
+    def __str__(self) -> str:
+        slots, real, computed = self._tokens.tolist()
+        gain = slots / computed if computed else 1.0
+        sentences = [
+            f"packing: computed {computed:,} tokens for {real:,} real ones in {slots:,} slots ({gain:.2f}x fewer)."
+        ]
+        if gain < _LEAST_GAIN:
+            reasons = (self._totals().left_as_they_came - self._before.left_as_they_came).most_common(1)
+            sentences += [f"A typical micro-batch gained nothing, because {why}." for why, _ in reasons]
+        return " ".join([*sentences, self.about_capacity()]).strip()
+
+    def about_capacity(self) -> str:
+        if self.why_not_whole_steps:
+            return f"Nothing was shared across micro-batches, because {self.why_not_whole_steps}."
+        if not self._steps:
+            return ""
+        chosen = f"The capacity was {self.capacity:,} tokens{', that of the largest micro-batch' * self._was_chosen}."
+        if self._planned_passes == self._steps:
+            return f"{chosen} More would gain nothing."
+        return (
+            f"{chosen} With capacity={self._ample:,}, a step would take 1 pass instead of "
+            f"{self._planned_passes / self._steps:.0f}, and {1 - self._least_tokens / self._planned_tokens:.0%} fewer "
+            "tokens."
+        )
+
+    def _totals(self) -> Totals:
+        return sum((isolation.totals for isolation in self.isolations), Totals())

@@ -1,0 +1,264 @@
+"""Packing whole optimiser steps in transformers' Trainer and in TRL's. This is the one file that knows them."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import PackingError, warn
+from ..isolation import autopack, restore
+from ..isolation.policy import Isolation, isolations_in
+from ..isolation.stepping.backward import Backward
+from ..isolation.stepping.step import Step
+from ..models.parts import outermost_text_models
+from ..models.state import is_experiment
+from .savings import Savings
+
+_JOB = "_packing_job"
+
+
+def is_trainer(thing: Any) -> bool:
+    return not isinstance(thing, nn.Module) and hasattr(thing, "get_batch_samples") and hasattr(thing, "training_step")
+
+
+def autopack_trainer(trainer: Any, capacity: int | None, options: dict[str, Any]) -> None:
+    autopack(trainer.model, **options)
+    for model in models_of(trainer)[1:]:
+        try:
+            autopack(model, **options)
+        except PackingError as error:
+            warn(f"One of the trainer's other models is left as it is. {error}")
+    if not isinstance(trainer, _WholeSteps):
+        trainer.__class__ = _with_whole_steps(type(trainer))
+    setattr(trainer, _JOB, _Job(capacity, options))
+
+
+def restore_trainer(trainer: Any) -> None:
+    for model in models_of(trainer):
+        restore(model)
+    if isinstance(trainer, _WholeSteps):
+        trainer.__class__ = type(trainer).__bases__[-1]
+        delattr(trainer, _JOB)
+
+
+def models_of(trainer: Any) -> list[nn.Module]:
+    """The policy, and then any reference, teacher or reward model, under whatever name the trainer has it."""
+    held = [each for value in vars(trainer).values() for each in (value if isinstance(value, list) else [value])]
+    models, seen = [], set()
+    for model in (trainer.model, *held):
+        inside = set(outermost_text_models(model)) if isinstance(model, nn.Module) else set()
+        if inside - seen:
+            models.append(model)
+            seen |= inside
+    return models
+
+
+def savings_of(trainer: Any) -> Savings | None:
+    return getattr(trainer, _JOB).savings if isinstance(trainer, _WholeSteps) else None
+
+
+@cache
+def _with_whole_steps(kind: type) -> type:
+    """A subclass of the same name, since trainers put their class's name into model cards."""
+    mixins = (_ScoresInChunks,) if hasattr(kind, "_get_per_token_logps_and_entropies") else (_WholeSteps,)
+    return type(kind.__name__, (*mixins, kind), {"__module__": kind.__module__})
+
+
+class _WholeSteps:
+    """Each method does what the trainer's does, inside what the job needs around it."""
+
+    _packing_job: "_Job"
+    is_world_process_zero: Any
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        job = self._packing_job
+        job.start(self)
+        try:
+            result = super().train(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            job.abandon_step()
+        if self.is_world_process_zero():
+            print(job.savings)
+        return result
+
+    def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
+        batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
+        if not is_experiment():
+            self._packing_job.begin_step(self, batches)
+        return batches, items
+
+    def training_step(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+        with self._packing_job.micro_batch(self, model):
+            return super().training_step(model, *args, **kwargs)  # type: ignore[misc]
+
+    def _prepare_inputs(self, inputs: Any) -> Any:
+        inputs = super()._prepare_inputs(inputs)  # type: ignore[misc]
+        if _generates(self):
+            self._packing_job.look_ahead(self)
+        return inputs
+
+    def log(self, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs or "train_loss" in logs:
+            logs.update(self._packing_job.savings.for_the_log())
+        super().log(logs, *args, **kwargs)  # type: ignore[misc]
+
+
+class _ScoresInChunks(_WholeSteps):
+    """GRPO and RLOO score a whole generation batch without gradients, one chunk of `batch_size` rows at a time."""
+
+    def _get_per_token_logps_and_entropies(
+        self, model: Any, input_ids: Tensor, attention_mask: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        size = kwargs.get("batch_size") or (args[1] if len(args) > 1 else None)
+        with ExitStack() as stack:
+            if size and not torch.is_grad_enabled():
+                chunks = zip(input_ids.split(size), attention_mask.split(size), strict=True)
+                batches = [{"input_ids": ids, "attention_mask": mask} for ids, mask in chunks]
+                stack.callback(self._packing_job.new_step(self, model, isolations_in(model), batches).end)
+            scores = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
+            return scores(model, input_ids, attention_mask, *args, **kwargs)
+
+
+def _generates(trainer: Any) -> bool:
+    """Such a trainer's batches hold only prompts. It makes the real ones in a step's first micro-batch."""
+    return hasattr(trainer, "_buffered_inputs")
+
+
+def _generated_ahead(trainer: Any, most: int) -> list[dict[str, Tensor]]:
+    """The micro-batches from this one on, until the step ends or the trainer generates again."""
+    buffered, number = trainer._buffered_inputs, getattr(trainer, "_step", None)
+    if not isinstance(buffered, list) or number is None:
+        return []
+    period = len(buffered) * getattr(trainer, "num_iterations", 1)
+    batches = [buffered[(number + ahead) % len(buffered)] for ahead in range(min(most, period - number % period))]
+    return [_prompts_and_answers(batch) for batch in batches]
+
+
+def _prompts_and_answers(batch: Any) -> Any:
+    if not all(f"{part}_{name}" in batch for part in ("prompt", "completion") for name in ("ids", "mask")):
+        return batch
+    joined = {
+        "input_ids": torch.cat([batch["prompt_ids"], batch["completion_ids"]], 1),
+        "attention_mask": torch.cat([batch["prompt_mask"], batch["completion_mask"]], 1),
+    }
+    return {**batch, **joined}
+
+
+def _why_not_whole_steps(trainer: Any) -> str | None:
+    if getattr(trainer.args, "activation_offloading", False):
+        return "activation offloading keeps nothing from one micro-batch to the next"
+    if trainer.accelerator.has_lomo_optimizer:
+        return "LOMO updates the weights in each backward pass"
+    return None
+
+
+class _TrainerBackward(Backward):
+    """DeepSpeed must run each backward pass itself, and updates the weights after the one that Accelerate marks."""
+
+    def __init__(self, wrapper: nn.Module, accelerator: Any) -> None:
+        super().__init__(wrapper)
+        self._accelerator = accelerator
+
+    @contextmanager
+    def not_the_last(self) -> Iterator[None]:
+        is_last = self._accelerator.sync_gradients
+        self._accelerator.sync_gradients = is_last and not self.is_deepspeed
+        try:
+            with super().not_the_last():
+                yield
+        finally:
+            self._accelerator.sync_gradients = is_last
+
+    def backward(self, scalar: Tensor) -> None:
+        self._accelerator.backward(scalar) if self.is_deepspeed else scalar.backward()
+
+
+class _Job:
+    """The state of one trainer's training."""
+
+    def __init__(self, capacity: int | None, options: dict[str, Any]) -> None:
+        self._capacity, self._options = capacity, options
+        self.savings = Savings([], capacity)
+        self._batches: list[Any] = []  # the micro-batches of this optimiser step that are still to come
+        self._step: Step | None = None
+        self._foreseen = 0  # how many of them `_step` covers
+        self._current: tuple[Any, ExitStack] | None = None  # in a micro-batch: the model, and what to undo after it
+
+    def start(self, trainer: Any) -> None:
+        self.abandon_step()
+        self.savings = Savings(_isolations_of(trainer), self._capacity, _why_not_whole_steps(trainer))
+
+    def begin_step(self, trainer: Any, batches: list[Any]) -> None:
+        if self._step is not None:  # a callback ended the epoch in the middle of a step
+            self._end_step(ends_the_step=False)
+        if not isolations_in(trainer.model):  # `model_init` has made a new one
+            autopack(trainer.model, **self._options)
+            self.start(trainer)
+        self._batches = list(batches)
+
+    def abandon_step(self) -> None:
+        if self._step is not None:
+            self._step.end(has_failed=True)
+        self._step, self._batches = None, []
+
+    @contextmanager
+    def micro_batch(self, trainer: Any, model: Any) -> Iterator[None]:
+        if not self._batches or is_experiment():  # someone else is calling `training_step`
+            yield
+            return
+        try:
+            with ExitStack() as stack:
+                self._current = model, stack
+                if self._step is not None:
+                    self._hold_back()
+                elif not _generates(trainer):
+                    self.look_ahead(trainer)
+                yield
+            self._after_micro_batch(trainer)
+        except BaseException:
+            self.abandon_step()
+            raise
+        finally:
+            self._current = None
+
+    def look_ahead(self, trainer: Any) -> None:
+        if self._current is None or self._step is not None or self.savings.why_not_whole_steps:
+            return
+        batches = _generated_ahead(trainer, len(self._batches)) if _generates(trainer) else self._batches
+        self._step = self.new_step(trainer, self._current[0], self.savings.isolations, batches)
+        self._foreseen = max(len(batches), 1)
+        self.savings.add_plans(self._step)
+        self._hold_back()
+
+    def new_step(self, trainer: Any, model: Any, isolations: list[Isolation], batches: list[Any]) -> Step:
+        """By default it has the room of the largest micro-batch so far, which the job has needed anyway."""
+        backward = _TrainerBackward(model, trainer.accelerator)
+        return Step(isolations, batches, backward, self._capacity, room=self.savings.capacity or 0)
+
+    def _hold_back(self) -> None:
+        """The step's own passes have their backward pass after this micro-batch's."""
+        if self._current is not None and self._step is not None and self._step.regroups:
+            self._current[1].enter_context(self._step.backward.not_the_last())
+
+    def _after_micro_batch(self, trainer: Any) -> None:
+        self._batches.pop(0)
+        self._foreseen -= 1
+        if self._step is not None and self._foreseen:
+            self._step.settle(is_final=False)
+        elif self._step is not None:
+            self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
+        if not self._batches:
+            self.savings.count(trainer.accelerator)
+
+    def _end_step(self, ends_the_step: bool) -> None:
+        assert self._step is not None
+        self._step.settle(is_final=True, ends_the_step=ends_the_step)
+        self._step.end()
+        self._step = None
+
+
+def _isolations_of(trainer: Any) -> list[Isolation]:
+    return list(dict.fromkeys(each for model in models_of(trainer) for each in isolations_in(model)))

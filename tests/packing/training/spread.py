@@ -1,0 +1,110 @@
+"""Trainer on two CPU ranks, with and without `autopack(trainer)`. A script, for torchrun: FOLDER LAUNCHER.
+
+Rank 0 gets examples with long common prefixes and rank 1 unrelated ones, so they plan different passes.
+"""
+
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import peft
+import torch
+import transformers
+from torch import distributed
+
+import packing
+from packing.models.tiny import tiny_model
+from tests.packing.isolation.sharded import shard
+from tests.packing.training.runs import OPTIONS
+from tests.packing.training.test_step import loop, micro_batches, shuffled_groups
+from tests.support import error, make_features, padded
+
+FOLDER, LAUNCHER = sys.argv[1:3]
+OF_EACH_RANK = shuffled_groups(groups=2, answers=5), make_features([7, 20, 5, 6, 12, 4, 9, 8, 15, 6])
+FEATURES = [feature for pair in zip(*OF_EACH_RANK, strict=True) for feature in pair]
+CASES = {
+    "by default": ("llama", None, {}),
+    "ample room": ("llama", 4096, {}),
+    "little room, checkpointing": ("llama", 20, {"gradient_checkpointing": True}),
+    "lora": ("llama", 50, {}),
+    "hybrid": ("lfm2", 100, {}),
+}
+
+
+def arguments(**more):
+    options = OPTIONS | {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4, "max_steps": 4}
+    options |= {"max_grad_norm": 1.0, "train_sampling_strategy": "sequential", "ddp_backend": "gloo"}
+    if LAUNCHER.startswith("zero"):
+        automatic = ("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping")
+        zero = {"stage": int(LAUNCHER[-1]), "stage3_param_persistence_threshold": 0}
+        zero |= {"reduce_bucket_size": 10_000, "allgather_bucket_size": 10_000, "stage3_prefetch_bucket_size": 10_000}
+        options["deepspeed"] = dict.fromkeys(automatic, "auto") | {"zero_optimization": zero}
+    return transformers.TrainingArguments(FOLDER, **options | more)
+
+
+def whole_weights(model):
+    if LAUNCHER == "zero3":
+        import deepspeed
+
+        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+            return torch.cat([weight.detach().flatten() for weight in model.parameters()])
+    whole = [weight.full_tensor() if hasattr(weight, "full_tensor") else weight for weight in model.parameters()]
+    return torch.cat([weight.detach().flatten() for weight in whole])
+
+
+def trained(name, packs):
+    architecture, capacity, more = CASES[name]
+    options = arguments(**more)
+    model = transformers.AutoModelForCausalLM.from_pretrained(Path(FOLDER, architecture))  # ZeRO-3 partitions it here
+    if name == "lora":
+        torch.manual_seed(0)
+        model = peft.get_peft_model(
+            model, peft.LoraConfig(target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+        )
+    start = whole_weights(model)
+    if LAUNCHER == "fsdp2":
+        shard(model, distributed.device_mesh.init_device_mesh("cpu", (2,)))
+    trainer = transformers.Trainer(model, options, padded, FEATURES)
+    (packing.autopack(trainer, capacity=capacity) if packs else trainer).train()
+    return whole_weights(model) - start, trainer.state.log_history[-1]
+
+
+def in_a_plain_loop():
+    wrap = torch.nn.parallel.DistributedDataParallel
+    if LAUNCHER == "fsdp2":
+        wrap = lambda model: shard(model, distributed.device_mesh.init_device_mesh("cpu", (2,)))  # noqa: E731
+    plain, model = (wrap(tiny_model("llama", num_hidden_layers=2, tie_word_embeddings=True)) for _ in range(2))
+    batches = micro_batches(1, OF_EACH_RANK[distributed.get_rank()])
+    for _ in range(2):
+        loop(plain, batches)
+        with packing.step(model, batches, 45):
+            loop(model, batches)
+    found, wanted = (
+        [getattr(each.grad, "full_tensor", each.grad.clone)() for each in own.parameters()] for own in (model, plain)
+    )
+    totals = packing.explain(model).totals
+    tokens = torch.tensor([totals.computed_tokens, totals.real_tokens])
+    distributed.all_reduce(tokens)
+    return max(map(error, found, wanted)), float(tokens[0] / tokens[1])
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", packing.PackingWarning)
+    os.environ["DS_ACCELERATOR"] = "cpu"
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    if rank == 0:
+        tiny_model("llama", num_hidden_layers=2, tie_word_embeddings=True).save_pretrained(Path(FOLDER, "llama"))
+        tiny_model("lfm2").save_pretrained(Path(FOLDER, "lfm2"))
+    distributed.barrier()
+    results = {}
+    for name in CASES:
+        (wanted, _), (found, log) = trained(name, packs=False), trained(name, packs=True)
+        results[name] = error(found, wanted), log["computed_tokens"] / log["real_tokens"]
+        print(name, results[name], flush=True)
+    if LAUNCHER in ("ddp", "fsdp2"):
+        results["plain loop"] = in_a_plain_loop()
+    Path(FOLDER, f"{rank}.json").write_text(json.dumps(results))
+    distributed.destroy_process_group()
