@@ -138,6 +138,11 @@ def is_partitioned(module: nn.Module) -> bool:
     return False
 
 
+def modules_of_unit(module: Any) -> tuple[nn.Module, ...]:
+    """The modules whose weights FSDP2 gathers together with this one's. Empty if it is no unit of FSDP2."""
+    return module._get_fsdp_state()._modules if hasattr(module, "_get_fsdp_state") else ()
+
+
 def full_shape(weight: Tensor) -> tuple[int, ...]:
     """Also of a weight that ZeRO-3 has partitioned, which has no values of its own."""
     return tuple(getattr(weight, "ds_shape", weight.shape))

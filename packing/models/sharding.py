@@ -27,6 +27,16 @@ def is_fsdp_unit(module: nn.Module) -> bool:
     return type(module).__name__.startswith(("FSDP", "FullyShardedDataParallel"))
 
 
+def units_shared_with_the_head(body: nn.Module) -> list[Any]:
+    """FSDP2's units with modules both in the body and outside it. Accelerate makes one of the last norm and the head.
+
+    Such a unit is gathered when its first module runs, and for the backward pass when its last one is reached. So where
+    the body or the head runs without the other, it must be gathered by hand.
+    """
+    inside = set(body.modules())
+    return [module for module in body.modules() if not inside.issuperset(internals.modules_of_unit(module))]
+
+
 def is_deepspeed(module: nn.Module) -> bool:
     return type(module).__module__.startswith("deepspeed.")
 

@@ -7,8 +7,8 @@ and its backward pass runs last, once.
     examples of three micro-batches      trunk    windows
     [a b c d]  [a b c e]  [a b f]        [a b]    [c d e]  [f]
 
-A *live* pass keeps its graph until its backward pass. Live passes hold at most `capacity` tokens at any time. A pass
-that finds no room beside them is *rerun*: it runs without a graph first, and again for its backward pass.
+A *live* pass keeps its graph until its backward pass. Together, live passes hold no more than one pass of `capacity`
+tokens would. A pass that finds no room is *rerun*: it runs without a graph first, and again for its backward pass.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -22,10 +22,10 @@ from numpy.typing import NDArray
 from ..errors import PackingError
 from ..segments import Segments
 
-_PASS_COST = 16  # what a pass costs however short it is, in tokens
+_PASS_COST = 64  # what a pass costs however short it is, in tokens, as measured on a CPU; on a GPU it is more
 _RERUN_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
 _LEAST_GAIN = 0.05  # a plan that saves less of the cost is not worth its bookkeeping
-_ABOUT_ONCE = 1.02  # times the distinct tokens
+_ABOUT_ONCE = 1.04  # times the distinct tokens
 _MOST_TRUNKS = 5  # that are tried
 
 
@@ -74,10 +74,29 @@ class StepPlan:
         live = sum(each.tokens for stage in self.stages for each in stage.live)
         return live + 2 * sum(each.tokens for stage in self.stages for each in stage.rerun)
 
-    @property
-    def cost(self) -> float:
-        live = sum(each.tokens + _PASS_COST for stage in self.stages for each in stage.live)
-        return live + _RERUN_COST * sum(each.tokens + _PASS_COST for stage in self.stages for each in stage.rerun)
+    def cost(self, of_a_pass: float) -> float:
+        """Its time, in tokens."""
+        live = sum(each.tokens + of_a_pass for stage in self.stages for each in stage.live)
+        return live + _RERUN_COST * sum(each.tokens + of_a_pass for stage in self.stages for each in stage.rerun)
+
+
+class Held(NamedTuple):
+    """The memory that a token of the trunk holds while the windows run, as a share of what one in a window needs."""
+
+    live: float = 1.0
+    rerun: float = 0.0
+
+    @classmethod
+    def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_what_is_kept: bool) -> "Held":
+        """From a transformers config. What is kept are a token's keys, values and output, with gradients in fp32."""
+        width, layers = getattr(config, "hidden_size", 1), getattr(config, "num_hidden_layers", 1)
+        heads, inner = getattr(config, "num_attention_heads", None) or 1, getattr(config, "intermediate_size", None)
+        key_width = (getattr(config, "num_key_value_heads", None) or heads) * width / heads
+        one_layer = 10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)  # the values that autograd saves
+        saved = layers * width if checkpointing else layers * one_layer
+        needed = saved + 2 * one_layer * checkpointing  # a recomputed layer, and its gradients
+        kept = (2 * layers * key_width + width) * (1 + 4 / value_bytes) * counts_what_is_kept
+        return cls(min((saved + kept) / needed, 1.0), min(kept / needed, 1.0))
 
 
 class StepTree:
@@ -104,28 +123,29 @@ class StepTree:
         self.paths: list[list[int]] = [nodes[path[starts[path]]].tolist() for path in tokens]
         self.nodes_of = [{node for each in examples for node in self.paths[each]} for examples in self.examples_of]
         self.distinct_in_each = [self.size(nodes) for nodes in self.nodes_of]
+        # The full cost would keep very short examples from ever sharing, to save one pass in many.
+        self._pass_cost = min(_PASS_COST, float(np.mean(self.distinct_in_each)) / 4)
 
     def size(self, nodes: Collection[int]) -> int:
         return sum(self.sizes[node] for node in nodes)
 
     def is_worth_it(self, plan: StepPlan, capacity: int) -> bool:
         """Against packing each micro-batch by itself, if that fits the capacity."""
-        by_themselves = sum(tokens + _PASS_COST for tokens in self.distinct_in_each)
-        return max(self.distinct_in_each) > capacity or plan.cost < (1 - _LEAST_GAIN) * by_themselves
+        by_themselves = sum(tokens + self._pass_cost for tokens in self.distinct_in_each)
+        return max(self.distinct_in_each) > capacity or plan.cost(self._pass_cost) < (1 - _LEAST_GAIN) * by_themselves
 
-    def plan(self, capacity: int, kept_cost: float | None = 0.0, breaks: Collection[int] = ()) -> StepPlan:
+    def plan(self, capacity: int, held: Held | None, breaks: Collection[int] = ()) -> StepPlan:
         """The cheapest of a few plans with different trunks. One that computes each token about once goes first.
 
         Args:
-            kept_cost: the memory that a rerun token of the trunk holds until the step ends, as a share of a live
-                token's. None if the model cannot read kept keys and values, and so can have no trunk.
+            held: None if the model cannot read kept keys and values, and so can have no trunk.
             breaks: micro-batches that must start a window.
         """
-        needs_no_trunk = kept_cost is None or (self.distinct <= capacity and not breaks)
+        needs_no_trunk = held is None or (self.distinct <= capacity and not breaks)
         trunks = [[]] if needs_no_trunk else self._trunks()
-        plans = [plan for trunk in trunks for plan in self._plans(trunk, capacity, kept_cost or 0.0, breaks)]
+        plans = [plan for trunk in trunks for plan in self._plans(trunk, capacity, held or Held(), breaks)]
         each_token_once = [plan for plan in plans if plan.computed_tokens <= _ABOUT_ONCE * self.distinct]
-        return min(each_token_once or plans, key=lambda plan: plan.cost)
+        return min(each_token_once or plans, key=lambda plan: plan.cost(self._pass_cost))
 
     def _trunks(self) -> list[list[int]]:
         """Lists of the most used nodes. A node is used at least as much as any after it, so none lacks its prefix."""
@@ -139,22 +159,21 @@ class StepTree:
         spread = ends[np.linspace(0, len(ends) - 1, _MOST_TRUNKS).astype(int)]
         return [order[:end].tolist() for end in sorted({0, int((batches > 1).sum()), *spread.tolist()})]
 
-    def _plans(self, trunk: list[int], capacity: int, kept_cost: float, breaks: Collection[int]) -> Iterator[StepPlan]:
-        """With as much of the trunk live as fits beside the largest micro-batch, and with none of it."""
+    def _plans(self, trunk: list[int], capacity: int, held: Held, breaks: Collection[int]) -> Iterator[StepPlan]:
+        """With all of the trunk live, nearly all, as much as fits beside the largest micro-batch, and none."""
         size, in_trunk = self.size(trunk), set(trunk)
         own_nodes = [nodes - in_trunk for nodes in self.nodes_of]
         largest = max(1, *map(self.size, own_nodes))
-        spare = capacity - largest
-        most_live = size if size <= spare else int((spare - kept_cost * size) / max(1 - kept_cost, 1e-9))
-        if most_live < 0 and kept_cost and trunk:
-            return
-        for live in {max(most_live, 0), 0}:
-            room = capacity - live - int(kept_cost * (size - live))
-            if room >= largest or not (kept_cost and trunk):
+        fitting = (capacity - largest - held.rerun * size) / max(held.live - held.rerun, 1e-9)
+        most = int(min(max(fitting, 0), size))
+        nearly_all = size - int((_ABOUT_ONCE - 1) * self.distinct)
+        for live in {most, min(max(nearly_all, 0), most), 0}:
+            room = capacity - int(held.live * live + held.rerun * (size - live))
+            if room >= min(largest, capacity):
                 windows = [self._window(each, in_trunk, room) for each in self._windows(own_nodes, room, breaks)]
-                yield StepPlan(self._trunk(trunk, live, room), windows)
+                yield StepPlan(self._trunk(trunk, live, capacity, room), windows)
 
-    def _trunk(self, trunk: list[int], live: int, room: int) -> Stage:
+    def _trunk(self, trunk: list[int], live: int, capacity: int, room: int) -> Stage:
         stage, size = Stage(range(len(self.examples_of))), self.size(trunk)
         first_token = dict(zip(trunk, np.cumsum([0, *(self.sizes[node] for node in trunk)]).tolist(), strict=False))
 
@@ -163,7 +182,7 @@ class StepTree:
             nodes = (node for node in self.paths[example] if node in first_token)
             return sum(min(max(tokens - first_token[node], 0), self.sizes[node]) for node in nodes)
 
-        for start, end in pairwise(sorted({0, size, *range(live, size, room)})):
+        for start, end in pairwise(sorted({*range(0, live, capacity), *range(live, size, room), size})):
             parts = (Part(each, depth(each, start), depth(each, end)) for each in range(len(self.paths)))
             made = Pass(tuple(part for part in parts if part.start < part.end), end - start)
             (stage.live if end <= live else stage.rerun).append(made)
@@ -196,17 +215,6 @@ class StepTree:
         passes += [Pass(tuple(parts), tokens)] if parts else []
         passes.sort(key=lambda each: each.tokens)
         return Stage(micro_batches, live=passes[-1:], rerun=passes[:-1])
-
-
-def kept_cost(config: object, checkpointing: bool) -> float:
-    """An estimate of `plan`'s `kept_cost` for a transformers config: keys, values and their fp32 gradients."""
-    width, layers = getattr(config, "hidden_size", 1), getattr(config, "num_hidden_layers", 1)
-    heads = getattr(config, "num_attention_heads", None) or 1
-    key_width = (getattr(config, "num_key_value_heads", None) or heads) * width / heads
-    inner = getattr(config, "intermediate_size", None)
-    one_layer = 10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)  # values that autograd saves
-    live = layers * width + 2 * one_layer if checkpointing else layers * one_layer
-    return min(3 * (2 * layers * key_width + width) / live, 1.0)
 
 
 def require_capacity(capacity: object) -> None:

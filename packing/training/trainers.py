@@ -46,7 +46,9 @@ def restore_trainer(trainer: Any) -> None:
 
 def models_of(trainer: Any) -> list[nn.Module]:
     """The policy, and then any reference, teacher or reward model, under whatever name the trainer has it."""
-    held = [each for value in vars(trainer).values() for each in (value if isinstance(value, list) else [value])]
+    held = []
+    for value in vars(trainer).values():
+        held += value.values() if type(value) is dict else value if type(value) is list else [value]
     models, seen = [], set()
     for model in (trainer.model, *held):
         inside = set(outermost_text_models(model)) if isinstance(model, nn.Module) else set()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ...models import sharding
+from ...models.trees import map_leaves
 
 Gradients = list[tuple[Tensor, Tensor]]  # tensors in a graph, each with its gradient
 
@@ -23,7 +24,8 @@ class Backward:
         self.wrapper = wrapper
         self.ddp = sharding.ddp_of(wrapper)
         self.is_deepspeed = sharding.is_deepspeed(wrapper)
-        self.is_spread = self.ddp is not None or self.is_deepspeed or sharding.is_sharded(wrapper.modules())
+        self._is_sharded = sharding.is_sharded(wrapper.modules())
+        self.is_spread = self.ddp is not None or self.is_deepspeed or self._is_sharded
 
     @property
     def must_end_the_step(self) -> bool:
@@ -47,7 +49,8 @@ class Backward:
             if ends_the_step and self.ddp is not None:
                 pairs += self._zeros_outside(body if pairs else None)
             anchor = torch.empty(0, requires_grad=True, device=next(self.wrapper.parameters()).device)
-            return _Carry.apply([gradient for _, gradient in pairs], anchor, *(tensor for tensor, _ in pairs))
+            carried = _Carry.apply([gradient for _, gradient in pairs], anchor, *(tensor for tensor, _ in pairs))
+            return carried if pairs else self.with_a_weight(carried)
 
         with torch.enable_grad():
             if ends_the_step:
@@ -55,6 +58,14 @@ class Backward:
             else:
                 with self.not_the_last():
                     self.backward(self._through_the_wrapper(scalar))
+
+    def with_a_weight(self, output: Any) -> Any:
+        """ZeRO-2 fails on a backward pass that reaches no weight, as that of a frozen head would. So add a zero."""
+        if not (self.is_deepspeed and torch.is_grad_enabled()) or self._is_sharded:
+            return output
+        trained = [weight for weight in self.wrapper.parameters() if weight.requires_grad]
+        zero = min(trained, key=Tensor.numel).flatten()[:0].sum()
+        return map_leaves(lambda _, leaf: leaf + zero if isinstance(leaf, Tensor) else leaf, output)
 
     def backward(self, scalar: Tensor) -> None:
         scalar.backward()

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...batch.contents import HostCopies
+from ...models import sharding
 from ...models.properties import input_device
 from ...models.state import gpus_of
 from ...models.trees import Path, map_leaves, tensors
@@ -34,6 +35,11 @@ class Body:
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
         self.trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in request.module.parameters())
+        self._shared_units = sharding.units_shared_with_the_head(request.module) if call.scan.is_sharded else []
+
+    def gather_shared_weights(self) -> None:
+        for unit in self._shared_units:
+            unit.unshard()
 
     def run(self, ids: NDArray, segments: Segments, exchange: Exchange | None, with_graph: bool) -> tuple[Row, Any]:
         input_ids = send(torch.from_numpy(ids)[None], self.device)
@@ -107,6 +113,7 @@ class PassRun:
         if graph is None:
             with self._first_random_state(body):
                 _, graph = self._run(body, with_graph=True)
+        body.gather_shared_weights()
         pairs = []
         for path, tensor in graph.items():
             gradient = self.outputs[path].take_gradient()

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from numpy.typing import NDArray
 
 from ...models import sharding
-from ...planning.steps import IDLE, StepPlan, StepTree, kept_cost
+from ...planning.steps import IDLE, Held, StepPlan, StepTree
 from ..policy import Isolation
 from ..running.choices import draws_noise
+from ..running.scan import Scan
 from .foresight import Column
 
 
@@ -34,16 +35,16 @@ class Plans:
         """With `is_all_the_memory`, what is kept for later passes counts against the capacity too."""
         self.capacity, self._is_all_the_memory = capacity, is_all_the_memory
         self._made: dict[tuple, Planned] = {}
-        self._facts: dict[tuple, tuple[bool, float]] = {}
+        self._facts: dict[tuple, tuple[bool, Held]] = {}
 
     def of(
         self, column: Column, isolation: Isolation, with_trunk: bool, breaks: frozenset[int] = frozenset()
     ) -> Planned:
-        own_draws, cost = self._about(column, isolation)
-        key = (column, own_draws, cost if with_trunk else None, breaks)
+        own_draws, held = self._about(column, isolation)
+        key = (column, own_draws, held if with_trunk else None, breaks)
         if key not in self._made:
             tree, examples = column.tree(own_draws)
-            plan = tree.plan(self.capacity, cost if with_trunk else None, breaks)
+            plan = tree.plan(self.capacity, held if with_trunk else None, breaks)
             self._made[key] = Planned(plan, tree, examples, tree.is_worth_it(plan, self.capacity))
         return self._made[key]
 
@@ -66,14 +67,13 @@ class Plans:
             stage.rerun += [IDLE] * (max(rerun for _, _, rerun in on_each_rank) - len(stage.rerun))
         return own
 
-    def _about(self, column: Column, isolation: Isolation) -> tuple[bool, float]:
-        """Whether repeats need their own draws, and the `kept_cost`."""
+    def _about(self, column: Column, isolation: Isolation) -> tuple[bool, Held]:
+        """Whether repeats need their own draws, and what the trunk holds."""
         model = isolation.model
         key = (column, isolation, model.training, isolation.has_hidden_noise)
         if key not in self._facts:
             is_noisy = column.has_repeats and draws_noise(isolation)
-            cost = 0.0
-            if self._is_all_the_memory:
-                cost = kept_cost(model.config.get_text_config(), model.is_gradient_checkpointing)
-            self._facts[key] = is_noisy, cost
+            config, checkpointing = model.config.get_text_config(), bool(Scan(model).checkpointed)
+            held = Held.estimated(config, model.dtype.itemsize, checkpointing, self._is_all_the_memory)
+            self._facts[key] = is_noisy, held
         return self._facts[key]

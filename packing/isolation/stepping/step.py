@@ -112,7 +112,7 @@ class Step:
                 self._streams[key] = stream
         output, computed, last_pass = stream.serve(place, segments, partial(self._note_gradient, stream))
         call.outcome = LastCall(call.contents.size, segments.total, computed, None, dict(last_pass.kernels.values()))
-        return output
+        return self.backward.with_a_weight(output)
 
     def _find(self, call: Call) -> tuple[Column | None, list[int]]:
         ids = call.inputs.get("input_ids")

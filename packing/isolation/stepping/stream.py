@@ -36,6 +36,7 @@ class Stream:
         self.is_open = False  # until it is known that the passes did not fail halfway
         computed = self._run_stage(0) + self._run_stage(number)
         self.is_open = True
+        self.body.gather_shared_weights()
 
         places = np.concatenate([self._places[example] for example in self._tree.examples_of[place]])
         reading = Reading(*places[segments.distinct_tokens].T)

@@ -50,7 +50,7 @@ def test_the_same_weights_losses_and_gradient_norms(tmp_path, case, capacity):
     assert packing.autopack(packed, capacity=capacity) is packed
     assert error(moved(packed), moved(plain)) < 1e-3
     assert all(error(logged(packed, name), logged(plain, name)) < 1e-4 for name in ("loss", "grad_norm"))
-    assert logged(packed, "computed_tokens")[-1] < 0.85 * logged(packed, "real_tokens")[-1]
+    assert logged(packed, "computed_tokens")[-1] < 0.9 * logged(packed, "real_tokens")[-1]
 
 
 def test_resuming_from_a_checkpoint(tmp_path):
@@ -66,18 +66,17 @@ def test_bf16_autocast_is_as_close_to_fp32_as_the_plain_job(tmp_path, fresh_acce
     assert (found - truth).norm() < 2 * (plain - truth).norm()
 
 
-def test_loss_scaling_skips_the_same_steps(tmp_path):
+def test_loss_scaling_skips_the_same_steps(tmp_path, fresh_accelerate):
     """Accelerate has no fp16 on a CPU, so the trainer is given its scaler by hand. The first scale overflows."""
 
     def scaled(trainer):
         trainer.accelerator.native_amp = True
         trainer.accelerator.scaler = torch.amp.GradScaler("cpu", init_scale=2.0**24, backoff_factor=2.0**-14)
-        trainer.compute_loss_context_manager = lambda: torch.autocast("cpu", torch.float16)
-        trainer.args.max_grad_norm = 0.0
+        trainer.accelerator.state._mixed_precision = "fp16"
         return trainer
 
-    plain, packed = scaled(trainer_for(tmp_path)), scaled(packing.autopack(trainer_for(tmp_path), capacity=20))
-    wanted, found = moved(plain), moved(packed)
+    plain, packed = trainer_for(tmp_path), packing.autopack(trainer_for(tmp_path), capacity=20)
+    wanted, found = moved(scaled(plain)), moved(scaled(packed))
     assert packed.accelerator.scaler.get_scale() == plain.accelerator.scaler.get_scale() == 1024
     assert wanted.any() and (found - wanted).norm() < 0.02 * wanted.norm()
 
@@ -132,10 +131,11 @@ def test_a_callback_that_ends_the_epoch_in_the_middle_of_a_step(tmp_path):
 
 
 def test_restore_and_the_detector_take_the_trainer(tmp_path, capsys):
-    trainer = packing.autopack(packing.autopack(trainer_for(tmp_path)))
+    data = make_features([30, 9, 17, 12])
+    trainer = packing.autopack(packing.autopack(trainer_for(tmp_path, data)))
     assert packing.check_trainer(trainer).verdict == "exact"
     assert packing.restore(trainer) is trainer and type(trainer) is transformers.Trainer
-    assert not is_isolated(trainer.model) and torch.equal(moved(trainer), moved(trainer_for(tmp_path)))
+    assert not is_isolated(trainer.model) and torch.equal(moved(trainer), moved(trainer_for(tmp_path, data)))
     assert "packing" not in capsys.readouterr().out
 
 
