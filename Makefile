@@ -19,7 +19,7 @@ test-all: lint browser .venv/.integrations
 browser: .venv/.tools
 	@command -v chromium chromium-browser google-chrome >/dev/null || $(BIN)/playwright install chromium
 
-gpu: .venv/.app
+gpu: .venv/.tools
 	$(BIN)/python -m benchmarks.gpu -o gpu-report $(ARGS)
 
 lint: .venv/.tools node_modules/.tools

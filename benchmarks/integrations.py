@@ -70,6 +70,10 @@ def harness_job(prepare: Prepare, model: Any, tokenizer: Any, problems: Problems
     return model, torch.tensor([[score for score, _ in sample["filtered_resps"]] for sample in samples])
 
 
+def _batches_of_eight(features: Any) -> DataLoader:
+    return DataLoader(features, 8, collate_fn=pad)
+
+
 def lightning_job(prepare: Prepare, model: Any, features: list[Any]) -> Result:
     import lightning
 
@@ -86,7 +90,7 @@ def lightning_job(prepare: Prepare, model: Any, features: list[Any]) -> Result:
 
     start = parameters_to_vector(model.parameters()).detach()
     quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    lightning.Trainer(max_epochs=1, devices=1, **quiet).fit(prepare(Module()), DataLoader(features, 8, collate_fn=pad))
+    lightning.Trainer(max_epochs=1, devices=1, **quiet).fit(prepare(Module()), _batches_of_eight(features))
     return model, parameters_to_vector(model.parameters()).detach() - start
 
 
@@ -94,7 +98,7 @@ def accelerate_job(prepare: Prepare, model: Any, features: list[Any]) -> Result:
     import accelerate
 
     start, accelerator = parameters_to_vector(model.parameters()).detach(), accelerate.Accelerator()
-    optimizer, loader = torch.optim.SGD(model.parameters(), lr=0.01), DataLoader(features, 8, collate_fn=pad)
+    optimizer, loader = torch.optim.SGD(model.parameters(), lr=0.01), _batches_of_eight(features)
     model, optimizer, loader = accelerator.prepare(prepare(model.train()), optimizer, loader)
     for batch in loader:
         accelerator.backward(model(**batch).loss)
@@ -113,7 +117,7 @@ def main() -> None:
         "sentence-transformers": lambda prepare: sentence_transformers_job(
             prepare, "sentence-transformers/all-MiniLM-L6-v2", problems
         ),
-        "lm-evaluation-harness": lambda prepare: harness_job(prepare, smollm(), tokenizer, problems[:15]),
+        "lm-evaluation-harness": lambda prepare: harness_job(prepare, smollm(), tokenizer, problems[:51]),
         "Lightning": lambda prepare: lightning_job(prepare, small_llama(), features),
         "Accelerate": lambda prepare: accelerate_job(prepare, small_llama(), features),
     }

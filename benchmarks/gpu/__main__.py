@@ -5,7 +5,7 @@ from pathlib import Path
 
 from .. import gpu
 
-PARTS = {name: f"{gpu.__name__}.{name}" for name in ("kernels", "step", "views")}
+PARTS = {name: f"{gpu.__name__}.{name}" for name in ("kernels", "step", "trainer", "views")}
 
 
 def main() -> int:

@@ -26,7 +26,8 @@ def parser() -> ArgumentParser:
     stats = command("stats", "Show a dataset's lengths, its waste, and what packing would gain.")
     stats.add_argument("data", metavar="FILE", help=_FILE)
     stats.add_argument("--capacity", type=_positive, nargs="+", help="default: four powers of two that fit")
-    stats.add_argument("--batch-size", type=_positive, default=8, help="examples or rows a step (default: 8)")
+    stats.add_argument("--batch-size", type=_positive, default=8, help="examples or rows a batch (default: 8)")
+    stats.add_argument("--accumulation", type=_positive, default=1, help="batches an optimiser step (default: 1)")
     stats.add_argument("--json", action="store_true")
     stats.add_argument("--workers", type=_positive, help="processes that tokenise (default: one for each core)")
     _data_options(stats, DEFAULT_TOKENIZER)
@@ -79,8 +80,15 @@ def parser() -> ArgumentParser:
     bench.add_argument("--prefix", type=_positive, default=0, help="tokens that a group of examples begins with")
     bench.add_argument("--group", type=_positive, default=8, help="examples that share each --prefix (default: 8)")
     bench.add_argument("--compile", action="store_true", help="put each arm through torch.compile")
-    bench.add_argument("--capacity", type=_positive, help="tokens in a row (default: 2048, or the model's context)")
+    bench.add_argument(
+        "--capacity",
+        type=_positive,
+        help="tokens in a row (default: 2048, or the model's context); for a job, as for autopack(trainer)",
+    )
     bench.add_argument("--rows", type=_positive, default=2, help="rows' worth of examples (default: 2)")
+    bench.add_argument("--batch-size", type=_positive, help="time a job with this many examples a batch, not rows")
+    bench.add_argument("--accumulation", type=_positive, help="that job's batches an optimiser step (default: 1)")
+    bench.add_argument("--steps", type=_positive, default=2, help="that job's steps in a round (default: 2)")
     bench.add_argument("--rounds", type=_positive, default=3, help="timed passes of each arm (default: 3)")
     bench.add_argument(
         "--arms", nargs="+", help="default: the six of the app, autopack, the limit, and on a GPU each kernel"

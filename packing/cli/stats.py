@@ -12,6 +12,7 @@ from ..dataset.columns import ExampleColumn
 from ..dataset.source import Source
 from ..dataset.spill import Spill
 from ..errors import PackingError, count
+from ..measure.forecast import Forecast, Job, forecast, sides_of
 from ..planning import plan_rows
 from ..planning.waste import Outlook, Sharing, outlook, sharing, sizes, summary, usual_capacities
 from .inputs import say
@@ -47,8 +48,10 @@ def run(args: Namespace) -> int:
         say("Looking for shared prefixes")
         tree = source.prefix_tree(np.arange(len(lengths)), 0, lengths, seed=0)
         sharings = [found for each in outlooks if (found := sharing(tree, each.capacity))]
+        is_chosen = _is_chosen(source)
+        job = forecast(source.tokens_of, lengths, Job(args.batch_size, args.accumulation), sides_of(is_chosen))
     result = summary(lengths, outlooks, args.batch_size, read.description, args.tokenizer, sharings)
-    result["sides"] = _sides(source)
+    result |= {"sides": _sides(lengths, is_chosen), "job": job.to_dict()}
     if args.json:
         print(json.dumps(result, indent=1))
         return 0
@@ -64,6 +67,7 @@ def run(args: Namespace) -> int:
         "`packing bench` measures them. Examples over capacity are left out of the other lines."
     )
     print(_advice(sharings))
+    print(_job(job))
     return 0
 
 
@@ -74,15 +78,16 @@ def _outlook(lengths: np.ndarray, capacity: int, batch_size: int) -> Outlook:
     return outlook(fitting, plan_rows(fitting, capacity), int((lengths > capacity).sum()), batch_size)
 
 
-def _sides(source: Source) -> dict[str, Any]:
-    """The chosen and the rejected answers apart, if there are any rejected ones."""
+def _is_chosen(source: Source) -> np.ndarray:
     column = source.columns.get("chosen")
     if not isinstance(column, ExampleColumn):
-        return {}
-    is_chosen = column.take(np.arange(len(source.lengths))).to_numpy(zero_copy_only=False)
-    if is_chosen.all():
-        return {}
-    sides = {"chosen": source.lengths[is_chosen], "rejected": source.lengths[~is_chosen]}
+        return np.ones(len(source.lengths), bool)
+    return column.take(np.arange(len(source.lengths))).to_numpy(zero_copy_only=False)
+
+
+def _sides(lengths: np.ndarray, is_chosen: np.ndarray) -> dict[str, Any]:
+    """The chosen and the rejected answers apart, if there are any rejected ones."""
+    sides = {} if is_chosen.all() else {"chosen": lengths[is_chosen], "rejected": lengths[~is_chosen]}
     return {name: sizes(lengths) for name, lengths in sides.items() if len(lengths)}
 
 
@@ -114,4 +119,21 @@ def _advice(sharings: list[Sharing]) -> str:
     return (
         f"Sharing prefixes would gain up to {best.gain:.2f}x more, as the examples begin alike.\n"
         "Pack with --share-prefixes, and train with packing.autopack(model)."
+    )
+
+
+def _job(job: Forecast) -> str:
+    ways = {
+        "padded": job.padded,
+        "without padding": job.packed,
+        "autopack(model): shared in a batch": job.shared_in_batches,
+        "autopack(trainer): shared in a step": job.shared_in_steps,
+        f"autopack(trainer, capacity={job.ample_capacity})": job.shared_with_room,
+    }
+    rows = [[way, f"{tokens:,}", f"{job.gain(tokens):.2f}x"] for way, tokens in ways.items()]
+    heading = f"Your trainer as it is, at {job.job.batch_size} x {job.job.accumulation} (--batch-size, --accumulation):"
+    sample = " These are estimates from the epoch's first steps." * job.is_estimate
+    return (
+        f"\n{heading}\n{table([['one epoch', 'computed tokens', 'gain'], *rows])}\n"
+        f"With the default capacity, {job.capacity:,} here, the count moves a little with the model.{sample}"
     )

@@ -1,6 +1,5 @@
 """The ways of batching that a race compares, and the batches that each makes of the same examples."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from ..batch import Batch, Feature, collate, pad
 from ..recipes import RECIPES
 from ..segments import IGNORE, Segments
+from .forecast import in_groups
 
 RowFeatures = list[Feature]
 StepRows = list[RowFeatures]
@@ -20,6 +20,7 @@ class Arm:
     batching: str  # "capacity", "longest", "grouped", "limit", "same memory", or the name of a recipe
     kernel: str | None = None  # for isolate and autopack, or "flash" for transformers' own flash attention
     autopacks: bool = False
+    whole_steps: bool = False
 
 
 ARMS = {
@@ -30,6 +31,7 @@ ARMS = {
     "dense_mask": Arm("Packed, dense mask", "positions_no_cache"),  # transformers' own packed path
     "isolate": Arm("Packed, isolate", "isolate", "auto"),
     "autopack": Arm("Padded, autopack", "longest", "auto", autopacks=True),
+    "whole_step": Arm("Padded, autopack of whole steps", "longest", "auto", autopacks=True, whole_steps=True),
     "padded_same_memory": Arm("Padded, in a packed step's memory", "same memory"),
     "autopack_same_memory": Arm("autopack, in a packed step's memory", "same memory", "auto", autopacks=True),
     "limit": Arm("Limit: equal lengths", "limit"),
@@ -41,6 +43,7 @@ ARMS = {
     "transformers_flash": Arm("transformers, flash attention", "flattening_collator", "flash"),
 }
 MAIN_ARMS = tuple(ARMS)[:6]
+JOB_ARMS = ("padded_to_longest", "isolate", "autopack", "whole_step")
 BASELINE = "padded_to_longest"
 
 
@@ -55,13 +58,13 @@ def batches_of(arm: Arm, steps: list[StepRows], capacity: int) -> list[Batch]:
 
     features = [feature for step in steps for feature in _examples(step)]
     if arm.batching == "capacity":  # every such batch costs the same, so a few stand for all
-        groups = _groups(features, len(steps[0]))[: max(len(steps), 2)]
+        groups = in_groups(features, len(steps[0]))[: max(len(steps), 2)]
         return [pad(group, capacity) for group in groups]
     if arm.batching == "same memory":
         return [pad(group) for group in _groups_that_fit(arm, features, len(steps[0]) * capacity)]
     size = -(-len(features) // max(len(steps), 2))  # one batch alone would have nothing to group
     by_length = sorted(features, key=lambda feature: len(feature["input_ids"]))
-    return [pad(group) for group in _groups(by_length, size)]
+    return [pad(group) for group in in_groups(by_length, size)]
 
 
 def _groups_that_fit(arm: Arm, features: list[Feature], most_tokens: int) -> list[list[Feature]]:
@@ -74,10 +77,6 @@ def _groups_that_fit(arm: Arm, features: list[Feature], most_tokens: int) -> lis
             groups.append([])
         groups[-1].append(feature)
     return groups
-
-
-def _groups(features: Sequence[Feature], size: int) -> list[Sequence[Feature]]:
-    return [features[start : start + size] for start in range(0, len(features), size)]
 
 
 def _examples(step: StepRows) -> list[Feature]:

@@ -3,30 +3,42 @@
 import time
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from ..batch import Batch
 from ..models.properties import input_device
+from ..training.loop import step
+from .forecast import Job, in_groups
 
 
-def seconds_for(model: Any, batches: list[Batch]) -> float:
-    device = input_device(model)
+def seconds_for(model: Any, batches: list[Batch], job: Job | None = None, whole_steps: bool = False) -> float:
+    """Gradients add up over the job's accumulation. The model's own `.grad`s are left as they were."""
+    job, device = job or Job(), input_device(model)
     wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
-    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    weights = list(model.parameters())
+    before = [weight.grad for weight in weights]
     wait(device)
     start = time.perf_counter()
-    for batch in batches:
-        torch.autograd.grad(model(**batch).loss, weights, allow_unused=True)  # leaves `.grad` alone
-    wait(device)
-    return time.perf_counter() - start
+    try:
+        for micro_batches in in_groups(batches, job.accumulation):
+            model.zero_grad()
+            with step(model, micro_batches, job.capacity) if whole_steps else nullcontext():
+                for batch in micro_batches:
+                    model(**batch).loss.backward()
+        wait(device)
+        return time.perf_counter() - start
+    finally:
+        for weight, gradient in zip(weights, before, strict=True):
+            weight.grad = gradient
 
 
 @contextmanager
 def peak_memory(model: Any) -> Iterator[Callable[[], int]]:
-    """On a GPU the allocator's peak above the weights. On a CPU, which keeps none, what autograd saves."""
+    """On a GPU the allocator's peak above the weights. On a CPU, which keeps none, the most that autograd holds."""
     device = input_device(model)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -34,13 +46,14 @@ def peak_memory(model: Any) -> Iterator[Callable[[], int]]:
         yield lambda: torch.cuda.max_memory_allocated(device) - before
         return
     counted = weakref.WeakSet(parameter.untyped_storage() for parameter in model.parameters())
-    sizes = []
+    changes = [0]  # in bytes, as tensors are saved and freed
 
     def count(tensor: torch.Tensor) -> torch.Tensor:
         if (storage := tensor.untyped_storage()) not in counted:
             counted.add(storage)
-            sizes.append(storage.nbytes())
+            changes.append(storage.nbytes())
+            weakref.finalize(storage, changes.append, -storage.nbytes())
         return tensor.detach()
 
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
-        yield lambda: sum(sizes)
+        yield lambda: max(accumulate(changes))

@@ -8,7 +8,7 @@ The figure is real tokens a second: padding costs time and counts for nothing.
 import statistics
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from itertools import cycle
 from typing import Any
 
@@ -20,6 +20,7 @@ from transformers.utils import is_flash_attn_2_available
 from ..batch import Batch, Feature, pad, to_device, unpack
 from ..errors import PackingError, brief, require_choice
 from ..isolation import autopack, explain, isolate
+from ..isolation.stepping.plans import held_by
 from ..models import internals
 from ..models.checkpoints import device_name
 from ..models.properties import input_device, ordinary_tokens
@@ -27,9 +28,9 @@ from ..models.state import twin, without_dropout
 from ..planning import plan_rows
 from ..recipes import RECIPES
 from ..reference import Answer, Reference
-from ..segments import Segments
 from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, StepRows, batches_of, with_other_lengths
 from .distributions import draw_lengths
+from .forecast import Job, forecast_of, in_groups, sides_of
 from .steps import peak_memory, seconds_for
 
 
@@ -72,6 +73,7 @@ class Race:
     examples: int
     capacity: int
     timings: list[Timing]
+    job: Job | None = None
     done: int = 0
     total: int = 0
 
@@ -103,6 +105,7 @@ class Race:
             for timing in self.timings
         ]
         about = {name: getattr(self, name) for name in ("device", "dtype", "memory", "examples", "capacity")}
+        about |= {"job": asdict(self.job)} if self.job else {}
         about |= {"torch": str(torch.__version__), "transformers": transformers.__version__}
         return {"format": "packing-lab/bench", "version": 2, **about, "baseline": self.baseline.arm, "arms": arms}
 
@@ -112,16 +115,30 @@ def random_features(model: Any, lengths: Sequence[int]) -> list[dict[str, Any]]:
     return [{"input_ids": random.choice(tokens, length)} for length in lengths]
 
 
-def made_up_features(model: Any, spec: str, capacity: int, rows: int, prefix: int = 0, group: int = 8) -> list[Any]:
-    """Random examples that fill `rows` rows, with the lengths that `spec` names. Each `group` follows one `prefix`."""
+def made_up_features(
+    model: Any, spec: str, capacity: int, rows: int, prefix: int = 0, group: int = 8, examples: int | None = None
+) -> list[Any]:
+    """Random examples with the lengths that `spec` names: as many as `examples`, or else as fill `rows` rows.
+
+    Each `group` follows one `prefix`.
+    """
     if prefix >= capacity - 1:
         raise PackingError(f"A prefix of {prefix:,} tokens leaves no room in {capacity:,}. Raise the capacity.")
     lengths = (draw_lengths(spec, 100_000, capacity - prefix) + prefix).tolist()
-    features = random_features(model, [lengths[index] for index in fill_rows(lengths, capacity, rows)])
+    chosen = range(examples) if examples else fill_rows(lengths, capacity, rows)
+    features = random_features(model, [lengths[index] for index in chosen])
     for index, feature in enumerate(features):
         first_of_group = features[index - index % group]
         feature["input_ids"][:prefix] = first_of_group["input_ids"][:prefix]
     return features
+
+
+def draw_for(job: Job, features: Sequence[Feature], steps: int) -> tuple[list[Feature], Job]:
+    """The features of the job's first steps, in Trainer's order, and the job with its batch size in features."""
+    sides = sides_of([feature.get("chosen", True) for feature in features])
+    records = [record for step in job.steps(len(features) // sides)[:steps] for batch in step for record in batch]
+    drawn = [features[sides * record + side] for record in records for side in range(sides)]
+    return drawn, replace(job, batch_size=sides * job.batch_size)
 
 
 def fill_rows(lengths: Sequence[int], capacity: int, rows: int) -> list[int]:
@@ -154,24 +171,30 @@ def race(
     rounds: int = 5,
     rows_per_step: int = 1,
     compiled: bool = False,
+    job: Job | None = None,
 ) -> Iterator[Race]:
     """Yield the results after every pass of one arm over `features`. Stop iterating to cancel.
 
     `model` must not be isolated. It is not changed: the arms share its weights through shallow copies.
     With `compiled`, each arm's model goes through `torch.compile`, and compiling is not timed.
+    With a `job`, the features make its micro-batches in their order. Otherwise they fill rows of `capacity` tokens.
     """
     for name in arms:
         require_choice("arm", name, ARMS)
     device = input_device(model)
-    plan = plan_rows([len(feature["input_ids"]) for feature in features], capacity, "sequential")
-    rows = [[features[index] for index in row] for row in plan]
-    steps = [rows[start : start + rows_per_step] for start in range(0, len(rows), rows_per_step)]
+    if job:
+        rows = in_groups(features, job.batch_size)
+    else:
+        plan = plan_rows([len(feature["input_ids"]) for feature in features], capacity, "sequential")
+        rows = [[features[index] for index in row] for row in plan]
+    steps = in_groups(rows, rows_per_step)
     memory = "peak memory" if device.type == "cuda" else "activations kept for the backward pass"
-    memory += " of each arm's most costly batch"
+    memory += " of each arm's most costly batch" if job is None else " of each arm's most costly step"
     dtype = str(model.dtype).removeprefix("torch.")
-    runners = [_Runner(name, model, steps, capacity) for name in arms]
+    runners = [_Runner(name, model, steps, capacity, job or Job()) for name in arms]
     timings = [runner.timing for runner in runners]
-    result = Race(device_name(device), dtype, memory, len(features), capacity, timings, total=len(arms) * (rounds + 1))
+    result = Race(device_name(device), dtype, memory, len(features), capacity, timings, job)
+    result.total = len(arms) * (rounds + 1)
     yield result
 
     reference = Reference(model)
@@ -193,13 +216,14 @@ def race(
 class _Runner:
     """One arm of a race: its copy of the model, its batches and its results."""
 
-    def __init__(self, name: str, model: Any, steps: list[StepRows], capacity: int) -> None:
-        self.arm, self.model, self.steps, self.capacity = ARMS[name], model, steps, capacity
+    def __init__(self, name: str, model: Any, steps: list[StepRows], capacity: int, job: Job) -> None:
+        self.arm, self.model, self.steps, self.capacity, self.job = ARMS[name], model, steps, capacity, job
         self.batches, tokens = self._batches(cut=0)
         self.timing = Timing(name, self.arm.title, tokens, _slots(self.batches))
         if self.arm.autopacks:
-            examples = ([ids.cpu() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches)
-            self.timing.computed = sum(Segments.sharing(group).distinct for group in examples)
+            examples = [[ids.cpu().numpy() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches]
+            expected = forecast_of(in_groups(examples, job.accumulation), job, held_by(model, job.capacity is None))
+            self.timing.computed = expected.shared_in_steps if self.arm.whole_steps else expected.shared_in_batches
 
     def _batches(self, cut: int) -> tuple[list[Batch], int]:
         """The batches of one round, and their real tokens."""
@@ -227,13 +251,13 @@ class _Runner:
             self.timing.kernel = kernels.replace("sdpa", "per-segment sdpa")
         if compiled:
             self.model.compile()
-            seconds_for(self.model, self.batches + self._batches(cut=100)[0])  # it compiles again once sizes vary
+            self._seconds_for(self.batches + self._batches(cut=100)[0])  # it compiles again once sizes vary
 
     def _peak_bytes(self) -> int:
         peaks = []
-        for batch in sorted(self.batches, key=lambda batch: _slots([batch])):  # `explain` then tells of the largest
+        for step in sorted(in_groups(self.batches, self.job.accumulation), key=_slots):  # `explain` tells of the last
             with peak_memory(self.model) as peak:
-                seconds_for(self.model, [batch])
+                self._seconds_for(step)
             peaks.append(peak())
         if self.arm.batching == "capacity":  # as if a batch held all the examples of the fullest step
             return max(peaks) * max(sum(map(len, step)) for step in self.steps) // len(self.batches[0]["labels"])
@@ -254,8 +278,11 @@ class _Runner:
 
     def time_one_round(self, number: int) -> None:
         batches, tokens = self._batches(cut=number)
-        self.timing.seconds.append(seconds_for(self.model, batches))
+        self.timing.seconds.append(self._seconds_for(batches))
         self.timing.round_tokens.append(tokens)
+
+    def _seconds_for(self, batches: list[Batch]) -> float:
+        return seconds_for(self.model, batches, self.job, self.arm.whole_steps)
 
 
 def _slots(batches: list[Batch]) -> int:

@@ -25,6 +25,7 @@ from ..segments import Segments
 _PASS_COST = 64  # what a pass costs however short it is, in tokens, as measured on a CPU; on a GPU it is more
 _RERUN_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
 _LEAST_GAIN = 0.05  # a plan that saves less of the cost is not worth its bookkeeping
+LEAST_SHARE = 0.03  # of a batch's real tokens; below it, sharing costs more than it saves
 _ABOUT_ONCE = 1.04  # times the distinct tokens
 _MOST_TRUNKS = 5  # that are tried
 
@@ -128,6 +129,18 @@ class StepTree:
 
     def size(self, nodes: Collection[int]) -> int:
         return sum(self.sizes[node] for node in nodes)
+
+    @property
+    def computed_by_themselves(self) -> int:
+        """The tokens that are computed if each micro-batch shares only within itself."""
+        real = [sum(self.lengths[example] for example in examples) for examples in self.examples_of]
+        both = zip(real, self.distinct_in_each, strict=True)
+        return sum(distinct if distinct <= (1 - LEAST_SHARE) * total else total for total, distinct in both)
+
+    def computed(self, capacity: int, held: Held | None) -> int:
+        """The tokens that are computed in training, whether or not the step is regrouped."""
+        plan = self.plan(capacity, held)
+        return plan.computed_tokens if self.is_worth_it(plan, capacity) else self.computed_by_themselves
 
     def is_worth_it(self, plan: StepPlan, capacity: int) -> bool:
         """Against packing each micro-batch by itself, if that fits the capacity."""

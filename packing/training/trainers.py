@@ -32,7 +32,7 @@ def autopack_trainer(trainer: Any, capacity: int | None, options: dict[str, Any]
         except PackingError as error:
             warn(f"One of the trainer's other models is left as it is. {error}")
     if not isinstance(trainer, _WholeSteps):
-        trainer.__class__ = _with_whole_steps(type(trainer))
+        trainer.__class__ = _with_whole_steps(trainer.__class__)
     setattr(trainer, _JOB, _Job(capacity, options))
 
 
@@ -46,10 +46,10 @@ def restore_trainer(trainer: Any) -> None:
 
 def models_of(trainer: Any) -> list[nn.Module]:
     """The policy, and then any reference, teacher or reward model, under whatever name the trainer has it."""
-    held = []
+    held: list[Any] = []
     for value in vars(trainer).values():
         held += value.values() if type(value) is dict else value if type(value) is list else [value]
-    models, seen = [], set()
+    models, seen = [], set[nn.Module]()
     for model in (trainer.model, *held):
         inside = set(outermost_text_models(model)) if isinstance(model, nn.Module) else set()
         if inside - seen:

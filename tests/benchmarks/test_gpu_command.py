@@ -29,6 +29,7 @@ def test_a_rehearsal(tmp_path, monkeypatch):
     assert statuses(tmp_path) == {
         "kernels": ("passed", ["skipped"] * 8 + ["passed"] * 2 + ["skipped"] * 4),
         "step": ("passed", ["passed"] * 3),
+        "trainer": ("passed", ["passed"] * 2),
         "views": ("passed", ["passed"] * 4),
     }
     report = json.loads((tmp_path / "report.json").read_text())

@@ -77,3 +77,42 @@ def test_bench_on_random_weights_from_a_config(run):
     arms = {arm["arm"]: arm for arm in json.loads(out)["arms"]}
     assert code == 0 and arms["isolate"]["correct"] and not arms["naive"]["correct"] and arms["limit"]["seconds"]
     assert "padded_to_longest" in run("bench config.json --data data.jsonl --capacity 64 --rounds 1")[1]
+
+
+def test_bench_predicts_the_tokens_that_a_job_computes(run, monkeypatch):
+    from packing.measure import throughput
+
+    models = []
+    monkeypatch.setattr(throughput, "autopack", lambda model, **options: models.append(packing.autopack(model)))
+    tiny_model("llama").config.to_json_file("config.json")
+    job = "--lengths uniform:4,8 --prefix 60 --batch-size 2 --accumulation 4 --steps 1 --rounds 1"
+    code, out, _ = run(f"bench config.json {job} --json")
+    arms = {arm["arm"]: arm for arm in json.loads(out)["arms"]}
+    assert code == 0 and all(arm["correct"] for arm in arms.values())
+    computed = [arms[name]["computed"] for name in ("autopack", "whole_step")]
+    assert computed == [arms["isolate"]["tokens"] - 3 * 60 - 60, arms["isolate"]["tokens"] - 7 * 60]
+    assert packing.explain(models[1]).totals.computed_tokens < packing.explain(models[0]).totals.computed_tokens / 2
+    assert "steps of 1 x 4" in run("bench config.json --data data.jsonl --accumulation 4 --rounds 1")[1]
+
+
+@pytest.mark.filterwarnings("ignore:Packing has saved nothing")
+@pytest.mark.parametrize("batch_size", [1, 3])
+def test_stats_predicts_the_tokens_that_trainer_computes(run, tokenizer, batch_size):
+    from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
+
+    job = json.loads(run(f"stats data.jsonl --batch-size {batch_size} --accumulation 4 --json")[1])["job"]
+    features = packing.tokenize(packing.read_examples("data.jsonl"), tokenizer)
+    sizes = {"per_device_train_batch_size": batch_size, "gradient_accumulation_steps": 4, "num_train_epochs": 1}
+
+    def totals(capacity):
+        model = tiny_model("llama", vocab_size=len(tokenizer))
+        options = TrainingArguments("out", save_strategy="no", report_to=[], use_cpu=True, **sizes)
+        trainer = Trainer(model, options, DataCollatorForSeq2Seq(tokenizer), list(features))
+        packing.autopack(trainer if capacity else model, capacity=capacity)
+        trainer.train()
+        return packing.explain(model).totals
+
+    in_steps, in_batches = totals(job["ample_capacity"]), totals(None)
+    assert (in_steps.slots, in_steps.real_tokens) == (job["padded"], job["packed"])
+    assert (in_batches.computed_tokens, in_steps.computed_tokens) == (job["shared_in_batches"], job["shared_with_room"])
+    assert job["shared_with_room"] < job["shared_in_batches"]

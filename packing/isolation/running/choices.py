@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...batch.contents import Contents
 from ...models.state import has_dropout
+from ...planning.steps import LEAST_SHARE
 from ...segments import Segments
 from ..policy import Isolation
 from . import padding
@@ -19,7 +20,6 @@ from .layers import adds_neftune_noise
 from .recording import NOTHING_TO_SAVE
 
 _KNOWN_MARKS = ("token_type_ids", "visual_pos_masks")  # models use these for single tokens, or in the mask
-_LEAST_SHARE = 0.03  # of the real tokens; below it, sharing costs more than it saves
 
 
 def ways(call: Call) -> list[Way]:
@@ -113,8 +113,8 @@ def shared_prefixes(call: Call, inputs: Mapping[str, Any], only_ids: bool = True
         is_noisy = marked is not examples and draws_noise(call.isolation)
         call.trees[key] = Segments.sharing(marked if is_noisy else examples)
     shared = call.trees[key]
-    if shared.shares and shared.distinct > (1 - _LEAST_SHARE) * shared.total:
-        return unshared, f"under {_LEAST_SHARE:.0%} of the tokens are in shared prefixes, too few to gain from"
+    if shared.shares and shared.distinct > (1 - LEAST_SHARE) * shared.total:
+        return unshared, f"under {LEAST_SHARE:.0%} of the tokens are in shared prefixes, too few to gain from"
     return shared, None
 
 

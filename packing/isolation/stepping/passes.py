@@ -114,7 +114,7 @@ class PassRun:
             with self._first_random_state(body):
                 _, graph = self._run(body, with_graph=True)
         body.gather_shared_weights()
-        pairs = []
+        pairs: list[tuple[Tensor, Tensor]] = []
         for path, tensor in graph.items():
             gradient = self.outputs[path].take_gradient()
             if gradient is None and not pairs:  # the gradients of its keys and values must still go back

@@ -1,6 +1,7 @@
 """The plans of one step: one for each column, and for each sort of model that reads it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from numpy.typing import NDArray
 
@@ -28,6 +29,11 @@ def can_have_trunk(isolation: Isolation) -> bool:
     """Only attention can read what an earlier pass has kept. A model that is not examined yet may be able to."""
     policy = isolation.policy
     return policy is None or (not policy.cuts and policy.passes_positions)
+
+
+def held_by(model: Any, is_all_the_memory: bool) -> Held:
+    config, checkpointing = model.config.get_text_config(), bool(Scan(model).checkpointed)
+    return Held.estimated(config, model.dtype.itemsize, checkpointing, is_all_the_memory)
 
 
 class Plans:
@@ -73,7 +79,5 @@ class Plans:
         key = (column, isolation, model.training, isolation.has_hidden_noise)
         if key not in self._facts:
             is_noisy = column.has_repeats and draws_noise(isolation)
-            config, checkpointing = model.config.get_text_config(), bool(Scan(model).checkpointed)
-            held = Held.estimated(config, model.dtype.itemsize, checkpointing, self._is_all_the_memory)
-            self._facts[key] = is_noisy, held
+            self._facts[key] = is_noisy, held_by(model, self._is_all_the_memory)
         return self._facts[key]

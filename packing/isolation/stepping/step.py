@@ -184,7 +184,7 @@ def _options_of(call: Call, request: Request, inputs: BodyInputs) -> dict[str, A
         return None
     if request.module is not call.isolation.model and sharding.is_fsdp_unit(request.module):
         return None  # its weights are gathered only when the model's own code calls it
-    options = {}
+    options: dict[str, Any] = {}
     for name, value in inputs.constant.items():
         if value is None or isinstance(value, bool | int | float | str):
             options |= {} if name in _FOR_THE_LOSS else {name: value}
