@@ -89,7 +89,8 @@ def lightning_job(prepare: Prepare, model: Any, features: list[Any]) -> Result:
             return torch.optim.SGD(self.parameters(), lr=0.01)
 
     start = parameters_to_vector(model.parameters()).detach()
-    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+    switches = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    quiet: dict[str, Any] = dict.fromkeys(switches, False)
     lightning.Trainer(max_epochs=1, devices=1, **quiet).fit(prepare(Module()), _batches_of_eight(features))
     return model, parameters_to_vector(model.parameters()).detach() - start
 

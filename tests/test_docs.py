@@ -30,7 +30,7 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load)
 
 
-@pytest.mark.sample("README", "concepts", "autopack", "data-formats")
+@pytest.mark.sample("README", "concepts", "autopack", "trainers", "data-formats")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if blocks(p, "python") and p.stem != "deploying"], ids=lambda p: p.stem
 )
