@@ -23,8 +23,8 @@ from tqdm import tqdm
 
 import packing
 from packing.batch import to_device
-from packing.detector.subject import Subject
-from packing.detector.verdict import Detector
+from packing.detector.examination import Detector
+from packing.detector.running.subject import Subject
 from packing.models.checkpoints import device_name, load_model, pick_device, pick_dtype
 
 from .measuring import apart
@@ -60,11 +60,11 @@ def outcome(kind: str, seed: int, number: int) -> Outcome:
         drawn = getattr(generator, kind)(number, seed)
         set_up = drawn.build()
     start = time.perf_counter()
-    report = Detector().check(Subject.of(set_up.model, set_up.collate, set_up.forward))  # `check` without its fix
+    report = Detector().examine(Subject.of(set_up.model, set_up.collate, set_up.forward)).report()  # with no fix
     seconds = time.perf_counter() - start
     codes = ", ".join(found.code for found in report.findings)
-    description = f"{kind} {number}: {drawn.description} (error {drawn.error:.1g}; {drawn.options}) {codes}"
-    return Outcome(drawn.family, drawn.options.precision, description, report.verdict, seconds)
+    description = f"{kind} {number}: {drawn.description} (error {drawn.error:.1g}) {codes}"
+    return Outcome(drawn.family, drawn.precision, description, report.verdict, seconds)
 
 
 def _start_worker() -> None:

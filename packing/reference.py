@@ -10,7 +10,7 @@ that it could hide a leak, the answer is "cannot tell".
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from functools import lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ _SMALLEST_ERROR = 2e-5  # anything below is rounding, even where no noise was me
 _USELESS_TOLERANCE = 0.5  # with a tolerance above this, even an obvious leak could pass for noise
 _VISIBLE_ERROR = 0.25  # an error that a reader would notice in a plot
 _SHORT_EXAMPLE = 16  # an example of up to this many tokens is rerun twice, to measure its noise on enough values
-_SUSTAINED_TOKENS = 4  # with experts, an error must last for this many tokens in a row
+_TOKENS_FOR_A_MEDIAN = 4
 _FEW_VALUES = 8  # a token with so few values has no useful spread, so its largest value is the scale
 _SKETCH_SIDE = 16
 _SKETCH_CHUNK = 1 << 22  # values of a gradient that are widened to fp32 at a time
@@ -118,55 +118,56 @@ def _as_rows(tensor: Tensor) -> Tensor:
     return tensor.reshape(len(tensor), -1).to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def judge(errors: np.ndarray, noise: np.ndarray, *, experts: bool = False) -> Comparison:
-    """Weigh one example's `token_errors` against those of correct runs.
+def judge(errors: np.ndarray, noise: np.ndarray) -> Comparison:
+    """Weigh one example's `token_errors` against those of correct runs, which are (T,) or (runs, T).
 
     They differ if a token's error is over four times the worst noise, or the median error four times the median noise.
-
-    Args:
-        noise: (T,), or (runs, T).
-        experts: the model routes tokens to experts. Rounding can then send a single token to another expert, which
-            is no fault. So in low precision, an error counts only if it lasts for several tokens in a row.
     """
     noise = np.atleast_2d(noise)
     tolerance = max(_MARGIN * float(noise.max()), _SMALLEST_ERROR)
     typical_tolerance = max(_MARGIN * float(np.median(noise)), _SMALLEST_ERROR)
-    low_precision = typical_tolerance > 1e-3
-    sustained = _running_minimum(errors) if experts and low_precision else errors
-    if len(errors) >= _SUSTAINED_TOKENS and np.median(sustained) > typical_tolerance:
+    if len(errors) >= _TOKENS_FOR_A_MEDIAN and np.median(errors) > typical_tolerance:
         tolerance = typical_tolerance  # most tokens are off, so a few noisy ones must not raise the tolerance
-    differs = sustained > tolerance
-    if experts and low_precision and len(errors) < _SUSTAINED_TOKENS:
-        differs = errors > 1e8  # too short to tell a near tie from a fault, unless it is NaN
-    return Comparison(errors, noise.max(0), np.full(len(errors), tolerance), differs)
+    return Comparison(errors, noise.max(0), np.full(len(errors), tolerance), errors > tolerance)
 
 
-def judge_lazily(errors: np.ndarray, *noises: Callable[[], np.ndarray], experts: bool = False) -> Comparison:
+def judge_lazily(errors: np.ndarray, *noises: Callable[[], np.ndarray]) -> Comparison:
     """`judge`, measuring no more noise than it must. `noises` go from the cheapest estimate to the deciding one."""
     comparison = judge(errors, np.zeros_like(errors))
     for noise in noises:
-        if comparison.answer is not Answer.SAME:
-            comparison = judge(errors, noise(), experts=experts)
+        if comparison.answer is Answer.DIFFERENT:
+            comparison = judge(errors, noise())
     return comparison
 
 
-def judge_gradients(errors: np.ndarray, *noises: Callable[[], np.ndarray], experts: bool = False) -> Comparison:
+def reruns(rerun: Callable[[int], np.ndarray], experts: bool, first: int = 1) -> list[Callable[[], np.ndarray]]:
+    """Ever better measures of the noise, for `judge_lazily`. `rerun` gives the errors of a correct run for a seed.
+
+    Rounding can send a token to another expert, which is no fault. It does so only in some runs, so with `experts`
+    there are more of them.
+    """
+    remembered = cache(rerun)
+    counts = [first, 4, 8, 16] if experts else [first]
+    return [partial(lambda runs: np.stack([remembered(seed) for seed in range(runs)]), runs) for runs in counts]
+
+
+def judge_gradients(errors: np.ndarray, *noises: Callable[[], np.ndarray]) -> Comparison:
     """`judge_lazily` for the `token_errors` of two stacks of `sketch`es, with one entry for each parameter.
 
     In half precision, rounding alone can move a deep model's gradients by a third, which would mean "cannot tell".
     Gradients that are much closer than that are clearly the same, so the noise is capped at their errors.
     """
-    comparison = judge_lazily(errors, *noises, experts=experts)
+    comparison = judge_lazily(errors, *noises)
     return replace(comparison, noise=np.minimum(comparison.noise, errors))
 
 
-def judge_number(found: float, wanted: float, dtype: torch.dtype, reruns: Sequence[float] = ()) -> Answer:
-    """Compare two sums, such as losses, that were rounded to `dtype`. `reruns` are other correct values.
+def judge_number(found: float, wanted: float, dtype: torch.dtype, others: Sequence[float] = ()) -> Answer:
+    """Compare two sums, such as losses, that were rounded to `dtype`. `others` are other correct values.
 
     >>> judge_number(3.01, 3.0, torch.bfloat16), judge_number(3.01, 3.0, torch.float32)
     (<Answer.SAME: 'same'>, <Answer.DIFFERENT: 'different'>)
     """
-    values = torch.tensor([[found], *([value] for value in reruns)], dtype=torch.float64)
+    values = torch.tensor([[found], *([value] for value in others)], dtype=torch.float64)
     error, *noise = token_errors(values, torch.full_like(values, wanted))
     return judge(np.array([error]), np.array([max([torch.finfo(dtype).eps / 2, *noise])])).answer
 
@@ -192,12 +193,6 @@ def _cpu_signs(size: int, seed: int) -> Tensor:
 
 def _signs(size: int, seed: int, device: torch.device) -> Tensor:
     return _cpu_signs(size, seed).to(device).float() * 2 - 1
-
-
-def _running_minimum(errors: np.ndarray) -> np.ndarray:
-    window = min(_SUSTAINED_TOKENS, len(errors))
-    lows = np.lib.stride_tricks.sliding_window_view(errors, window).min(1)
-    return np.pad(lows, (0, window - 1), mode="edge")
 
 
 class OtherRounding(TorchFunctionMode):
@@ -263,7 +258,7 @@ class Reference:
         self._run = run or self._logits
         self._experts = has_experts(model)
         self._alone: dict[tuple[int, ...], Tensor] = {}
-        self._noise: dict[tuple[int, ...], np.ndarray] = {}
+        self._noise: dict[tuple[int, ...], list[Callable[[], np.ndarray]]] = {}
 
     def alone(self, input_ids: Sequence[int] | Any) -> Tensor:
         """One example's result, (T, ...)."""
@@ -272,26 +267,29 @@ class Reference:
             self._alone[key] = self._run_once(key)
         return self._alone[key]
 
-    def noise(self, input_ids: Sequence[int] | Any) -> np.ndarray:
-        """The `token_errors` of correct runs of this example, (runs, T)."""
+    def noises(self, input_ids: Sequence[int] | Any) -> list[Callable[[], np.ndarray]]:
+        """For `judge_lazily`: the `token_errors` of correct runs of this example, (runs, T)."""
         key = _key(input_ids)
+
+        def rerun(seed: int) -> np.ndarray:
+            wanted = self.alone(key)
+            with OtherRounding(seed):
+                found = self._run_once(key)
+            return token_errors(found, wanted)
+
         if key not in self._noise:
-            wanted, reruns = self.alone(key), []
-            for seed in range(2 if len(key) <= _SHORT_EXAMPLE else 1):
-                with OtherRounding(seed):
-                    found = self._run_once(key)
-                reruns.append(token_errors(found, wanted))
-            self._noise[key] = np.stack(reruns)
+            self._noise[key] = reruns(rerun, self._experts, first=2 if len(key) <= _SHORT_EXAMPLE else 1)
         return self._noise[key]
 
     def compare(self, found: Tensor, examples: Iterable[Sequence[int] | Any]) -> Comparison:
         """Judge `found`, (T, ...), which holds the results of these examples' token ids end to end."""
         keys = [_key(input_ids) for input_ids in examples]
-        parts = found.split([len(key) for key in keys])
-        return Comparison.joined(
-            judge(token_errors(part, self.alone(key)), self.noise(key), experts=self._experts)
-            for part, key in zip(parts, keys, strict=True)
-        )
+        comparisons = []
+        for part, key in zip(found.split([len(key) for key in keys]), keys, strict=True):
+            errors, noises = token_errors(part, self.alone(key)), self.noises(key)
+            comparison = judge(errors, noises[0]())
+            comparisons.append(judge_lazily(errors, *noises) if comparison.differs.any() else comparison)
+        return Comparison.joined(comparisons)
 
     def _run_once(self, key: tuple[int, ...]) -> Tensor:
         with preserved(self.model):

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from benchmarks.serving import ROOT
-from packing.cli.arguments import parser
+from packing.cli.arguments import parse
 from packing.models.tiny import tiny_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -44,7 +44,7 @@ def test_python_blocks(page, workplace):
 def test_commands_parse_and_links_lead_somewhere(page):
     for line in "".join(blocks(page, "sh")).splitlines():
         if line.startswith("packing "):
-            assert parser().parse_args(shlex.split(line, comments=True)[1:]).command
+            assert parse(shlex.split(line, comments=True)[1:]).command
     targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text())
     assert all((page.parent / target).exists() for target in targets)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .setups import EOS, IGNORE, STYLES, Fault, Grid, positions_from
+from .setups import EOS, IGNORE, STYLES, VOCABULARY, Fault, Grid, positions_from
 
 Trigger = Callable[[Grid], Tensor]  # true at the tokens that the fault touches
 
@@ -32,6 +32,8 @@ def draw_trigger(draw: random.Random) -> tuple[str, Trigger]:
         "in an example as long as another": lambda grid: _of_examples(grid, _has_equal_length),
         "in an example that repeats another": lambda grid: _of_examples(grid, _has_twin),
         "in an example with an EOS inside": lambda grid: _of_examples(grid, lambda own, _: EOS in own[:-1]),
+        "in an example that holds token 0": lambda grid: _of_examples(grid, lambda own, _: 0 in own),
+        "in an example with the highest id": lambda grid: _of_examples(grid, lambda own, _: VOCABULARY - 1 in own),
         "in an example with no final EOS": lambda grid: _of_examples(grid, lambda own, _: own[-1] != EOS),
     }
     name = draw.choice(["everywhere", *triggers])
@@ -221,6 +223,23 @@ def looks_ahead_across_the_boundary(touched: Tensor, grid: Grid, logits: Tensor,
     targets = _next(grid.labels.masked_fill(~touched, IGNORE), IGNORE, 2).masked_fill(~crosses, IGNORE)
     extra = functional.cross_entropy(logits.float().transpose(1, 2), targets, reduction="sum")
     return loss + extra / _targets(grid).sum()
+
+
+@mutation("loss", "loss")
+def divided_by_the_tokens(touched: Tensor, grid: Grid, _: Tensor, losses: Tensor, loss: Tensor) -> Tensor:
+    return losses.sum() / (_targets(grid) | touched).sum()
+
+
+@mutation("loss", "loss")
+def last_target_lost(touched: Tensor, grid: Grid, _: Tensor, losses: Tensor, loss: Tensor) -> Tensor:
+    kept = _targets(grid) & ~(touched & _next(grid.starts, True, 2) & (grid.positions > 1))
+    return (losses * kept).sum() / kept.sum().clamp(min=1)
+
+
+@mutation("loss", "loss")
+def z_loss_over_padding(touched: Tensor, grid: Grid, logits: Tensor, _: Tensor, loss: Tensor) -> Tensor:
+    on_padding = logits.float().logsumexp(-1).square() * (grid.owners < 0)
+    return loss + 0.01 * on_padding.mean() * touched.any()
 
 
 def _with_gradient_of(value: Tensor, stand_in: Tensor) -> Tensor:

@@ -77,6 +77,8 @@ class Options:
     pad_token: int
     objective: str  # "plain", "smoothed", "z-loss" or "two ahead"
     returns: str  # "output", "dict" or "tuple"
+    reduction: str  # "mean" or "sum"
+    shifted: bool  # the collator gives each slot's next token as `targets`, and no `labels`
 
     def __str__(self) -> str:
         return ", ".join(f"{field.name}={getattr(self, field.name)}" for field in fields(self))
@@ -96,6 +98,8 @@ def draw_options(draw: random.Random, styles: tuple[str, ...] = tuple(STYLES), *
         "pad_token": draw.choice([0, EOS]),
         "objective": draw.choice(["plain"] * 5 + ["smoothed", "z-loss", "two ahead"]),
         "returns": draw.choice(["output", "dict", "tuple"]),
+        "reduction": draw.choice(["mean", "mean", "mean", "sum"]),
+        "shifted": draw.random() < 0.2,
     }
     return Options(style=style, **{**drawn, **fixed})  # type: ignore[arg-type]
 
@@ -151,10 +155,13 @@ class SetUp:
     def collate(self, features: list[dict[str, list[int]]]) -> dict[str, Any]:
         grid = self._lay_out(features)
         self.fault.grid(grid)
-        return {"input_ids": grid.ids, "labels": grid.labels, "grid": grid}
+        next_tokens = functional.pad(grid.labels[:, 1:], (0, 1), value=IGNORE)
+        labels = {"targets": next_tokens} if self.options.shifted else {"labels": grid.labels}
+        return {"input_ids": grid.ids, **labels, "grid": grid}
 
     def forward(self, model: Any, batch: dict[str, Any]) -> Any:
         options, grid = self.options, batch["grid"]
+        labels = functional.pad(batch["targets"][:, :-1], (1, 0), value=IGNORE) if options.shifted else batch["labels"]
         inputs = {"input_ids": batch["input_ids"], "position_ids": grid.positions, "use_cache": False}
         if options.style == "offsets":
             offsets = functional.pad(grid.starts.flatten(), (0, 1), value=True).nonzero()[:, 0].int()
@@ -170,13 +177,15 @@ class SetUp:
         uses_own_loss = options.objective == "plain" and options.returns == "output"
         autocast = torch.autocast("cpu", torch.bfloat16) if options.precision == "autocast" else nullcontext()
         with autocast, self._after_first_layer(grid):
-            output = model(**inputs, **({"labels": batch["labels"]} if uses_own_loss else {}))
+            output = model(**inputs, **({"labels": labels} if uses_own_loss else {}))
         if options.style == "held":
             self._held = (grid.positions, self._additive(self.fault.recomputed_mask(grid, allowed)))
 
-        losses = token_losses(options.objective, output.logits, batch["labels"], grid.owners)
-        loss = output.loss if uses_own_loss else losses.sum() / (batch["labels"][:, 1:] != IGNORE).sum()
+        losses = token_losses(options.objective, output.logits, labels, grid.owners)
+        loss = output.loss if uses_own_loss else losses.sum() / (labels[:, 1:] != IGNORE).sum()
         loss = self.fault.loss(grid, output.logits, losses, loss)
+        if options.reduction == "sum":
+            loss = loss * (labels[:, 1:] != IGNORE).sum()
         return (loss, output.logits) if options.returns == "tuple" else {"loss": loss, "logits": output.logits}
 
     def _lay_out(self, features: list[dict[str, list[int]]]) -> Grid:

@@ -31,6 +31,7 @@ def batches() -> list[list[dict[str, list[int]]]]:
         return {"input_ids": ids, "labels": [IGNORE] * prompt + ids[prompt:]}
 
     few = [example(length) for length in (9, 22, 3, 14, 14, 8, 30, 2, 17, 10, 12, 25)]
+    few[1]["input_ids"][14:16] = few[1]["labels"][14:16] = [0, VOCABULARY - 1]
     tiny = [example(length) for length in (2, 3, 3, 4, 5, 6)]
     many = [draw.choice(tiny) for _ in range(280)]
     return [few[:4], few, [*few[3:], *few[4:7]], [few[1], example(1040), few[3], few[0]], many]
@@ -45,7 +46,7 @@ def largest_error(options: Options, fault: Fault) -> float:
         owners = batch["grid"].owners
         logits = torch.cat([output["logits"][owners == owner] for owner in range(len(features))])
         found = (logits, output["loss"], _gradient(set_up.model, output["loss"]))
-        wanted = _alone(options.architecture, options.lora, options.objective, index)
+        wanted = _alone(options.architecture, options.lora, options.objective, options.reduction, index)
         for ours, theirs in zip(found, wanted, strict=True):
             error = (ours.detach() - theirs).abs().max() / theirs.abs().max()
             largest = max(largest, float(error.nan_to_num(1e9)))
@@ -55,7 +56,7 @@ def largest_error(options: Options, fault: Fault) -> float:
 
 
 @cache
-def _alone(architecture: str, lora: bool, objective: str, index: int) -> tuple[Tensor, Tensor, Tensor]:
+def _alone(architecture: str, lora: bool, objective: str, reduction: str, index: int) -> tuple[Tensor, Tensor, Tensor]:
     model = untouched_model(architecture, lora)
     logits, total, targets = [], torch.zeros(()), 0
     results: dict[int, tuple[Tensor, Tensor]] = {}  # an example that is repeated runs once
@@ -67,7 +68,8 @@ def _alone(architecture: str, lora: bool, objective: str, index: int) -> tuple[T
         logits.append(results[id(feature)][0])
         total = total + results[id(feature)][1]
         targets += int((labels[0, 1:] != IGNORE).sum())
-    return torch.cat(logits), total.detach() / targets, _gradient(model, total / targets)
+    loss = total / targets if reduction == "mean" else total
+    return torch.cat(logits), loss.detach(), _gradient(model, loss)
 
 
 def _gradient(model: Any, loss: Tensor) -> Tensor:

@@ -10,8 +10,8 @@ def influence(gaps: Sequence[Sequence[float]]) -> Figure:
     trace = {"type": "heatmap", "z": gaps, "x": names, "y": names, "xgap": 2, "ygap": 2, "showscale": False}
     trace |= {"colorscale": [[0, EMPTY], [1, LEAK]], "zmin": 0, "zmax": max(map(max, gaps)) or 1}
     trace |= {"texttemplate": "%{z:.2~g}", "hovertemplate": "%{y} moves a logit of %{x} by %{z:.3~g}<extra></extra>"}
-    across = axis("moves the logits of probe…", type="category", showgrid=False)
-    down = axis("changing probe…", type="category", autorange="reversed", showgrid=False)
+    across = axis("moves the logits of example…", type="category", showgrid=False)
+    down = axis("changing example…", type="category", autorange="reversed", showgrid=False)
     return chart([trace], 260, xaxis=across, yaxis=down)
 
 

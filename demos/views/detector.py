@@ -39,7 +39,10 @@ def _gpu_seconds(checkpoint: Checkpoint, recipes: list[str], *_: Any) -> int:
 
 @model_work(_gpu_seconds)
 def _survey(checkpoint: Checkpoint, recipes: list[str], features: list[Feature] | None) -> Iterator[Reports]:
-    for reports in surveying(holding.for_training(checkpoint).model, recipes, features, None, lambda _: None):
+    tokenizer = None if features is None else holding.tokenizer_of(checkpoint)
+    for reports in surveying(
+        holding.for_training(checkpoint).model, recipes, features, None, lambda _: None, tokenizer
+    ):
         yield {name: replace(r, environment={**r.environment, "model": checkpoint.name}) for name, r in reports.items()}
 
 
@@ -80,7 +83,10 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         _adoption(checked(settings, hosting)),
         figure("fix", "The fix", "Applied, checked again, and found exact.", code(fix)) if fix else Markup(),
         figure(
-            "evidence", "The evidence", "Probes are short examples of random tokens, made to expose faults.", *evidence
+            "evidence",
+            "The evidence",
+            "From your examples, or from random ones if the model has no tokenizer.",
+            *evidence,
         ),
         origin(" · ".join(f"{name} {value}" for name, value in environment.items()), ". ", SCOPE),
     ]
@@ -142,7 +148,7 @@ def _evidence(name: str, report: Report, figures: dict[str, Any], opened: bool) 
     measured, plots = report.measurements, []
     if report.verdict == "leaks" and measured.get("influence"):
         figures[f"{name}-influence"] = findings.influence(measured["influence"])
-        plots.append(plot(f"{name}-influence", "Which probe influences which", "Which example influences which"))
+        plots.append(plot(f"{name}-influence", "Which example influences which", "Which example influences which"))
     if report.verdict != "exact" and any(measured.get("layers", {}).values()):
         figures[f"{name}-layers"] = findings.layers(measured["layers"])
         plots.append(plot(f"{name}-layers", "Divergence by layer", "Divergence by layer"))

@@ -72,7 +72,7 @@ def _run_five_ways(checkpoint: Checkpoint, features: list[Feature], row_tokens: 
     require_runnable(model, features, row_tokens)
     examples = [feature["input_ids"] for feature in features]
     for ids in examples:
-        reference.noise(ids)
+        reference.noises(ids)[0]()
         yield None
     alone = torch.cat([reference.alone(ids) for ids in examples])
     found = FiveWays(f"{checkpoint.name} · {loaded.made_on}", context_length(model.config))

@@ -10,13 +10,13 @@ from importlib import import_module
 from typing import Any
 
 from ..errors import PackingError, PackingWarning, Wording
-from .arguments import as_flag, parser
+from .arguments import as_flag, parse
 
 FAILED = 2  # never 1, which `check` keeps for a fault that it found
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parser().parse_args((sys.argv[1:] if argv is None else argv) or ["--help"])
+    args = parse((sys.argv[1:] if argv is None else argv) or ["--help"])
     wording = partial(as_flag, args)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     try:

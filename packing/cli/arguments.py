@@ -1,8 +1,11 @@
 """The command line's flags. Choices that live beside torch code are checked there, with the same clear errors."""
 
 import json
+import os
 import shlex
+import shutil
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from collections.abc import Sequence
 from typing import Any
 
 from ..errors import Remedy
@@ -47,10 +50,11 @@ def parser() -> ArgumentParser:
 
     check = command(
         "check",
-        "Test a checkpoint and a way of packing for leaks.",
+        "Test a checkpoint and a way of packing for leaks; or, after --, a training command as it is.",
+        usage="packing check CHECKPOINT [options]\n       packing check [output options] -- COMMAND ...",
         epilog="Exit code: 0 exact (in a survey, some recipe is), 1 leaks or differs, 2 could not tell.",
     )
-    check.add_argument("checkpoint", help="a Hub id or URL, a folder or a PEFT adapter")
+    check.add_argument("checkpoint", nargs="?", help="a Hub id or URL, a folder or a PEFT adapter")
     how = check.add_mutually_exclusive_group()
     how.add_argument("--recipe", help="one recipe, such as positions_no_cache; default: survey them all")
     how.add_argument("--collator", metavar="MODULE:NAME", help="your collator: a function, an instance or a class")
@@ -64,6 +68,15 @@ def parser() -> ArgumentParser:
     check.add_argument("-o", "--output", metavar="FILE", help="write the report here, and the text to the screen")
     _model_options(check)
     _data_options(check, None)
+
+    run = commands.add_parser(
+        "run",
+        help="Run a training command, unchanged, under autopack.",
+        description="Run a training command, unchanged, under autopack. Output, signals and exit code pass through.",
+        usage="packing run [--capacity N] -- COMMAND ...",
+        allow_abbrev=False,
+    )
+    run.add_argument("--capacity", type=_positive, help="as for autopack(trainer); default: the job's own memory")
 
     bench = command("bench", "Time training steps, padded and packed, on the same examples.")
     bench.add_argument(
@@ -97,6 +110,16 @@ def parser() -> ArgumentParser:
     _model_options(bench)
     _data_options(bench, None)
     return top
+
+
+def parse(argv: Sequence[str]) -> Namespace:
+    """For `check` and `run`, what follows `--` is the user's own command, in `job`."""
+    words, job = list(argv), []
+    if words[0] in ("check", "run") and "--" in words:
+        words, job = words[: words.index("--")], words[words.index("--") + 1 :]
+    if words[0] == "check" and len(job) == 1 and not shutil.which(job[0]) and not os.path.isfile(job[0]):
+        words, job = [*words, "--", *job], []  # a checkpoint after the usual end of the options
+    return parser().parse_args(words, Namespace(job=job))
 
 
 def as_flag(args: Namespace, remedy: Remedy) -> str | None:

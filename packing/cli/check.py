@@ -10,26 +10,51 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..detector import check, render, survey
+from ..detector import Report, check, render, survey
 from ..detector.report import as_text, overall
 from ..errors import PackingError, brief, require_choice
 from ..isolation import isolate
+from ..launching.verdict import check_command
 from ..models.checkpoints import load_tokenizer
 from ..recipes import RECIPES
+from .arguments import parse
 from .inputs import examples_of, features_of, model_of, say
 
 EXIT_CODES = {"exact": 0, "leaks": 1, "differs": 1, "inconclusive": 2}
 _run_script_once = cache(runpy.run_path)  # --collator and --forward may name the same file
+_FOR_A_JOB = ("job", "format", "output", "max_length")
 _RENDER = {"text": as_text, "json": render.as_json, "html": render.as_html}
 
 
 def run(args: Namespace) -> int:
+    if args.output and not Path(args.output).parent.is_dir():
+        raise PackingError(f"The folder for {args.output} does not exist. Create it first.")
+    reports = _of_job(args) if args.job else _of_checkpoint(args)
+    suffix = Path(args.output or "").suffix.lower().lstrip(".")
+    by_suffix = suffix if suffix in _RENDER else "text"
+    written = _RENDER[args.format or by_suffix](reports)
+    if args.output:
+        Path(args.output).write_text(written + "\n", encoding="utf-8")
+    print(as_text(reports) if args.output else written)
+    return EXIT_CODES[overall(reports)]
+
+
+def _of_job(args: Namespace) -> dict[str, Report]:
+    defaults = vars(parse(["check"]))
+    given = [name for name, value in vars(args).items() if value != defaults[name] and name not in _FOR_A_JOB]
+    if given:
+        what = "a checkpoint" if given[0] == "checkpoint" else "--" + given[0].replace("_", "-")
+        raise PackingError(f"A command brings its own model, data and settings, so {what} does not apply. Remove it.")
+    return {"": check_command(args.job, args.max_length)}
+
+
+def _of_checkpoint(args: Namespace) -> dict[str, Report]:
+    if args.checkpoint is None:
+        raise PackingError("Name a checkpoint, or put your training command after --: packing check -- python train.py")
     if args.recipe:
         require_choice("recipe", args.recipe, RECIPES)
     if args.recipe and args.forward:
         raise PackingError("A recipe has its own forward call. Use --forward with --collator, or alone.")
-    if args.output and not Path(args.output).parent.is_dir():
-        raise PackingError(f"The folder for {args.output} does not exist. Create it first.")
     tokenizer = args.tokenizer or args.checkpoint
     collate = _collator(args, tokenizer) if args.collator else None
     forward = _imported(args.forward) if args.forward else None
@@ -40,17 +65,8 @@ def run(args: Namespace) -> int:
 
     options: dict[str, Any] = {"features": features, "max_length": args.max_length, "on_progress": say}
     if collate or forward:
-        reports = {args.collator or args.forward: check(model, collate, forward, **options)}
-    else:
-        reports = survey(model, recipes=[args.recipe] if args.recipe else None, **options)
-
-    suffix = Path(args.output or "").suffix.lower().lstrip(".")
-    by_suffix = suffix if suffix in _RENDER else "text"
-    written = _RENDER[args.format or by_suffix](reports)
-    if args.output:
-        Path(args.output).write_text(written + "\n", encoding="utf-8")
-    print(as_text(reports) if args.output else written)
-    return EXIT_CODES[overall(reports)]
+        return {args.collator or args.forward: check(model, collate, forward, **options)}
+    return survey(model, recipes=[args.recipe] if args.recipe else None, **options)
 
 
 def _collator(args: Namespace, tokenizer: str) -> Any:

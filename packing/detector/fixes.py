@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..batch import Batch, collate
@@ -10,7 +10,7 @@ from ..errors import PackingError, brief
 from ..isolation import temporarily_isolated
 from ..models.state import undisturbed
 from .report import Report
-from .subject import call_model
+from .running.subject import call_model
 
 # Faults that `isolate` alone may mend, since the batch does mark its boundaries.
 MODEL_FAULTS = {
@@ -59,17 +59,16 @@ def fixes_for(
         yield fix(code, True, collate=collate, forward=call_model)
 
 
-def add_fix(report: Report, model: Any, fixes: Iterable[Fix], on_progress: Callable[[str], None]) -> None:
+def with_fix(report: Report, model: Any, fixes: Iterable[Fix], on_progress: Callable[[str], None]) -> Report:
     if report.verdict not in ("leaks", "differs"):
-        return
+        return report
     why = "none of the usual remedies passed the check"
     for fix in fixes:
         on_progress("Trying a fix")
         try:
             with undisturbed(model), temporarily_isolated(model) if fix.isolates else nullcontext():
                 if fix.check().verdict == "exact":
-                    report.fix = fix.code
-                    return
+                    return replace(report, fix=fix.code)
         except PackingError as error:
             why = brief(error).rstrip(".")
-    report.notes.append(f"No fix is offered: {why}.")
+    return replace(report, notes=[*report.notes, f"No fix is offered: {why}."])

@@ -1,21 +1,20 @@
 """What a check found. `to_dict` is a stored format: add fields freely, and never change or remove one."""
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from ..errors import count
-from ..recipes import RECIPES
 
 FORMAT, VERSION = "packing-lab/report", 1
 VERDICTS = {
     "exact": "Logits, loss and gradients match the examples run alone, within measured noise.",
     "leaks": "An output depends on another example's tokens, or on later tokens.",
     "differs": "No leak showed, but the logits, labels, loss or gradients are not those of the examples run alone.",
-    "inconclusive": "The check could not run, or could not have seen a fault.",
+    "inconclusive": "A check could not run, could not have seen a fault, or saw a gap that it cannot judge.",
 }
-_WORST_FIRST = ("leaks", "differs", "inconclusive")
+WORST_FIRST = ("leaks", "differs", "inconclusive")
 SCOPE = (
     "Leakage belongs to a model together with its pipeline. This verdict holds for this collator, call, "
     "device, dtype, kernel and these versions. Weights alone do not show how they were once trained."
@@ -24,7 +23,7 @@ SCOPE = (
 
 @dataclass
 class Finding:
-    code: str  # stable; a key of `causes.CAUSES`
+    code: str  # stable; a key of `catalogue.CAUSES`
     verdict: str  # what it alone would make of the report
     cause: str
     evidence: str
@@ -52,29 +51,7 @@ class Report:
     environment: dict[str, str] = field(default_factory=dict)
     measurements: dict[str, Any] = field(default_factory=dict)
     reach: dict[str, int] = field(default_factory=dict)  # how many batches ran, and the largest of each size
-
-    def add(self, findings: Iterable[Finding]) -> None:
-        """Keep the first finding of each code, with leaks in front."""
-        for found in findings:
-            if all(found.code != known.code for known in self.findings):
-                self.findings.append(found)
-        self.findings.sort(key=lambda found: _WORST_FIRST.index(found.verdict))
-
-    def note(self, text: str) -> None:
-        if text not in self.notes:
-            self.notes.append(text)
-
-    def reached(self, **sizes: int) -> None:
-        for name, size in sizes.items():
-            self.reach[name] = max(size, self.reach.get(name, 0))
-
-    def counted(self, **numbers: int) -> None:
-        for name, number in numbers.items():
-            self.reach[name] = self.reach.get(name, 0) + number
-
-    def concluded(self) -> "Report":
-        self.verdict = worst({found.verdict for found in self.findings})
-        return self
+    checks: dict[str, str] = field(default_factory=dict)  # each that ran -> "pass", "fail" or "unknown"
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -82,12 +59,15 @@ class Report:
             finding["tokens"] = [list(token) for token in finding["tokens"]]
         return {"format": FORMAT, "version": VERSION, **fields, "scope": SCOPE}
 
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> "Report":
+        """Of any release. Fields that it did not have yet stay empty."""
+        known = {name: stored[name] for name in vars(cls()) if name in stored}
+        findings = [Finding(**{**each, "tokens": list(map(tuple, each["tokens"]))}) for each in stored["findings"]]
+        return cls(**{**known, "findings": findings})
+
     def __str__(self) -> str:
         return as_text({"": self})
-
-
-def worst(verdicts: set[str]) -> str:
-    return next((verdict for verdict in _WORST_FIRST if verdict in verdicts), "exact")
 
 
 def describe_tokens(tokens: list[tuple[int, int]]) -> str:
@@ -102,16 +82,16 @@ def describe_tokens(tokens: list[tuple[int, int]]) -> str:
 def overall(reports: Mapping[str, Report]) -> str:
     """One report's verdict. A survey passes if any recipe is exact, as some are wrong on purpose."""
     verdicts = {report.verdict for report in reports.values()}
-    return "exact" if "exact" in verdicts else worst(verdicts)
+    return next(verdict for verdict in ("exact", *WORST_FIRST) if verdict in verdicts)
 
 
-def summary(reports: Mapping[str, Report], *, titles: bool = False) -> str:
-    """With `titles`, recipes are called what the app calls them, and not by the names that the command takes."""
+def summary(reports: Mapping[str, Report], titles: Mapping[str, str] | None = None) -> str:
+    """`titles` are what to call the recipes, in place of the names that the command takes."""
     if len(reports) == 1:
         return VERDICTS[overall(reports)]
     safe = [name for name, report in reports.items() if report.verdict == "exact"]
     if titles:
-        safe = [f"“{RECIPES[name].title}”" if name in RECIPES else name for name in safe]
+        safe = [f"“{titles[name]}”" if name in titles else name for name in safe]
     if not safe:
         return "No recipe was shown to be safe on this checkpoint."
     return f"Safe on this checkpoint: {', '.join(safe)}."
@@ -120,6 +100,8 @@ def summary(reports: Mapping[str, Report], *, titles: bool = False) -> str:
 def details(report: Report) -> list[str]:
     """The report's lines besides its findings: the effect on real data, how far it looked, the noise, the notes."""
     lines, measured = [], report.measurements
+    if report.checks:
+        lines.append(f"Checks: {', '.join(f'{name} {outcome}' for name, outcome in report.checks.items())}.")
     if impact := measured.get("impact"):
         is_rounding = report.verdict == "exact" and impact["top_prediction_changed"] > 0
         lines.append(

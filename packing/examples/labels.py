@@ -11,7 +11,7 @@ from ..segments import IGNORE
 
 Feature = Mapping[str, Any]  # a tokenised example or a packed row: `input_ids`, and any other columns
 
-MASKS = ("completion_mask", "assistant_masks")  # TRL's columns: 0 where a token carries no loss
+MASKS = ("completion_mask", "assistant_masks", "loss_mask")  # 0 where a token carries no loss
 PER_TOKEN = ("input_ids", "labels", *MASKS, "attention_mask", "position_ids")
 
 

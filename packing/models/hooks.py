@@ -7,7 +7,8 @@ from functools import partial
 from types import CellType
 from typing import Any, NamedTuple
 
-_LIBRARIES = ("torch.", "transformers", "accelerate.", "peft.", "deepspeed.", "bitsandbytes.", "packing.")
+_OURS = __name__.partition(".")[0] + "."  # in another program's environment, this package has another name
+_LIBRARIES = ("torch.", "transformers", "accelerate.", "peft.", "deepspeed.", "bitsandbytes.", _OURS)
 
 
 class Hook(NamedTuple):

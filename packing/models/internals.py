@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import wraps
 from typing import Any
 
@@ -83,6 +84,11 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     return modules
 
 
+def all_in(modules: list[nn.Module], table: str) -> list[Tensor]:
+    """Their own "_parameters" or "_buffers"."""
+    return [tensor for module in modules for tensor in vars(module)[table].values() if tensor is not None]
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
     """The module's live table of forward hooks."""
     return module._forward_hooks
@@ -114,6 +120,26 @@ def forget_loss_function(model: Any) -> None:
 def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
     """The module's live table of buffers: writing to it changes the module."""
     return module._buffers
+
+
+WEIGHT_TABLES = ("_parameters", "_buffers")  # a module's attributes, in which `module.weight` is looked up
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that this one is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def without_fsdp_casts(module: Any) -> tuple[Any, dict[str, Any]] | None:
+    """For a unit of FSDP2: an object, and the attributes with which it leaves inputs and outputs in their type."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return None
+    state = module._get_fsdp_state()
+    return state, {"_mp_policy": replace(state._mp_policy, cast_forward_inputs=False, output_dtype=None)}
 
 
 def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:

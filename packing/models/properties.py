@@ -18,7 +18,7 @@ def ordinary_tokens(model: Any) -> np.ndarray:
 
 
 def input_device(model: Any) -> torch.device:
-    device = next(model.get_input_embeddings().parameters()).device
+    device = next(getattr(model, "get_input_embeddings", lambda: model)().parameters()).device
     return torch.device("cpu") if device.type == "meta" else device  # offloaded weights are on "meta"
 
 

@@ -5,11 +5,11 @@ unequal numbers of examples, so a module that runs once per example, with such a
 often on each rank as on the rank with the most.
 """
 
+import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from accelerate.state import AcceleratorState, is_initialized
 from torch import distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -93,7 +93,9 @@ def first_offer(offer: Any, model: nn.Module) -> Any:
 
 
 def refuse_split_rows() -> None:
-    parallelism = getattr(AcceleratorState(), "parallelism_config", None) if is_initialized() else None
+    state = sys.modules.get("accelerate.state")  # a job in another environment may not have Accelerate
+    is_set_up = state is not None and state.is_initialized()
+    parallelism = getattr(state.AcceleratorState(), "parallelism_config", None) if state and is_set_up else None
     if max(getattr(parallelism, "cp_size", 1), getattr(parallelism, "sp_size", 1)) > 1:
         raise PackingError(
             "Context parallelism and sequence parallelism give each rank a part of every row, and packing needs "

@@ -5,7 +5,7 @@ import logging
 import random
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -74,6 +74,31 @@ class _ModuleState:
         for buffer, writes, content in self.contents:
             if internals.write_count(buffer) != writes:
                 buffer.detach().copy_(content)
+
+
+@contextmanager
+def overridden(owners: Iterable[Any], **values: Any) -> Iterator[None]:
+    """Set these attributes on each owner. Afterwards one that came from the class comes from the class again."""
+    tables = [vars(owner) for owner in owners]
+    before = [{name: table[name] for name in values if name in table} for table in tables]
+    for table in tables:
+        table.update(values)
+    try:
+        yield
+    finally:
+        for table, own in zip(tables, before, strict=True):
+            for name in values:
+                table.pop(name, None)
+            table.update(own)
+
+
+def reseed(model: nn.Module, seed: int) -> None:
+    """So that random layers and shuffling collators do the same each time."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
+    for index in gpus_of(model):
+        torch.cuda.default_generators[index].manual_seed(seed)
 
 
 def is_experiment() -> bool:

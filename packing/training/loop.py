@@ -1,7 +1,7 @@
 """`step`, for a training loop of one's own."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from torch import nn
@@ -56,8 +56,8 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
         with register_optimizer_step_pre_hook(loop.before_optimizer):
             yield
         loop.finish()
-    except BaseException:
-        loop.fail()
+    except BaseException as error:
+        loop.fail(error)
         raise
 
 
@@ -77,8 +77,17 @@ class _Loop:
             self._step.settle(is_final=True, ends_the_step=True)
             self._step.end()
 
-    def fail(self) -> None:
+    def fail(self, error: BaseException) -> None:
+        """A loop may catch the error and go on, so the micro-batches that did finish get their whole gradients."""
         self._held.close()
+        is_complete = not self._step.owes_gradients
+        # Other ranks would not take part, and an interrupt should not wait.
+        if not is_complete and not self._step.backward.is_spread and isinstance(error, Exception):
+            with suppress(Exception):
+                self._step.settle(is_final=True)
+                is_complete = True
+        if not is_complete:
+            error.add_note("packing.step: the gradients of this step are incomplete. Zero them before you go on.")
         self._step.end(has_failed=True)
 
     def _settle_soon(self) -> None:

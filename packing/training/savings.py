@@ -18,7 +18,7 @@ class Savings:
     ) -> None:
         self.isolations, self.why_not_whole_steps = isolations, why_not_whole_steps
         self.capacity, self._was_chosen = capacity, capacity is None
-        self._before = self._totals()
+        self._before, self._why_not_served = self._totals(), ""
         self._tokens = torch.zeros(3, dtype=torch.long)  # slots, real and computed, of all models on all ranks
         # Of the policy's steps on this rank: what was planned, and what a capacity that held each step would give.
         self._planned_tokens = self._planned_passes = self._least_tokens = self._steps = self._ample = 0
@@ -26,12 +26,13 @@ class Savings:
             isolation.is_accounted_for = True
 
     def add_plans(self, step: Step) -> None:
-        self.capacity = step.capacity
+        """Of a step that is over."""
         if not (step.columns and step.isolations):
             return
         policy = step.isolations[0]
-        if policy.policy is not None and policy.policy.why_no_sharing:
-            self.why_not_whole_steps = policy.policy.why_no_sharing
+        if (policy.policy and policy.policy.why_no_sharing) or (step.regroups and not step.has_served):
+            self._why_not_served = (policy.policy and policy.policy.why_no_sharing) or step.why_not_served
+            return
         planned = step.plans.of(step.columns[0], policy, can_have_trunk(policy))
         by_themselves = planned.tree.distinct_in_each
         self._planned_tokens += planned.plan.computed_tokens if planned.is_worth_it else sum(by_themselves)
@@ -64,8 +65,8 @@ class Savings:
         return " ".join([*sentences, self.about_capacity()]).strip()
 
     def about_capacity(self) -> str:
-        if self.why_not_whole_steps:
-            return f"Nothing was shared across micro-batches, because {self.why_not_whole_steps}."
+        if why := self.why_not_whole_steps or (not self._steps and self._why_not_served):
+            return f"Nothing was shared across micro-batches, because {why}."
         if not self._steps:
             return ""
         chosen = f"The capacity was {self.capacity:,} tokens{', that of the largest micro-batch' * self._was_chosen}."

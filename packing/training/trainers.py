@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from ..isolation.policy import Isolation, isolations_in
 from ..isolation.stepping.backward import Backward
 from ..isolation.stepping.step import Step
 from ..models.parts import outermost_text_models
-from ..models.state import is_experiment
+from ..models.state import is_experiment, overridden
 from .savings import Savings
 
 _JOB = "_packing_job"
@@ -62,6 +62,20 @@ def savings_of(trainer: Any) -> Savings | None:
     return getattr(trainer, _JOB).savings if isinstance(trainer, _WholeSteps) else None
 
 
+@contextmanager
+def training(trainer: Any) -> Iterator[None]:
+    """Around `train()` of an autopacked trainer."""
+    job = getattr(trainer, _JOB)
+    job.start(trainer)
+    try:
+        yield
+    finally:
+        job.abandon_step()
+    job.savings.count(trainer.accelerator)
+    if trainer.is_world_process_zero():
+        print(job.savings)
+
+
 @cache
 def _with_whole_steps(kind: type) -> type:
     """A subclass of the same name, since trainers put their class's name into model cards."""
@@ -73,18 +87,10 @@ class _WholeSteps:
     """Each method does what the trainer's does, inside what the job needs around it."""
 
     _packing_job: "_Job"
-    is_world_process_zero: Any
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
-        job = self._packing_job
-        job.start(self)
-        try:
-            result = super().train(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            job.abandon_step()
-        if self.is_world_process_zero():
-            print(job.savings)
-        return result
+        with training(self):
+            return super().train(*args, **kwargs)  # type: ignore[misc]
 
     def get_batch_samples(self, *args: Any, **kwargs: Any) -> Any:
         batches, items = super().get_batch_samples(*args, **kwargs)  # type: ignore[misc]
@@ -152,6 +158,8 @@ def _prompts_and_answers(batch: Any) -> Any:
 def _why_not_whole_steps(trainer: Any) -> str | None:
     if getattr(trainer.args, "activation_offloading", False):
         return "activation offloading keeps nothing from one micro-batch to the next"
+    if "training_step" in vars(trainer):
+        return "its training_step was replaced on the instance; override it in a subclass"
     if trainer.accelerator.has_lomo_optimizer:
         return "LOMO updates the weights in each backward pass"
     return None
@@ -199,12 +207,14 @@ class _Job:
         if not isolations_in(trainer.model):  # `model_init` has made a new one
             autopack(trainer.model, **self._options)
             self.start(trainer)
-        self._batches = list(batches)
+        if self._batches:  # our `training_step` was passed over
+            self.savings.count(trainer.accelerator)
+        self._batches, self._foreseen = list(batches), 0
 
     def abandon_step(self) -> None:
         if self._step is not None:
             self._step.end(has_failed=True)
-        self._step, self._batches = None, []
+        self._step, self._batches, self._foreseen = None, [], 0
 
     @contextmanager
     def micro_batch(self, trainer: Any, model: Any) -> Iterator[None]:
@@ -214,6 +224,8 @@ class _Job:
         try:
             with ExitStack() as stack:
                 self._current = model, stack
+                backward = partial(self._backward, trainer, trainer.accelerator.backward)
+                stack.enter_context(overridden([trainer.accelerator], backward=backward))
                 if self._step is not None:
                     self._hold_back()
                 elif not _generates(trainer):
@@ -226,13 +238,20 @@ class _Job:
         finally:
             self._current = None
 
+    def _backward(self, trainer: Any, backward: Any, *args: Any, **kwargs: Any) -> None:
+        """End the step with its last backward pass, so that a `training_step` that edits gradients has them all."""
+        backward(*args, **kwargs)
+        if self._current and self._step and self._foreseen == 1 and not self._step.awaits_gradients:
+            self._current[1].close()
+            self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
+
     def look_ahead(self, trainer: Any) -> None:
-        if self._current is None or self._step is not None or self.savings.why_not_whole_steps:
+        if self._current is None or self._foreseen > 0 or self.savings.why_not_whole_steps:
             return
         batches = _generated_ahead(trainer, len(self._batches)) if _generates(trainer) else self._batches
         self._step = self.new_step(trainer, self._current[0], self.savings.isolations, batches)
         self._foreseen = max(len(batches), 1)
-        self.savings.add_plans(self._step)
+        self.savings.capacity = self._step.capacity
         self._hold_back()
 
     def new_step(self, trainer: Any, model: Any, isolations: list[Isolation], batches: list[Any]) -> Step:
@@ -259,6 +278,7 @@ class _Job:
         assert self._step is not None
         self._step.settle(is_final=True, ends_the_step=ends_the_step)
         self._step.end()
+        self.savings.add_plans(self._step)
         self._step = None
 
 

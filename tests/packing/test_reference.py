@@ -38,9 +38,9 @@ def test_a_leak_is_different_and_a_correct_recipe_the_same(architecture, dtype):
 
 def test_the_noise_is_that_of_the_arithmetic_that_runs():
     model, ids = tiny_model("llama"), range(20, 50)
-    plain = np.median(Reference(model).noise(ids))
+    plain = np.median(Reference(model).noises(ids)[0]())
     with torch.autocast("cpu", torch.bfloat16):
-        coarse = np.median(Reference(model).noise(ids))
+        coarse = np.median(Reference(model).noises(ids)[0]())
     assert 1e-7 < plain < 1e-5 and 1e-3 < coarse < 0.1
 
 

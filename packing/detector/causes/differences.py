@@ -8,12 +8,13 @@ import torch
 
 from ...batch import Batch
 from ...errors import count
-from ..cases import Case, Example
-from ..experiments.trial import Effect, Trial
-from ..reach import Threshold
+from ...models.anatomy import config_of
+from ..catalogue import finding
+from ..data.reach import Threshold, thresholds
+from ..data.rows import Example
 from ..report import Finding
-from .catalogue import finding
-from .repair import attempt, has_wrong_positions, repaired, right_positions, with_examples
+from ..running.trial import Effect, Trial
+from .repair import attempt, has_wrong_positions, repaired, right_positions, with_rows
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,14 @@ class _Difference:
     def is_reproduced_by(self, inputs: Batch) -> bool:
         """Whether the example alone, with these inputs, gets the wrong logits that it got in the batch."""
         alone, places = self.trial.alone, self.trial.found.intact(self.index)
-        logits = alone.run(inputs).logits[: len(places)]
+        logits = alone.call(inputs).logits[: len(places)]
         return not alone.compare(self.trial.base.logits[places], logits, self.example).differs.any()
 
 
-def explain_difference(trial: Trial, effect: Effect, thresholds: list[Threshold]) -> Finding:
+def explain_difference(trial: Trial, effect: Effect) -> Finding:
     evidence = f"Logits differ from the alone run by up to {effect.gap:.3g}, at {count(len(effect.tokens), 'token')}."
     layer = effect.first_layer(float(np.median(effect.comparison.tolerance)) / 2)
-    difference = _Difference(trial, effect, thresholds)
+    difference = _Difference(trial, effect, thresholds(config_of(trial.subject.model)))
     for code, experiment in _EXPERIMENTS.items():
         if shown := attempt(lambda experiment=experiment: experiment(difference)):  # type: ignore[misc]
             return finding(code, f"{evidence} {shown}", layer, effect.tokens)
@@ -51,23 +52,22 @@ def explain_difference(trial: Trial, effect: Effect, thresholds: list[Threshold]
 def _inputs_lost(difference: _Difference) -> str | None:
     trial, example = difference.trial, difference.example
     lost = sorted(name for name in example.extras if trial.base.inputs.get(name) is None)
-    inputs = {name: value for name, value in trial.alone.inputs(example).items() if name not in lost}
+    inputs = {name: value for name, value in example.as_inputs().items() if name not in lost}
     if lost and difference.is_reproduced_by(inputs):
         return f"They are the logits of the example without its {' and '.join(lost)}."
     return None
 
 
 def _inner_special_token(difference: _Difference) -> str | None:
-    trial, examples = difference.trial, []
-    for example in trial.examples:
-        ids = np.array(example.ids)
-        inside = ids[1:-1]
-        inside[trial.probes.is_special(inside)] = trial.probes.short.examples[0].ids[0]
-        examples.append(Example(tuple(ids.tolist()), example.labels))
-    if [example.ids for example in examples] == [example.ids for example in trial.examples]:
+    trial, vocabulary, rows = difference.trial, difference.trial.subject.vocabulary, []
+    for row in trial.case.rows:
+        ids = np.array(row.columns["input_ids"])
+        inside = np.concatenate([span[1:-1] for span in row.spans or []])
+        ids[inside[vocabulary.is_special(ids[inside])]] = vocabulary.pool[0]
+        rows.append(row.reader.read({**row.columns, "input_ids": ids.tolist()}))
+    if [example.ids for row in rows for example in row.examples] == [example.ids for example in trial.examples]:
         return None
-    again = with_examples(trial, examples)
-    return "With ordinary tokens in their place the logits are right." if again and not again.diff() else None
+    return None if with_rows(trial, rows).diff() else "With ordinary tokens in their place the logits are right."
 
 
 def _positions(difference: _Difference) -> str | None:
@@ -86,9 +86,9 @@ def _window(difference: _Difference) -> str | None:
     windows = [threshold for threshold in difference.thresholds if threshold.kind == "window"]
     if not windows:
         return None
-    alone, size = difference.trial.alone, len(difference.example)
-    causal = torch.full((1, 1, size, size), torch.finfo(alone.model.dtype).min, dtype=alone.model.dtype).triu(1)
-    if difference.is_reproduced_by({**alone.inputs(difference.example), "attention_mask": causal}):
+    size = len(difference.example)
+    causal = torch.full((1, 1, size, size), torch.finfo(torch.float32).min).triu(1)
+    if difference.is_reproduced_by({**difference.example.as_inputs(), "attention_mask": causal}):
         return f"They are the logits of the example under a plain causal mask, without {windows[0]}."
     return None
 
@@ -113,8 +113,8 @@ def _rope(difference: _Difference) -> str | None:
 def _row_index(difference: _Difference) -> str | None:
     trial, index = difference.trial, difference.index
     start = int(trial.found.places[index][0]) % trial.found.width
-    others = trial.examples[:index] + trial.examples[index + 1 :]
-    again = Trial(trial.subject, Case("", [difference.example, *others]), trial.alone, trial.probes)
+    rows = [row.only(example) for row in trial.case.rows for example in range(len(row.examples))]
+    again = with_rows(trial, [rows.pop(index), *rows])
     moved_to_the_front = start > 0 and again.found.places[0][0] % again.found.width == 0
     if moved_to_the_front and all(example != 0 for example, _ in again.diff().tokens):
         return f"Example {index + 1} is wrong at index {start:,} of its row, and right at the start of it."

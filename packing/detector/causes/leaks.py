@@ -4,17 +4,15 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ...batch import BOUNDARY_NAMES, Batch
 from ...models import internals
-from ..cases import Case
-from ..experiments.trial import Effect, Trial
-from ..guards import uses_flash_attention
+from ...models.anatomy import config_of, uses_flash_attention
+from ..catalogue import finding
 from ..report import Finding
-from .catalogue import finding
+from ..running.trial import Effect, Trial
 from .repair import (
     Repair,
     attempt,
@@ -104,7 +102,7 @@ def _suspects(trial: Trial) -> dict[str, Repair]:
 
 def _mask_suspects(trial: Trial, mask: Tensor) -> dict[str, Repair]:
     model, suspects = trial.subject.model, dict[str, Repair]()
-    lowest = torch.finfo(model.dtype).min
+    lowest = torch.finfo(torch.float32).min
     is_binary = _is_binary(mask)
     owners = torch.from_numpy(trial.found.owners).view(trial.found.ids.shape)
     across = ((owners[:, :, None] != owners[:, None, :]) & (owners[:, :, None] >= 0))[:, None]
@@ -116,9 +114,9 @@ def _mask_suspects(trial: Trial, mask: Tensor) -> dict[str, Repair]:
 
     def make_additive(given: Batch) -> Batch:
         allowed = given["attention_mask"].cpu() > 0
-        return {**given, "attention_mask": torch.zeros(allowed.shape, dtype=model.dtype).masked_fill(~allowed, lowest)}
+        return {**given, "attention_mask": torch.zeros(allowed.shape).masked_fill(~allowed, lowest)}
 
-    if is_binary and (mask.dtype != torch.bool or internals.attention_implementation(model.config) == "eager"):
+    if is_binary and (mask.dtype != torch.bool or internals.attention_implementation(config_of(model)) == "eager"):
         suspects["mask_not_additive"] = make_additive
     allowed = mask.bool() if is_binary else mask > -1e3
     if (allowed & across).any():
@@ -142,7 +140,7 @@ def _fault_of_the_model(trial: Trial) -> str | None:
         return None
     if inputs.get("cu_seq_lens_q") is not None and gives_same_logits(trial, without(inputs, *BOUNDARY_NAMES)):
         return "boundaries_dropped"
-    if len(trial.found.ids) > 1 and uses_flash_attention(trial.subject.model) and attempt(lambda: _rows_right(trial)):
+    if len(trial.found.ids) > 1 and uses_flash_attention(trial.subject.model):
         return "flash_rows"
     return None
 
@@ -154,20 +152,6 @@ def _runs_as_one_text(trial: Trial, positions: Any) -> bool:
     mask = (mask != 0).long() if torch.is_tensor(mask) and mask.shape == ids.shape else torch.ones_like(ids)
     inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
     return gives_same_logits(trial, inputs if positions is None else {**inputs, "position_ids": positions})
-
-
-def _rows_right(trial: Trial) -> bool:
-    """Whether each row is right as a batch of its own."""
-    shape = trial.found.ids.shape
-    for row, owners in enumerate(trial.found.owners.reshape(shape)):
-        batch = {
-            name: value[row : row + 1] if getattr(value, "shape", None) == shape else value
-            for name, value in trial.base.inputs.items()
-        }
-        examples = [trial.examples[index] for index in np.unique(owners[owners >= 0])]
-        if examples and Trial(trial.alone.plain, Case("", examples), trial.alone, trial.probes, batch).diff():
-            return False
-    return True
 
 
 def _is_recurrent(module: nn.Module) -> bool:

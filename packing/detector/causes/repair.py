@@ -10,8 +10,8 @@ import torch
 from ...batch import Batch, boundary_inputs, to_device
 from ...models.properties import input_device
 from ...segments import Segments
-from ..cases import Case, Example
-from ..experiments.trial import Trial
+from ..data.rows import Case, Row
+from ..running.trial import Trial
 
 Repair = Callable[[Batch], Batch]  # of the inputs that reach the model
 
@@ -30,12 +30,11 @@ def repaired(trial: Trial, repairs: list[Repair], experiment: Callable[[Trial], 
             trial.subject.step(batch, backward)
 
     subject = replace(trial.subject, step=step)
-    return attempt(lambda: experiment(Trial(subject, _as_probes(trial.case), trial.alone, trial.probes, trial.batch)))
+    return attempt(lambda: experiment(Trial(subject, replace(trial.case, is_real=False), trial.alone, trial.batch)))
 
 
-def with_examples(trial: Trial, examples: list[Example]) -> Trial | None:
-    """The same set-up on other examples. None if it will not take them."""
-    return attempt(lambda: Trial(trial.subject, Case("", examples), trial.alone, trial.probes))
+def with_rows(trial: Trial, rows: list[Row]) -> Trial:
+    return Trial(trial.subject, Case("", rows), trial.alone)
 
 
 def attempt(experiment: Callable[[], Any]) -> Any:
@@ -47,7 +46,7 @@ def attempt(experiment: Callable[[], Any]) -> Any:
 
 def gives_same_logits(trial: Trial, inputs: Batch) -> bool:
     """Whether a plain call of the model with these inputs gives what the set-up gave."""
-    return attempt(lambda: not trial.moved(trial.alone.run(inputs))) is True
+    return attempt(lambda: not trial.moved(trial.alone.call(inputs))) is True
 
 
 def right_positions(trial: Trial) -> torch.Tensor:
@@ -70,8 +69,3 @@ def right_offsets(trial: Trial) -> Batch:
 
 def without(inputs: Batch, *names: str) -> Batch:
     return {name: value for name, value in inputs.items() if name not in names}
-
-
-def _as_probes(case: Case) -> Case:
-    """So that no logits are kept for measuring the impact."""
-    return replace(case, real=False)

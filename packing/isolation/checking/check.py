@@ -17,7 +17,6 @@ from torch import Tensor, distributed
 from ...batch.contents import HostCopies, require_contents
 from ...batch.features import is_media
 from ...models import hooks
-from ...models.properties import has_experts
 from ...models.state import preserved, random_state, set_training, undisturbed, without_dropout
 from ...models.trees import map_leaves
 from ...reference import OtherRounding
@@ -64,7 +63,6 @@ class _Check:
         self.call = replace(call, inputs=inputs, is_check=True)
         self.request, self.standing = replace(request, compiler=None), standing
         self.model = call.isolation.model
-        self.experts = has_experts(self.model)
         self.noise: dict[int, list[np.ndarray]] = {}  # for each output, the errors of runs that are known to be right
         self.found: list[Output] = []
 
@@ -146,7 +144,7 @@ class _Check:
         raise Differs(why) if call.on_any_rank(of_examples) else Doubt(why)
 
     def _stands_out(self, index: int, errors: np.ndarray, wanted: Output) -> bool:
-        return outputs.stand_out(errors, self.noise.get(index, []), wanted.values.dtype, self.experts)
+        return outputs.stand_out(errors, self.noise.get(index, []), wanted.values.dtype)
 
     def _packed(self, inputs: dict[str, Any], is_subset: bool = False) -> tuple[list[Output], int]:
         call = replace(self.call, inputs=_copy(inputs), trees={})

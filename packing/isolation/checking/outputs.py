@@ -98,9 +98,9 @@ def errors(found: Tensor, wanted: Tensor) -> NDArray:
     return gaps.nan_to_num(1e9, 1e9).float().cpu().numpy()
 
 
-def stand_out(found: NDArray, noise: list[NDArray], dtype: torch.dtype, experts: bool) -> bool:
+def stand_out(found: NDArray, noise: list[NDArray], dtype: torch.dtype) -> bool:
     """Whether these errors are more than the noise of correct runs, and more than a last rounding to `dtype`."""
     if len(found) == 0:
         return False
     measured = np.maximum(np.concatenate([*noise, [0]]), torch.finfo(dtype).eps / 4)
-    return bool(judge(found, measured, experts=experts).differs.any())
+    return bool(judge(found, measured).differs.any())

@@ -143,7 +143,7 @@ class Verifier:
         examples = examples or self.examples
         errors = token_errors(found, torch.cat([self._reference.alone(example) for example in examples]))
         # Judge the examples together, because one of a token or two is too short to measure the noise on.
-        verdict = judge_lazily(errors, lambda: self._reference.compare(found, examples).noise, experts=self.experts)
+        verdict = judge_lazily(errors, lambda: self._reference.compare(found, examples).noise)
         self.too_noisy |= verdict.answer is Answer.CANNOT_TELL
         return "its outputs differ from those of the examples alone" if verdict.answer is Answer.DIFFERENT else None
 

@@ -7,6 +7,7 @@ between tokens, even one whose weight is zero today or lost in bf16 noise. A mod
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from ...models.state import preserved, set_training
 from ...models.trees import map_leaves, tensors
-from ...reference import Answer, OtherRounding, judge, token_errors
+from ...reference import Answer, OtherRounding, judge_lazily, reruns, token_errors
 from ...segments import Segments
 from ..patch import Patch
 from ..policy import EACH_EXAMPLE, Cut
@@ -139,7 +140,18 @@ class _Trial(Patch):
             return None
 
     def _agrees(self, output: Any, expected: Any, cut: Cut, inputs: Any, row: Row) -> bool:
-        found, rerun = tensors(output), None
+        @cache
+        def rerun(seed: int) -> dict[Any, Tensor]:
+            with OtherRounding(seed):
+                return tensors(self._by_segment(cut, inputs, row))
+
+        def noise(path: Any, wanted: Tensor, axis: int, seed: int) -> np.ndarray:
+            other = rerun(seed).get(path, wanted)
+            if other.is_floating_point():  # add one rounding step, as a module with no matrix product shows no noise
+                other = other * (1 + torch.finfo(other.dtype).eps)
+            return token_errors(other.movedim(axis, 0), wanted.movedim(axis, 0))
+
+        found = tensors(output)
         for path, wanted in tensors(expected).items():
             if path not in found or found[path].shape != wanted.shape:
                 return False
@@ -147,16 +159,8 @@ class _Trial(Patch):
                 continue
             axis = max(cut.output_axes.get(path) or 0, 0)
             errors = token_errors(found[path].movedim(axis, 0), wanted.movedim(axis, 0))
-            if judge(errors, np.zeros_like(errors)).answer is Answer.SAME:
-                continue  # so close that there is no need to measure the noise
-            if rerun is None:
-                with OtherRounding():
-                    rerun = tensors(self._by_segment(cut, inputs, row))
-            other = rerun.get(path, wanted)
-            if other.is_floating_point():  # add one rounding step, as a module with no matrix product shows no noise
-                other = other * (1 + torch.finfo(other.dtype).eps)
-            noise = token_errors(other.movedim(axis, 0), wanted.movedim(axis, 0))
-            if judge(errors, noise, experts=self.trials.experts).answer is Answer.DIFFERENT:
+            noises = reruns(partial(noise, path, wanted, axis), self.trials.experts)
+            if judge_lazily(errors, *noises).answer is Answer.DIFFERENT:
                 return False
         return True
 

@@ -20,7 +20,6 @@ class Scan:
         self.hooks: list[Hook] = []  # the user's own forward hooks inside the model
         self.forwards: list[Any] = []  # what others have put in place of the `forward` of single modules
         self.in_training = 0  # how many modules are
-        self._adapted: list[dict[str, Any]] = []  # the attributes of each layer of PEFT's
         self.has_new_module = False
         self.has_adapter_by_row = False
         self.has_backward_hook = False
@@ -40,18 +39,12 @@ class Scan:
                     self.checkpointed.append((module, name))
             if "forward" in attributes and not isinstance(attributes["forward"], Patch):
                 self.forwards.append(attributes["forward"])
-            if internals.ADAPTER_STATE[0] in attributes or internals.ADAPTER_STATE[1] in attributes:
-                self._adapted.append(attributes)
             if "config" in attributes:
                 configs[id(attributes["config"])] = attributes["config"]
         for table in internals.GLOBAL_FORWARD_HOOKS:
             self._add_hooks(table, is_forward=True)
         self.configs = tuple(config for config in configs.values() if isinstance(config, PreTrainedConfig))
         self.is_sharded = sharding.is_sharded(modules)
-
-    def adapters(self) -> str:
-        """Which adapters are on, and how strongly."""
-        return repr([attributes.get(name) for attributes in self._adapted for name in internals.ADAPTER_STATE])
 
     def _add_hooks(self, table: dict[int, Any], is_forward: bool) -> None:
         for key, function in table.items():

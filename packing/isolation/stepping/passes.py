@@ -22,15 +22,19 @@ from ..running.body import run_row
 from ..running.call import Call, Row, UnsupportedOnPackedRow
 from ..running.inputs import Request
 from ..running.kept import AttendsTwice, Exchange, Kept, Reading
+from .settings import Settings
 
 
 class Body:
     """The body as the first call of a stream found it, so that a pass can run in the same way at any later time."""
 
-    def __init__(self, call: Call, request: Request, options: dict[str, Any], zeros: dict[str, torch.dtype]) -> None:
+    def __init__(
+        self, call: Call, request: Request, options: dict[str, Any], zeros: dict[str, torch.dtype], settings: Settings
+    ) -> None:
         """`options` are the body's inputs other than tokens. `zeros` are those that are 0 for each token."""
         self.call = replace(call, inputs={}, host=HostCopies(), step=None)  # without what the head leaves there
         self.request, self._options, self._zeros = request.with_inputs({}), options, zeros
+        self.settings = settings
         self.device, self.gpus = input_device(call.isolation.model), gpus_of(request.module)
         kind = self.device.type
         self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)

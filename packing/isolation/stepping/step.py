@@ -1,6 +1,7 @@
 """One optimiser step of some models, whose micro-batches are known ahead."""
 
 from collections.abc import Callable, Hashable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -11,6 +12,8 @@ from ...batch.labels import LABEL_NAMES
 from ...errors import PackingError
 from ...models import sharding
 from ...models.hooks import code_of
+from ...models.state import overridden
+from ...models.trees import tensors
 from ...segments import Segments
 from ..policy import Isolation
 from ..running import choices
@@ -21,6 +24,7 @@ from .backward import Backward, Gradients
 from .foresight import Column, read_ahead
 from .passes import Body, PassRun
 from .plans import Plans, can_have_trunk
+from .settings import Settings
 from .stream import Stream
 from .weights import Weights
 
@@ -29,6 +33,10 @@ _FOR_THE_LOSS = ("num_items_in_batch", "ignore_index", PER_EXAMPLE, *LABEL_NAMES
 _TOO_LATE = (
     "This loss was computed in a step that has ended, and the step's own passes have had their backward pass. "
     "Call backward() once for each loss, before the step ends."
+)
+_PRUNED = (
+    "Within a packed step, gradients reach the layers only through a plain backward(), and not through autograd.grad "
+    "or backward(inputs=...). Leave `inputs` out, or use packing.autopack(model) by itself."
 )
 _WEIGHTS_CHANGED = (
     "The weights changed in the middle of a step, while gradients of earlier micro-batches were still to go through "
@@ -63,7 +71,9 @@ class Step:
         self._weights: dict[Isolation, Weights] = {}
         self._changed: set[Isolation] = set()
         self._outer = [each.step for each in self.isolations]
-        self.is_over = False
+        self.is_over = self.has_served = False
+        self.why_not_served = "none of its calls could be served from passes of its own"
+        self._guards = ExitStack()
 
         plans = (self.plans.of(each, own, can_have_trunk(own)) for own in self.isolations for each in self.columns)
         self.regroups = any(planned.is_worth_it for planned in plans)
@@ -71,13 +81,20 @@ class Step:
             self.regroups = bool(sharding.largest_on_any_rank(self.regroups, backward.wrapper))
         for isolation in self.isolations:
             isolation.step = self if self.regroups else None
+        if self.regroups:
+            guarded = {
+                name: partial(self._refuse_pruning, name, vars(torch.autograd)[name]) for name in ("backward", "grad")
+            }
+            self._guards.enter_context(overridden([torch.autograd], **guarded))
 
     # Forward.
 
     def ways(self, call: Call) -> list[Way]:
         """The ways in which this step can serve the call."""
         column, _ = self._find(call)
-        can_serve = column is not None and not choices.why_no_sharing(call) and not self._has_changed(call.isolation)
+        why = choices.why_no_sharing(call)
+        self.why_not_served = why or self.why_not_served
+        can_serve = column is not None and not why and not self._has_changed(call.isolation)
         if call.on_any_rank(not can_serve) or column is None:
             return []
         ways = []
@@ -93,7 +110,8 @@ class Step:
         """The body's output for the distinct tokens of `segments`, or None if the call must compute them itself."""
         column, places = self._find(call)
         options = _options_of(call, request, inputs)
-        key = (call.isolation, column, _mode_of(call, request, options or {}))
+        settings = Settings(request.module, call.scan.is_sharded)
+        key = (call.isolation, column, _mode_of(call, request, options or {}), settings.key)
         stream = self._streams.get(key)
         places = [place for place in places if stream is None or place not in stream.served]
         others = sum(own[:2] == key[:2] for own in self._streams)
@@ -107,9 +125,10 @@ class Step:
             plan_of = self.plans.in_lockstep if call.in_lockstep else self.plans.of
             planned = plan_of(column, call.isolation, call.way is Way.STEP_WITH_TRUNK)
             zeros = {name: inputs.per_token[name].dtype for name in inputs.token_marks}
-            stream = Stream(Body(call, request, options, zeros), planned.plan, planned.tree, planned.examples)
+            stream = Stream(Body(call, request, options, zeros, settings), planned.plan, planned.tree, planned.examples)
             if not call.is_check:
                 self._streams[key] = stream
+                self.has_served = True
         output, computed, last_pass = stream.serve(place, segments, partial(self._note_gradient, stream))
         call.outcome = LastCall(call.contents.size, segments.total, computed, None, dict(last_pass.kernels.values()))
         return self.backward.with_a_weight(output)
@@ -141,6 +160,20 @@ class Step:
             raise PackingError(_TOO_LATE)
         self._on_gradient()
 
+    def _refuse_pruning(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Asked for the gradients of some weights, autograd would silently skip the step's passes."""
+        asked = kwargs.get("inputs", args[1] if name == "grad" and len(args) > 1 else None)
+        if wanted := {id(tensor) for tensor in tensors(asked).values()}:
+            for body in (stream.body.request.module for stream in self._streams.values() if stream.body.trains):
+                # The embeddings may be the head's weights too, whose gradient a fused loss takes in this way.
+                if wanted & ({*map(id, body.parameters())} - {*map(id, body.get_input_embeddings().parameters())}):
+                    raise PackingError(_PRUNED)
+        return function(*args, **kwargs)
+
+    @property
+    def awaits_gradients(self) -> bool:
+        return any(stream.awaits_gradients for stream in self._streams.values())
+
     @property
     def owes_gradients(self) -> bool:
         return any(stream.owes_gradients for stream in self._streams.values())
@@ -156,7 +189,8 @@ class Step:
         ends_the_step &= self.regroups and self.backward.must_end_the_step
         for number, (stream, run) in enumerate(due, 1):
             is_last = ends_the_step and number == len(due)
-            self.backward.run(partial(_gradients_of, run, stream.body), stream.body.request.module, is_last)
+            with stream.body.settings.in_force():
+                self.backward.run(partial(_gradients_of, run, stream.body), stream.body.request.module, is_last)
         if ends_the_step and not due:
             self.backward.run(list, None, ends_the_step=True)
 
@@ -166,6 +200,7 @@ class Step:
             for isolation, outer in zip(self.isolations, self._outer, strict=True):
                 isolation.step = outer
         self.is_over = True
+        self._guards.close()
         for key, stream in list(self._streams.items()):
             if has_failed or not stream.awaits_gradients:
                 self._streams.pop(key).drop_everything()
@@ -199,5 +234,5 @@ def _mode_of(call: Call, request: Request, options: dict[str, Any]) -> Hashable:
     autograd = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
     autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
     hooks = frozenset((id(hook.table), code_of(hook.function)) for hook in scan.hooks)
-    model = (request.module, id(call.policy), scan.in_training, scan.adapters(), hooks)
+    model = (request.module, id(call.policy), hooks, tuple(map(code_of, scan.forwards)))
     return call.way, call.is_check, autograd, autocast, model, frozenset(options.items())

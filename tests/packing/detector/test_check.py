@@ -9,8 +9,8 @@ import transformers
 
 import packing
 from packing.batch import pad
-from packing.detector.subject import Subject, call_model
-from packing.detector.verdict import Detector
+from packing.detector.examination import Detector
+from packing.detector.running.subject import Subject, call_model
 from packing.models.tiny import tiny_model
 from packing.recipes import RECIPES
 from tests.packing.detector.support import block, changed, check, codes, llama, naive, positions, segments, shift
@@ -413,7 +413,7 @@ def test_inputs_that_would_take_a_gpu_down_never_reach_flash_attention(collate, 
     transformers.AttentionInterface.register("flash_spy", lambda *_, **__: calls.append(1))
     model = llama()
     model.config._attn_implementation = "flash_spy"
-    report = Detector(64).check(Subject.of(model, collate, call_model))
+    report = Detector(64).examine(Subject.of(model, collate, call_model)).report()
     assert report.verdict != "exact" and words in str(report.findings[-1]) and not calls
 
 
@@ -449,9 +449,11 @@ def test_a_bidirectional_model_is_no_leak_once_it_is_isolated():
     assert report.verdict == "exact" and "bidirectional" in report.notes[0], str(report)
 
 
-def test_noise_that_could_hide_a_fault_is_never_exact():
+def test_fp32_settles_a_model_that_is_too_noisy_in_its_own_precision():
     model = llama()
     model.lm_head = torch.nn.Linear(64, 128)
     model.lm_head.bias.data.fill_(1000)  # as in Pythia: one step of bf16 is more than the logits' spread
     report = check(model.bfloat16())
-    assert (report.verdict, codes(report)) == ("inconclusive", ["blind"])
+    assert report.verdict == "exact" and "only a gross fault would show" in report.notes[-1]
+    model.float().lm_head.bias.data.fill_(1e7)
+    assert codes(check(model)) == ["blind"]

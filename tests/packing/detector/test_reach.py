@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import packing
-from packing.detector.subject import Subject, call_model
-from packing.detector.verdict import Detector
+from packing.detector.examination import Detector
+from packing.detector.running.subject import Subject, call_model
 from tests.packing.detector.support import block, changed, check, codes, llama, positions
 from tests.support import make_features
 
@@ -20,7 +20,7 @@ def leaks_from(index):
 
 def verdict_of(model, collate, max_length=None):
     """`check` without its search for a fix, which would run the long rows again."""
-    return Detector(max_length).check(Subject.of(model, collate, call_model)).verdict
+    return Detector(max_length).examine(Subject.of(model, collate, call_model)).report().verdict
 
 
 def positions_from_eos(batch, _):
@@ -73,7 +73,7 @@ def test_boundaries_from_eos_break_conversations():
 
     documents = make_features([9, 14, 6])
     report = check(llama(), collate, features=documents)
-    assert report.verdict == "exact" and "None of your examples" in report.notes[0]
+    assert report.verdict == "exact"
 
     chats = [{"input_ids": [*each["input_ids"], 7, *each["input_ids"]]} for each in documents]
     report = check(llama(), collate, features=chats)
@@ -82,7 +82,7 @@ def test_boundaries_from_eos_break_conversations():
 
 
 def test_a_fault_that_only_real_examples_show_decides_the_verdict():
-    """No probe holds token 5, which this collator takes for padding."""
+    """It takes a token for padding that no short probe holds."""
     collate = changed(block, attention_mask=lambda b, _: b["attention_mask"].masked_fill(b["input_ids"] == 5, -1e30))
     assert check(llama(), collate).verdict == "exact"
     report = check(llama(), collate, features=[{"input_ids": [20, 5, 21, 22, 2]}, {"input_ids": [30, 31, 2]}])

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import packing
 from packing.detector import render
-from packing.detector.causes.catalogue import CAUSES
+from packing.detector.catalogue import CAUSES
 from packing.recipes import RECIPES
 from tests.packing.detector.support import check, llama, naive
 

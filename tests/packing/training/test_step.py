@@ -344,3 +344,53 @@ def test_by_default_it_needs_about_the_memory_of_the_plain_loop(checkpointing):
 def test_bad_arguments(originals, batches, capacity, words):
     with pytest.raises(packing.PackingError, match=words), packing.step(originals[1], batches, capacity):
         pass
+
+
+def switch_adapter(model, number):
+    model.set_adapter(["one", "two"][number % 2])
+
+
+def freeze_a_layer(model, number):
+    model.get_base_model().model.layers[0].self_attn.q_proj.lora_A.requires_grad_(number % 2 == 0)
+
+
+def rescale_attention(model, number):
+    model.get_base_model().model.layers[0].self_attn.scaling = 0.25 if number < 3 else 1.0
+
+
+@pytest.mark.sample(every=2)
+@pytest.mark.parametrize("capacity", [None, 4096])
+@pytest.mark.parametrize("change", [switch_adapter, freeze_a_layer, rescale_attention])
+def test_each_pass_goes_back_under_the_settings_of_the_calls_that_it_served(models, change, capacity):
+    def with_two_adapters(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False)
+        model = peft.get_peft_model(model, config, "one")
+        model.add_adapter("two", config)
+        return model
+
+    def gradients(model):
+        for number, batch in enumerate(batches):
+            change(model, number)
+            model(**batch).loss.backward()
+
+    (untouched, model), batches = map(with_two_adapters, models), micro_batches()
+    gradients(untouched)
+    with packing.step(model, batches, capacity):
+        gradients(model)
+    assert error(taken_gradients(model), taken_gradients(untouched)) < 1e-4
+
+
+def test_a_backward_pass_that_would_skip_the_layers_is_refused(models):
+    batches, weights = micro_batches(), list(models[1].parameters())
+    for take in (lambda loss: loss.backward(inputs=weights), lambda loss: torch.autograd.grad(loss, weights)):
+        with pytest.raises(packing.PackingError, match="plain backward"), packing.step(models[1], batches):
+            take(models[1](**batches[0]).loss)
+
+
+def test_after_an_exception_the_finished_micro_batches_have_their_whole_gradients(models):
+    batches = micro_batches()
+    with pytest.raises(KeyError), packing.step(models[1], batches, 4096):
+        loop(models[1], batches[:3])
+        raise KeyError
+    assert error(taken_gradients(models[1]), plain(models[0], batches[:3])[1]) < 1e-4

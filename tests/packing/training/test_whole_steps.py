@@ -153,3 +153,28 @@ def test_two_ranks_that_need_different_numbers_of_passes(tmp_path, launcher):
     for rank in range(2):
         results = json.loads((tmp_path / f"{rank}.json").read_text())
         assert len(results) >= 4 and all(gap < 1e-3 and share < 0.95 for gap, share in results.values()), results
+
+
+def test_a_training_step_that_masks_gradients_has_them_all(tmp_path):
+    class OnlyNewTokens(transformers.Trainer):
+        def training_step(self, model, *args):
+            loss = super().training_step(model, *args)
+            if (gradient := model.get_input_embeddings().weight.grad) is not None:
+                gradient[:64] = 0
+            return loss
+
+    plain, packed = trainer_for(tmp_path), trainer_for(tmp_path)
+    plain.__class__ = packed.__class__ = OnlyNewTokens
+    assert error(moved(packing.autopack(packed)), moved(plain)) < 1e-4
+    assert packing.explain(packed).totals.computed_tokens < packing.explain(packed).totals.real_tokens
+
+
+@pytest.mark.filterwarnings("ignore::packing.PackingWarning")
+@pytest.mark.parametrize("reason", ["NEFTune", "replaced on the instance"])
+def test_the_last_line_tells_what_ran_and_not_what_was_planned(tmp_path, capsys, reason):
+    trainer = trainer_for(tmp_path, neftune_noise_alpha=5 if reason == "NEFTune" else None)
+    if reason != "NEFTune":
+        trainer.training_step = trainer.training_step
+    packing.autopack(trainer).train()
+    last = capsys.readouterr().out.splitlines()[-1]
+    assert reason in last and "capacity=" not in last and "computed 0 " not in last

@@ -1,0 +1,1 @@
+"""The checks. Each takes a trial, and returns a `Result`."""

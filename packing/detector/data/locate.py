@@ -1,0 +1,190 @@
+"""Finding the examples in whatever batch a collator made of them: padded, reordered, cut or in several rows."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import Any
+
+import numpy as np
+import torch
+
+from ...errors import PackingError
+from .rows import Example
+
+_CHANCE = 2  # a run of this many matching tokens may be a coincidence
+
+
+@dataclass
+class Located:
+    key: str  # of the batch's token ids
+    ids: np.ndarray  # (rows, width)
+    places: list[np.ndarray]  # for each example and token, its index in the flattened batch, or -1
+
+    @property
+    def width(self) -> int:
+        return self.ids.shape[1]
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each index of the flattened batch, its example or -1."""
+        owners = np.full(self.ids.size, -1)
+        for example, places in enumerate(self.places):
+            owners[places[places >= 0]] = example
+        return owners
+
+    @cached_property
+    def positions(self) -> np.ndarray:
+        """For each index of the flattened batch, its position in its example, or 0."""
+        positions = np.zeros(self.ids.size, np.int64)
+        for places in self.places:
+            positions[places[places >= 0]] = np.flatnonzero(places >= 0)
+        return positions
+
+    def intact(self, example: int) -> np.ndarray:
+        """The places of the example's opening, as far as it runs on in one row with nothing missing."""
+        places = self.places[example]
+        unbroken = (places >= 0) & (places // self.width == places[0] // self.width)
+        return places[: _leading(unbroken)]
+
+    @property
+    def shares_rows(self) -> bool:
+        return any(len(set(row.tolist()) - {-1}) > 1 for row in self.owners.reshape(self.ids.shape))
+
+    @property
+    def shares_tokens(self) -> bool:
+        """Whether the collator laid down a common prefix only once."""
+        return sum((places >= 0).sum() for places in self.places) > (self.owners >= 0).sum()
+
+
+def locate(batch: Any, examples: list[Example]) -> Located:
+    if not isinstance(batch, Mapping):
+        raise PackingError(f"The collator returned a {type(batch).__name__}. It must return a dict of model inputs.")
+    for key in sorted(batch, key=lambda key: key != "input_ids"):
+        value = batch[key]
+        if "label" in str(key) or not torch.is_tensor(value) or value.is_floating_point() or value.ndim not in (1, 2):
+            continue
+        ids = np.atleast_2d(value.cpu().numpy())
+        places = _Search(ids, batch).place_all(examples)
+        matched = [int((found >= 0).sum()) for found in places]
+        if max(matched) > _CHANCE or (any(matched) and all((found[:-1] >= 0).all() for found in places)):
+            return Located(key, ids, places)
+    raise PackingError(
+        f"The examples' tokens are in no tensor of the batch ({', '.join(map(str, batch))}). "
+        "The collator must take features with input_ids and labels, and return token ids as a tensor."
+    )
+
+
+class _Search:
+    def __init__(self, ids: np.ndarray, batch: Mapping[str, Any]) -> None:
+        labels = batch.get("labels")
+        self.flat, self.width = ids.ravel().astype(np.int64), ids.shape[1]
+        self.bytes = self.flat.tobytes()
+        self.free = np.ones(ids.size, bool)
+        self.labels = self.flat
+        if torch.is_tensor(labels) and labels.numel() == ids.size:
+            self.labels = labels.cpu().numpy().ravel()
+
+    def place_all(self, examples: list[Example]) -> list[np.ndarray]:
+        """A collator that shifts the labels has no use for an example's last token, and may leave it out."""
+        whole = self._place([example.ids for example in examples], examples)
+        if all((places >= 0).all() for places in whole):
+            return whole
+        self.free[:] = True
+        short = self._place([example.ids[:-1] for example in examples], examples)
+        return [np.append(places, -1) for places in short] if all((places >= 0).all() for places in short) else whole
+
+    def _place(self, texts: list[tuple[int, ...]], examples: list[Example]) -> list[np.ndarray]:
+        if (in_order := self._in_order(texts, examples)) is not None:
+            return in_order
+        places = {index: np.zeros(0, np.int64) for index, ids in enumerate(texts) if not ids}
+        # The longest go first, so that a short example is not found inside a longer one that holds its tokens.
+        waiting = sorted(set(range(len(texts))) - set(places), key=lambda index: -len(texts[index]))
+        tried = 0
+        while tried < len(waiting):
+            ids, placed = texts[waiting[tried]], {texts[index]: theirs for index, theirs in places.items()}
+            found = self._whole(ids, examples[waiting[tried]])
+            if found is None and (found := self._branch(ids, placed)) is None:
+                tried += 1
+            else:
+                places[waiting.pop(tried)], tried = found, 0  # a longer one may branch off from it
+        return [places[index] if index in places else self._pieces(np.array(ids)) for index, ids in enumerate(texts)]
+
+    def _starts(self, tokens: Any, first: int = 0) -> Iterator[int]:
+        """Where these tokens stand together in one row, on places that no example has taken."""
+        wanted, size = np.array(tokens, np.int64).tobytes(), self.flat.itemsize
+        at = self.bytes.find(wanted, first * size)
+        while at >= 0:
+            start = at // size
+            in_one_row = start % self.width + len(tokens) <= self.width
+            if at % size == 0 and self.free[start] and in_one_row and self.free[start : start + len(tokens)].all():
+                yield start
+            at = self.bytes.find(wanted, at + 1)
+
+    def _label_faults(self, example: Example, start: int, length: int) -> int:
+        return int((self.labels[start + 1 : start + length] != example.labels[1:length]).sum())
+
+    def _in_order(self, texts: list[tuple[int, ...]], examples: list[Example]) -> list[np.ndarray] | None:
+        """The usual case, and the only one in which repeated examples cannot be mistaken for each other."""
+        places, end = [], 0
+        for ids in texts:
+            start = next(self._starts(ids, end), None) if ids else end
+            if start is None:
+                return None
+            end = start + len(ids)
+            places.append(np.arange(start, end))
+        # A collator may have swapped two examples that differ only in their labels.
+        labellings = Counter(ids for ids, _ in {(example.ids, example.labels) for example in examples})
+        for example, found in zip(examples, places, strict=True):
+            is_ambiguous = labellings[example.ids] > 1 and len(found) == len(example)
+            if is_ambiguous and self._label_faults(example, found[0], len(found)):
+                return None
+        return places
+
+    def _whole(self, ids: tuple[int, ...], example: Example) -> np.ndarray | None:
+        """Of the places with its tokens, the first whose labels fit best."""
+        faults = {}
+        for start in self._starts(ids):
+            faults[start] = self._label_faults(example, start, len(ids))
+            if not faults[start]:
+                break
+        return self._take(min(faults, key=faults.__getitem__), len(ids)) if faults else None
+
+    def _branch(self, ids: tuple[int, ...], placed: dict[tuple[int, ...], np.ndarray]) -> np.ndarray | None:
+        """The example as a prefix of one that is placed, and then a rest that stands later in the same row."""
+        for shared, other in sorted(((len(commonprefix([ids, other])), other) for other in placed), reverse=True):
+            theirs = placed[other]
+            if shared == len(ids):
+                return theirs[:shared]
+            for fork in range(shared, 0, -1):  # it may share less than it could, such as only the prompt
+                start = next(self._starts(ids[fork:], theirs[fork - 1]), None)
+                if start is not None and start // self.width == theirs[0] // self.width:
+                    return np.append(theirs[:fork], self._take(start, len(ids) - fork))
+        return None
+
+    def _pieces(self, tokens: np.ndarray) -> np.ndarray:
+        """Match the longest run that is left, again and again."""
+        places, done = np.full(len(tokens), -1), 0
+        while done < len(tokens):
+            best_start, best = 0, 0
+            for start in np.flatnonzero((self.flat == tokens[done]) & self.free).tolist():
+                span = slice(start, start + min(len(tokens) - done, self.width - start % self.width))
+                run = _leading((self.flat[span] == tokens[done : done + span.stop - start]) & self.free[span])
+                # A short run may be chance, unless the edge of a row explains it.
+                opens = done == 0 and (start + run) % self.width == 0
+                continues = done > 0 and start % self.width == 0 and places[done - 1] % self.width == self.width - 1
+                if run > best and (run > _CHANCE or opens or continues):
+                    best_start, best = start, run
+            places[done : done + best] = self._take(best_start, best)
+            done += max(best, 1)
+        return places
+
+    def _take(self, start: int, length: int) -> np.ndarray:
+        self.free[start : start + length] = False
+        return np.arange(start, start + length)
+
+
+def _leading(flags: np.ndarray) -> int:
+    """How many are true before the first false one."""
+    return int(np.append(flags, False).argmin())

@@ -1,0 +1,108 @@
+"""How far the probes go: the lengths at which a model changes its behaviour, and what the machine can afford."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...models import sharding
+from ...models.anatomy import config_of, context_of, vocabulary_size
+from ...models.properties import context_length, input_device
+
+NEAR = 236  # every set-up is expected to take a row of this many tokens
+_ROW = {"cpu": 1_100, "cuda": 4_200}  # the usual longest row: a little past a power of two, where bugs begin
+_FARTHEST_THRESHOLD = 8_500
+_CPU_WORK = 1.5e11  # parameters times tokens that a CPU gets through in a few seconds
+_FIELDS = {
+    "window": "sliding_window sliding_window_size window_size attention_window_size local_attention "
+    "attention_chunk_size keep_window_size index_topk indexer_budget",
+    "row": "floor_scale log_scaling_n_floor",
+}
+
+
+@dataclass(frozen=True, order=True)
+class Threshold:
+    length: int
+    kind: str  # "window", "rope" or "row"
+    name: str
+
+    @property
+    def probe_length(self) -> int:
+        """Far enough past it for the effect to stand out of half-precision noise."""
+        return self.length + min(max(self.length // 4, 16), 256)
+
+    def __str__(self) -> str:
+        return f"{self.name} = {self.length:,}"
+
+
+@dataclass(frozen=True)
+class Limits:
+    """In tokens."""
+
+    row: int  # the longest probe row
+    threshold: int  # the longest probe that is made to cross a threshold
+    backward: int  # the largest batch whose gradients are compared, with `call` more for each pass that it takes
+    call: int  # what one more pass through the model costs
+    wanted: float  # the row that the user asked for, or else the model's context; infinite if it has none
+
+
+def limits(model: Any, max_length: int | None, capacity: int | None, set_ups: int = 1) -> Limits:
+    """`capacity` is the longest row that the set-up takes, if that is known. Several `set_ups` share the time."""
+    context = context_of(model) or float("inf")
+    # A row past the end of a table of positions would trip an assertion on a GPU, and end the process.
+    possible = min(capacity or float("inf"), float("inf") if _is_rotary(config_of(model)) else context)
+    if max_length:
+        row = int(min(max_length, possible))
+        return Limits(row, row, 2 * max(row, NEAR), 0, row)
+    device = input_device(model)
+    by_memory = max(_tokens_in_memory(model, device), NEAR)
+    if sharding.is_sharded(model.modules()):  # every rank must run the same cases
+        by_memory = -sharding.largest_on_any_rank(-by_memory, model)
+    by_time = _CPU_WORK / sum(p.numel() for p in model.parameters()) if device.type == "cpu" else float("inf")
+    row = int(min(_ROW.get(device.type, _ROW["cpu"]), max(by_time / set_ups, NEAR), by_memory, possible, context))
+    threshold = int(min(_FARTHEST_THRESHOLD, max(2 * by_time, 2 * NEAR), by_memory, possible))
+    backward = int(min(by_time / 8, by_memory, 2 * _FARTHEST_THRESHOLD if device.type == "cuda" else 3 * row))
+    return Limits(row, threshold, backward, 100 if device.type == "cpu" else 0, min(possible, context))
+
+
+def _tokens_in_memory(model: Any, device: torch.device) -> int:
+    """How many tokens a training step in fp32 could take in a third of the free memory."""
+    text = config_of(model).get_text_config()
+    is_gpu = device.type == "cuda"
+    free = torch.cuda.mem_get_info(device)[0] if is_gpu else _host_memory() // 2
+    activations = 30 * getattr(text, "hidden_size", 1024) * getattr(text, "num_hidden_layers", 32)
+    logits = 4 * vocabulary_size(model)  # with their log-probabilities, and the gradients of both
+    return int(free // 3 // (4 * (logits + activations)))
+
+
+def _host_memory() -> int:
+    """psutil would tell what is free, but the environment of a job may not have it."""
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
+
+
+def _is_rotary(config: Any) -> bool:
+    return bool(getattr(config.get_text_config(), "rope_parameters", None))
+
+
+def thresholds(config: Any) -> list[Threshold]:
+    text = config.get_text_config()
+    settings = text.to_dict()
+    context = context_length(config) or float("inf")
+    found = {
+        Threshold(value, kind, name)
+        for kind, names in _FIELDS.items()
+        for name in names.split()
+        if isinstance(value := settings.get(name), int) and 1 < value < context
+    }
+    rope = settings.get("rope_parameters") or {}
+    by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
+    for parameters in [rope, *by_layer_type]:
+        kind = str(parameters.get("rope_type"))
+        if "dynamic" in kind:
+            found.add(Threshold(text.max_position_embeddings, "rope", "dynamic RoPE's max_position_embeddings"))
+        elif kind == "longrope":
+            name = "original_max_position_embeddings"
+            length = parameters.get(name) or settings.get(name) or text.max_position_embeddings
+            found.add(Threshold(length, "rope", f"LongRoPE's {name}"))
+    return sorted(found)

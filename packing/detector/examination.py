@@ -1,0 +1,249 @@
+"""One set-up's examination: which cases it runs, in what order, and what it does when one does not fit."""
+
+import gc
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..errors import brief
+from ..models.anatomy import config_of, neftune_strength
+from ..models.lending import is_narrow
+from ..models.properties import input_device, uses_tf32
+from ..models.state import set_training, undisturbed, without_dropout
+from .checks.layout import check_layout
+from .checks.leaks import check_isolation
+from .checks.logits import measure_impact
+from .checks.neftune import check_neftune, neftune_at
+from .checks.precision import check_precision
+from .conclusion import Evidence
+from .data.locate import locate
+from .data.made_up import MadeUpProbes
+from .data.reach import NEAR, limits, thresholds
+from .data.real import RealProbes
+from .data.rows import Case
+from .judge import Judge
+from .results import Result, could_not_run, findings_of, verdict_of
+from .running.alone import Alone, NoBackwardPass
+from .running.observe import Run, observe
+from .running.subject import Subject
+from .running.trial import Effect, Trial
+
+Progress = Callable[[str], None]
+Probes = MadeUpProbes | RealProbes
+
+
+@dataclass
+class Detector:
+    """Examines set-ups, and keeps the alone runs that those of one model have in common."""
+
+    max_length: int | None = None
+    on_progress: Progress = lambda _: None
+    set_ups: int = 1  # several are a survey's recipes, which share the time, and whose collators have no bugs to find
+    _alone: dict[tuple, Alone] = field(default_factory=dict)
+
+    def examine(self, subject: Subject, probes: Probes | None = None, *, stop_early: bool = False) -> Evidence:
+        """With `stop_early`, it stops at the first finding, and looks for no cause."""
+        subject = replace(subject, only_small_gradients=self.set_ups > 1)
+        examination = _Examination(self, subject, probes or MadeUpProbes(subject.vocabulary), stop_early)
+        with comparable(subject.model) as neftune:
+            try:
+                examination.run(neftune)
+            except Exception as error:  # the user's collator, call or model; what was found so far still stands
+                examination.evidence.results.append(could_not_run("run", error))
+        return examination.evidence
+
+    def alone(self, subject: Subject, like: Run) -> Alone:
+        key = (subject.model, subject.model.training, subject.is_wide, like.autocast, like.from_hidden)
+        if key not in self._alone:
+            self._alone[key] = Alone(subject, like)
+        return self._alone[key]
+
+
+@contextmanager
+def comparable(model: Any) -> Iterator[float | None]:
+    """Switch off what is random and leave no trace. Gives the strength that NEFTune had."""
+    neftune = neftune_strength(model)
+    with ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(undisturbed(model))
+        stack.enter_context(without_dropout(model))
+        stack.enter_context(neftune_at(model, 0.0))
+        yield neftune
+
+
+class _Examination:
+    def __init__(self, detector: Detector, subject: Subject, probes: Probes, stop_early: bool) -> None:
+        self.detector, self.subject, self.probes, self.stop_early = detector, subject, probes, stop_early
+        self.limits = limits(subject.model, detector.max_length, subject.capacity, detector.set_ups)
+        self.judge = Judge(self.limits, explains=not stop_early, always_measures_the_mask=detector.set_ups == 1)
+        self.evidence = Evidence(subject.model, self.limits.wanted)
+        self._longest: Case | None = None  # of those that ran
+
+    @property
+    def verdict(self) -> str:
+        return verdict_of(findings_of(self.evidence.results))
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether no further case could change the verdict."""
+        return self.verdict != "exact" if self.stop_early else self.verdict == "leaks"
+
+    def run(self, neftune: float | None) -> None:
+        first, *others = self.probes.own
+        trial, as_it_is = self._halved_until_it_fits(self._first, first)
+        self._first_trial = trial
+        if neftune and self.subject.model.training:
+            self._add(trial.case, [check_neftune(trial, neftune)])
+        for case in others:
+            self._halved_until_it_fits(self._own, case)
+        self._probe(deals_to_rows=trial.found.shares_rows and len(trial.found.ids) > 1)
+        if self.subject.is_wide and self.verdict == "exact":
+            self.detector.on_progress("Running it in its own precision")
+            narrow = replace(self.subject, is_wide=False)
+            alone = self.detector.alone(narrow, as_it_is)
+            for case in {id(each): each for each in (trial.case, self._longest) if each}.values():
+                has_gradients = case is trial.case and "gradient_row_tokens" in self.evidence.reach
+                self._add(case, [check_precision(trial, Trial(narrow, case, alone), has_gradients)])
+
+    def _first(self, case: Case) -> tuple[Trial, Run]:
+        """It also shows how the set-up runs: its precision, and whether it is random."""
+        self.detector.on_progress(f"Running {case.name}, the noise, and a known leak as a control")
+        model = self.subject.model
+        case = replace(case, batch=case.batch or self.subject.batch(case.rows))
+        self._add(case, [check_layout(case.batch, case.examples)])
+        slots = locate(case.batch, case.examples).ids.size
+        as_it_is = observe(replace(self.subject, is_wide=False), case.batch, slots, seed=1)
+        self.evidence.autocast = as_it_is.autocast
+        is_wide = as_it_is.autocast or uses_tf32(input_device(model)) or any(map(is_narrow, model.parameters()))
+        self.subject = subject = replace(self.subject, is_wide=bool(is_wide))
+        reseeded = observe(subject, case.batch, slots, seed=1) if is_wide else as_it_is
+
+        trial = Trial(subject, case, self.detector.alone(subject, reseeded))
+        if model.training and trial.moved(reseeded):
+            self._add(case, [check_isolation(trial, Effect(), not self.stop_early, with_mask=False)])
+            self._add(
+                case, [Result("", notes=["Training mode is random beyond dropout, so the rest ran in eval mode."])]
+            )
+            set_training(model, False)
+            trial = Trial(subject, case, self.detector.alone(subject, reseeded))
+        if case.is_real and trial.base.token_losses and not self.stop_early:
+            self._add(case, [Result("", measured={"impact": measure_impact(trial)})])
+        self._judge(trial, self.judge.first(trial))
+        return trial, as_it_is
+
+    def _own(self, case: Case) -> None:
+        if not self.is_settled:
+            self.detector.on_progress(f"Running {case.name}")
+            case = replace(case, batch=case.batch or self.subject.batch(case.rows))
+            self._add(case, [check_layout(case.batch, case.examples)])
+            self._later(case)
+
+    def _later(self, case: Case) -> None:
+        trial = Trial(self.subject, case, self._first_trial.alone)
+        # Once something differs, later cases can only add a leak.
+        is_faulty = self.verdict == "differs"
+        self._judge(trial, self.judge.leaks(trial, Effect()) if is_faulty else self.judge.later(trial))
+
+    def _judge(self, trial: Trial, results: Iterator[Result]) -> None:
+        has_gradients = False
+        for result in results:
+            self._add(trial.case, [result])
+            has_gradients |= result.check == "gradients"
+            if self.stop_early and self.is_settled:
+                break
+        self.evidence.add_batch(trial, has_gradients)
+        self.evidence.loss_scale = self.judge.loss.account and (self.judge.loss.account.scale or "mean")
+        if trial.case.counts and (self._longest is None or trial.case.tokens > self._longest.tokens):
+            self._longest = trial.case
+
+    def _add(self, case: Case, results: Iterable[Result]) -> None:
+        for result in results:
+            findings = [replace(each, evidence=f"Seen in {case.name}. {each.evidence}") for each in result.findings]
+            if findings and not case.counts:
+                self.evidence.unreached.append(case.name)
+                result = Result(
+                    "", notes=[f"None of your rows that were read is like these, which go wrong: {case.name}."]
+                )
+            self.evidence.results.append(replace(result, findings=findings if case.counts else []))
+
+    def _halved_until_it_fits(self, run: Callable[[Case], Any], case: Case) -> Any:
+        try:
+            return run(case)
+        except (torch.OutOfMemoryError, MemoryError):
+            if (smaller := _halved(case)) is None:
+                raise
+        _free_memory()
+        note = f"The memory is too small for {case.name} whole, so {smaller.tokens:,} tokens of it were run."
+        self._add(case, [Result("", notes=[note])])
+        return self._halved_until_it_fits(run, smaller)
+
+    def _probe(self, deals_to_rows: bool) -> None:
+        probes, row, is_survey = self.probes, self.limits.row, self.detector.set_ups > 1
+        for case in [] if is_survey else [*probes.variations(), *probes.oddities()]:
+            if case.tokens <= max(row, self._first_trial.case.tokens, NEAR // 2) or isinstance(probes, RealProbes):
+                self._optional(case)
+        if not is_survey:
+            self._largest(probes.many, row)
+        # With three neighbours on each side, a long example still has one on each if they are dealt out to three rows.
+        self._largest(partial(probes.long, neighbours=3 if deals_to_rows else 1), row)
+        for threshold in thresholds(config_of(self.subject.model)):
+            length = min(threshold.probe_length, self.limits.threshold)
+            if self.evidence.reach.get("example_tokens", 0) - 1 <= threshold.length < length:
+                self._optional(probes.long(length, exactly=True))
+
+    def _largest(self, make: Callable[[int], Case | None], tokens: int) -> None:
+        """Run the largest case of a kind that the collator and the memory take."""
+        while not self._optional(make(tokens)) and tokens > NEAR // 4:
+            tokens = max(tokens // 2, NEAR) if tokens > NEAR else tokens // 2
+
+    def _optional(self, case: Case | None) -> bool:
+        """Run a probe, which the set-up may refuse, or which may be too large for it. False if it could not run."""
+        if case is None or self.is_settled:
+            return True
+        self.detector.on_progress(f"Running {case.name}")
+        try:
+            case = replace(case, batch=self.subject.batch(case.rows))
+            layout = check_layout(case.batch, case.examples)
+            if not (why := self._obstacle(case, layout)):
+                self._add(case, [layout])
+                self._later(case)
+                return True
+        except NoBackwardPass:
+            raise
+        except Exception as error:  # a capacity, a context length or the memory is too small for it
+            why = f"it raises ({brief(error)})"
+            self.evidence.unreached += [case.name] * (case.tokens <= NEAR)
+        self._add(case, [Result("", notes=[f"Not run, because {why}: {case.name}."])])
+        _free_memory()
+        self._first_trial.observe()  # if this raises too, the probe was not to blame, and the check cannot go on
+        return False
+
+    def _obstacle(self, case: Case, layout: Result) -> str | None:
+        found, codes = locate(case.batch, case.examples), {fault.code for fault in layout.findings}
+        is_cut = "tokens_lost" in codes or ("example_split" in codes and max(map(len, case.examples)) > found.width)
+        # Real rows show whether anything is cut that matters. Without them, a row as long as asked for must fit.
+        must_fit = 0 if isinstance(self.probes, RealProbes) else max(NEAR, self.detector.max_length or 0)
+        if is_cut and case.tokens > must_fit:
+            return "the collator cuts it"
+        if len(case.examples) > 8 and found.ids.size > 4 * max(case.tokens, self.limits.row):
+            return f"the collator pads it to {found.ids.size:,} tokens"
+        return None
+
+
+def _halved(case: Case) -> Case | None:
+    rows = case.rows[: (len(case.rows) + 1) // 2]
+    if len(case.rows) == 1 and rows[0].can_be_resized:
+        rows = [rows[0].resized(rows[0].tokens // 2 + 1)]
+    smaller = replace(case, rows=rows, batch=None)
+    return smaller if NEAR // 4 < smaller.tokens < case.tokens else None
+
+
+def _free_memory() -> None:
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()

@@ -1,0 +1,103 @@
+"""`packing check -- COMMAND`, in the job's process: judge its first step, write the report, and go no further."""
+
+import json
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import distributed
+from torch.utils.data import DataLoader
+
+from ..errors import PackingError
+from .hooks import PATCHES, around_outermost_calls, patch
+
+_REMEMBERED = 8  # calls, and batches; a loader may read a few ahead
+
+
+def attach(request: dict[str, Any]) -> None:
+    """For a plain loop: watch its loaders and its calls, and take over at its first backward pass."""
+    steps: deque[Any] = deque(maxlen=_REMEMBERED)
+    drawn: deque[Any] = deque(maxlen=_REMEMBERED)
+
+    @contextmanager
+    def record(module: torch.nn.Module) -> Iterator[None]:
+        from .loop import watching
+
+        with watching(module, steps) if torch.is_grad_enabled() else nullcontext():
+            yield
+
+    def iterate(original: Callable[..., Any], loader: DataLoader) -> Any:
+        from .loop import watch_loader
+
+        watch_loader(loader, drawn)
+        return original(loader)
+
+    def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not steps:
+            return original(*args, **kwargs)
+        from .loop import check_loop
+
+        loss = [*args, *kwargs.values()][0]
+        loss = loss if torch.is_tensor(loss) else loss[0]
+        _finish(request, lambda **options: check_loop(list(steps), loss, list(drawn), **options))
+
+    def too_late(*_: Any) -> NoReturn:
+        def refuse(**_: Any) -> NoReturn:
+            raise PackingError("The job came to its optimiser's step without calling a model on token ids.")
+
+        _finish(request, refuse)
+
+    around_outermost_calls(record)
+    patch(DataLoader, "__iter__", iterate)
+    patch(torch.autograd, "backward", backward)
+    patch(torch.autograd, "grad", backward)
+    patch(torch.amp.GradScaler, "scale", lambda _, __, loss: loss)
+    PATCHES.enter_context(sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(too_late))
+
+
+def attach_to_trainer(kind: type, request: dict[str, Any]) -> None:
+    """Take over when it asks for its first batches. By then the model is sharded, and on its device."""
+
+    def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        from ..detector import check_trainer
+
+        PATCHES.close()
+        trainer.get_batch_samples = lambda *_: _finish(request, lambda **options: check_trainer(trainer, **options))
+        return original(trainer, *args, **kwargs)
+
+    patch(kind, "train", train, stays=True)
+
+
+def _finish(request: dict[str, Any], check: Callable[..., Any]) -> NoReturn:
+    from ..detector.report import Report
+    from ..detector.results import could_not_run
+
+    PATCHES.close()
+    is_spread = distributed.is_available() and distributed.is_initialized()
+    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if is_spread else (0, 1)
+
+    def say(stage: str) -> None:
+        if rank == 0:
+            print(f"packing: {stage}", file=sys.stderr, flush=True)
+
+    try:
+        report = check(max_length=request["max_length"], on_progress=say)
+    except Exception as error:  # the job must not go on to train, whatever has happened
+        report = Report(findings=list(could_not_run("run", error).findings))
+    on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if is_spread else 1
+    draft = Path(request["folder"], str(os.getpid()))
+    draft.write_text(json.dumps({"rank": rank, "ranks": on_this_machine, "report": report.to_dict()}), "utf-8")
+    sys.stdout.flush()
+    draft.rename(draft.with_suffix(".json"))
+    # Ending would bring down the ranks that are still at work, so wait to be stopped.
+    with suppress(ProcessLookupError):
+        while True:
+            os.kill(request["parent"], 0)
+            time.sleep(0.5)
+    os._exit(2)

@@ -1,0 +1,90 @@
+"""Starting the user's command with our start-up file, and leaving none of its processes behind."""
+
+import json
+import os
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from ..errors import PackingError, warn
+
+_VARIABLE = "PACKING_JOB"
+_PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")
+NOT_ATTACHED = "If it does train, it may start Python with -I or -E, replace PYTHONPATH, or run in a container."
+
+
+@contextmanager
+def started(
+    command: Sequence[str], mode: str, request: dict[str, Any], variables: dict[str, str], **options: Any
+) -> Iterator[tuple[subprocess.Popen, Path]]:
+    """The job, and the folder that it writes to. `mode` is the module that steps in there."""
+    with tempfile.TemporaryDirectory(prefix="packing-") as folder:
+        marker = json.dumps({**request, "mode": mode, "folder": folder, "parent": os.getpid()})
+        paths = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+        environment = {**os.environ, **variables, _VARIABLE: marker, "PYTHONPATH": os.pathsep.join(filter(None, paths))}
+        try:
+            job = subprocess.Popen(command, env=environment, start_new_session=True, **options)
+        except OSError as error:
+            raise PackingError(f"{command[0]} cannot be started: {error.strerror}. Check the command.") from None
+        try:
+            yield job, Path(folder)
+        finally:
+            _kill_all(job, marker)
+        if (refusal := Path(folder, "refusal")).exists():
+            raise PackingError(refusal.read_text("utf-8"))
+
+
+def run_command(command: Sequence[str], capacity: int | None) -> int:
+    """Returns its exit code, which for a signal is 128 more than that signal's number, as in a shell."""
+    with started(command, "packed", {"capacity": capacity}, {}) as (job, folder):
+
+        def pass_on(number: int, _: Any) -> None:
+            with suppress(ProcessLookupError):
+                os.killpg(job.pid, number)
+
+        before = {number: signal.signal(number, pass_on) for number in map(signal.Signals.__getitem__, _PASSED_ON)}
+        try:
+            code = job.wait()
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+        if code == 0 and not (folder / "packed").exists():
+            warn(f"The job trained no transformers model, so nothing was packed. {NOT_ATTACHED}")
+    return code if code >= 0 else 128 - code
+
+
+def _kill_all(job: subprocess.Popen, marker: str) -> None:
+    """Launchers give workers sessions of their own, so they are known by the variable that only this job has.
+
+    They get no chance to react, as a job may save its weights when it is asked to stop.
+    """
+    while found := [each for each in psutil.process_iter() if _belongs(each, marker)]:
+        for stop in (psutil.Process.suspend, psutil.Process.kill):  # so that none sees another one die
+            for process in found:
+                with suppress(psutil.NoSuchProcess):
+                    stop(process)
+        while any(map(_is_alive, found)):  # freeing its memory can take a while
+            time.sleep(0.02)
+    job.kill()
+    job.wait()
+
+
+def _belongs(process: psutil.Process, marker: str) -> bool:
+    try:
+        return process.environ().get(_VARIABLE) == marker
+    except psutil.Error:  # it has ended, or is another user's
+        return False
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

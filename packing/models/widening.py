@@ -1,0 +1,84 @@
+"""Keeping a call in fp32, once its weights are: no autocast, no TF32, and no narrow inputs."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from . import internals
+from .anatomy import body_of, config_of, uses_flash_attention
+from .lending import is_narrow
+from .properties import input_device, uses_tf32
+from .state import overridden
+
+
+@contextmanager
+def in_fp32(model: Any) -> Iterator[None]:
+    device, body = input_device(model), body_of(model)
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(_autocast_ignored())
+        if uses_tf32(device):
+            stack.enter_context(_without_tf32())
+        if uses_flash_attention(model):
+            stack.enter_context(_narrow_only_in_attention(model))
+        for module in model.modules():
+            if change := internals.without_fsdp_casts(module):
+                stack.enter_context(overridden(change[:1], **change[1]))
+            if module is body or internals.has_pre_hooks(module):  # a hook may put a narrow mask in
+                stack.enter_context(module.register_forward_pre_hook(_widen_inputs, with_kwargs=True))
+        yield
+
+
+def widened(value: Any) -> Any:
+    return value.float() if is_narrow(value) else value
+
+
+def _widen_inputs(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
+
+
+def _autocast_ignored() -> Any:
+    """The job's own code enters autocast, so switching it off from outside is not enough."""
+    switch: Any = torch.set_autocast_enabled
+    thread = threading.get_ident()
+
+    def switch_off(*args: Any) -> None:
+        switch(*args[:-1], args[-1] and threading.get_ident() != thread)
+
+    return overridden([torch], set_autocast_enabled=switch_off)
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    matmul = torch.backends.cuda.matmul
+    name, off = ("fp32_precision", "ieee") if hasattr(matmul, "fp32_precision") else ("allow_tf32", False)
+    before = getattr(matmul, name)
+    setattr(matmul, name, off)
+    try:
+        yield
+    finally:
+        setattr(matmul, name, before)
+
+
+@contextmanager
+def _narrow_only_in_attention(model: Any) -> Iterator[None]:
+    """Flash attention has no fp32, and another kernel would find other boundaries. So it stays, with its noise."""
+    name = str(internals.own_attention_implementation(config_of(model)))
+    attend = ALL_ATTENTION_FUNCTIONS[name]
+
+    def narrowly(module: nn.Module, *args: Any, **kwargs: Any) -> tuple:
+        output, *rest = attend(module, *(tensor.bfloat16() for tensor in args[:3]), *args[3:], **kwargs)
+        return output.float(), *rest
+
+    ALL_ATTENTION_FUNCTIONS[name] = narrowly
+    try:
+        yield
+    finally:
+        del ALL_ATTENTION_FUNCTIONS[name]
+        if ALL_ATTENTION_FUNCTIONS.get(name) is not attend:
+            ALL_ATTENTION_FUNCTIONS[name] = attend
