@@ -8,6 +8,8 @@ from typing import Any
 
 from torch.utils.checkpoint import CheckpointError
 
+from packing import PackingError
+
 from . import other_kinds
 from .faults import MUTATIONS, draw_trigger
 from .setups import Fault, SetUp, draw_options
@@ -36,7 +38,7 @@ def faulty(number: int, seed: int = 0) -> Drawn:
         fault = mutation.at(trigger)
         try:
             error = largest_error(options, fault)
-        except CheckpointError:  # torch stops this one by itself, so it is no silent fault
+        except (CheckpointError, PackingError):  # torch or `isolate` stops this one, so it is no silent fault
             continue
         if error > WRONG:
             return Drawn(

@@ -134,7 +134,7 @@ def _probes(subject: Subject, rows: list[Row], detector: Detector) -> RealProbes
     if not rows:
         return None
     reach = limits(subject.model, detector.max_length, None, detector.set_ups)
-    room = min(reach.row, max(reach.backward, NEAR // 2))
+    room = min(reach.row, max(reach.backward // min(detector.set_ups, 2), NEAR // 3))
     most = max(room // 3, 2) if len(rows) > 1 else room  # so that long examples still get neighbours
     chosen: list[Row] = []
     for row in rows[:_EXAMPLES_RUN]:

@@ -28,7 +28,7 @@ from .data.rows import Case
 from .judge import Judge
 from .results import Result, could_not_run, findings_of, verdict_of
 from .running.alone import Alone, NoBackwardPass
-from .running.observe import Run, observe
+from .running.observe import Run
 from .running.subject import Subject
 from .running.trial import Effect, Trial
 
@@ -80,7 +80,7 @@ class _Examination:
     def __init__(self, detector: Detector, subject: Subject, probes: Probes, stop_early: bool) -> None:
         self.detector, self.subject, self.probes, self.stop_early = detector, subject, probes, stop_early
         self.limits = limits(subject.model, detector.max_length, subject.capacity, detector.set_ups)
-        self.judge = Judge(self.limits, explains=not stop_early, always_measures_the_mask=detector.set_ups == 1)
+        self.judge = Judge(self.limits, explains=not stop_early, is_thorough=detector.set_ups == 1)
         self.evidence = Evidence(subject.model, self.limits.wanted)
         self._longest: Case | None = None  # of those that ran
 
@@ -95,8 +95,7 @@ class _Examination:
 
     def run(self, neftune: float | None) -> None:
         first, *others = self.probes.own
-        trial, as_it_is = self._halved_until_it_fits(self._first, first)
-        self._first_trial = trial
+        self._first_trial = trial = self._halved_until_it_fits(self._first, first)
         if neftune and self.subject.model.training:
             self._add(trial.case, [check_neftune(trial, neftune)])
         for case in others:
@@ -105,36 +104,32 @@ class _Examination:
         if self.subject.is_wide and self.verdict == "exact":
             self.detector.on_progress("Running it in its own precision")
             narrow = replace(self.subject, is_wide=False)
-            alone = self.detector.alone(narrow, as_it_is)
             for case in {id(each): each for each in (trial.case, self._longest) if each}.values():
                 has_gradients = case is trial.case and "gradient_row_tokens" in self.evidence.reach
-                self._add(case, [check_precision(trial, Trial(narrow, case, alone), has_gradients)])
+                self._add(case, [check_precision(trial, Trial(narrow, case, self.detector.alone), has_gradients)])
 
-    def _first(self, case: Case) -> tuple[Trial, Run]:
+    def _first(self, case: Case) -> Trial:
         """It also shows how the set-up runs: its precision, and whether it is random."""
         self.detector.on_progress(f"Running {case.name}, the noise, and a known leak as a control")
         model = self.subject.model
         case = replace(case, batch=case.batch or self.subject.batch(case.rows))
         self._add(case, [check_layout(case.batch, case.examples)])
-        slots = locate(case.batch, case.examples).ids.size
-        as_it_is = observe(replace(self.subject, is_wide=False), case.batch, slots, seed=1)
-        self.evidence.autocast = as_it_is.autocast
-        is_wide = as_it_is.autocast or uses_tf32(input_device(model)) or any(map(is_narrow, model.parameters()))
+        trial = Trial(replace(self.subject, is_wide=False), case, self.detector.alone)
+        self.evidence.autocast = trial.base.autocast
+        is_wide = trial.base.autocast or uses_tf32(input_device(model)) or any(map(is_narrow, model.parameters()))
         self.subject = subject = replace(self.subject, is_wide=bool(is_wide))
-        reseeded = observe(subject, case.batch, slots, seed=1) if is_wide else as_it_is
-
-        trial = Trial(subject, case, self.detector.alone(subject, reseeded))
-        if model.training and trial.moved(reseeded):
+        trial = Trial(subject, case, self.detector.alone) if is_wide else trial
+        if model.training and trial.base.is_random and trial.moved(trial.observe(seed=1)):
             self._add(case, [check_isolation(trial, Effect(), not self.stop_early, with_mask=False)])
             self._add(
                 case, [Result("", notes=["Training mode is random beyond dropout, so the rest ran in eval mode."])]
             )
             set_training(model, False)
-            trial = Trial(subject, case, self.detector.alone(subject, reseeded))
+            trial = Trial(subject, case, self.detector.alone)
         if case.is_real and trial.base.token_losses and not self.stop_early:
             self._add(case, [Result("", measured={"impact": measure_impact(trial)})])
         self._judge(trial, self.judge.first(trial))
-        return trial, as_it_is
+        return trial
 
     def _own(self, case: Case) -> None:
         if not self.is_settled:

@@ -20,7 +20,7 @@ from .running.trial import Effect, Trial
 class Judge:
     limits: Limits
     explains: bool  # false if only the verdict matters
-    always_measures_the_mask: bool
+    is_thorough: bool  # otherwise logits that match get one swap, and no mask
     loss: LossCheck = field(default_factory=LossCheck)
 
     def first(self, trial: Trial) -> Iterator[Result]:
@@ -38,9 +38,11 @@ class Judge:
 
         labels = check_labels(trial) if trial.subject.has_labels else Result("")
         yield labels
-        with_mask = self.explains and (self.always_measures_the_mask or bool(difference))
-        leaks = [check_isolation(trial, difference, self.explains, with_mask)]
-        leaks += [check_causality(trial, difference)] if is_causal else []
+        looks_closely = self.is_thorough or bool(difference)
+        leaks = [
+            check_isolation(trial, difference, self.explains, self.explains and looks_closely, once=not looks_closely)
+        ]
+        leaks += [check_causality(trial, difference)] if is_causal and looks_closely else []
         yield from leaks
         logits_are_right = all(result.passed for result in leaks)
         if logits_are_right:

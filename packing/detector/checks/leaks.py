@@ -14,7 +14,7 @@ from ..running.trial import Effect, Trial
 _SHOWN = 6  # examples in the measured mask; each costs a call
 
 
-def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask: bool) -> Result:
+def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask: bool, once: bool = False) -> Result:
     """A leak always gets its mask if `explains`."""
     everyone = trial.in_batch_order
     shown = _shown(trial, difference)
@@ -22,7 +22,7 @@ def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask:
     if len(groups) < len(everyone):
         # So that neighbours, the batch's two ends and an example that differs are each watched.
         groups += [[index for index in everyone if index != example] for example, _ in difference.tokens[:1]]
-        groups += [everyone[::2], everyone[1::2], everyone[:-1]]
+        groups += [everyone[::2], everyone[1::2], everyone[:-1]][: 1 if once else 3]
     leaking = (group for group in groups if 0 < len(group) < len(everyone) and trial.swap(group))
     if (sources := next(leaking, None)) is None:
         no_influence = {"influence": [[0.0] * len(shown) for _ in shown]}

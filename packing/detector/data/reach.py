@@ -63,7 +63,7 @@ def limits(model: Any, max_length: int | None, capacity: int | None, set_ups: in
     row = int(min(_ROW.get(device.type, _ROW["cpu"]), max(by_time / set_ups, NEAR), by_memory, possible, context))
     threshold = int(min(_FARTHEST_THRESHOLD, max(2 * by_time, 2 * NEAR), by_memory, possible))
     backward = int(min(by_time / 8, by_memory, 2 * _FARTHEST_THRESHOLD if device.type == "cuda" else 3 * row))
-    return Limits(row, threshold, backward, 100 if device.type == "cpu" else 0, min(possible, context))
+    return Limits(row, threshold, backward, 130 if device.type == "cpu" else 0, min(possible, context))
 
 
 def _tokens_in_memory(model: Any, device: torch.device) -> int:

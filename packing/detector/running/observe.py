@@ -1,6 +1,7 @@
 """One observed call of the set-up: what reached the model, and what came out."""
 
 import math
+import random
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -17,7 +18,7 @@ from ...errors import PackingError
 from ...models.anatomy import body_of, config_of, embeddings_of, head_of, is_plain, layers_of
 from ...models.lending import lent
 from ...models.properties import input_device
-from ...models.state import preserved, reseed
+from ...models.state import preserved, random_state, reseed
 from ...models.widening import in_fp32, widened
 from .guards import refuse_unsafe_inputs
 from .subject import Subject
@@ -46,6 +47,7 @@ class Run:
     autocast: torch.dtype | None = None
     dtype: torch.dtype = torch.float32  # of the logits as they were computed
     grad_enabled: bool = True
+    is_random: bool = False  # it drew random numbers
     from_hidden: bool = False  # the call gave no logits for each token, so they were made from the last hidden states
 
 
@@ -118,7 +120,9 @@ def observe(
             stack.enter_context(in_fp32(model))
         recorder.attach(stack, layers=not backward)
         reseed(model, seed)
+        before = random_state(model), random.getstate(), np.random.get_state()[2]
         subject.step(batch, finish)
+        recorder.run.is_random = before != (random_state(model), random.getstate(), np.random.get_state()[2])
     return recorder.run
 
 

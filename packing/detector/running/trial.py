@@ -60,14 +60,18 @@ class Effect:
 class Trial:
     """One case, collated and run."""
 
-    def __init__(self, subject: Subject, case: Case, alone: Alone, batch: Any = None) -> None:
-        self.subject, self.case, self.alone, self.examples = subject, case, alone, case.examples
+    def __init__(
+        self, subject: Subject, case: Case, alone: Alone | Callable[[Subject, Run], Alone], batch: Any = None
+    ) -> None:
+        """`alone` may be a function that chooses the alone runs by how this one has run."""
+        self.subject, self.case, self.examples = subject, case, case.examples
         self.batch = batch or case.batch or subject.batch(case.rows)
         self.found = locate(self.batch, case.examples)
         self.targets = BatchTargets(self.batch, self.found, case.examples)
         real = np.flatnonzero(self.found.owners >= 0)
         self.sampled = real[:: math.ceil(len(real) / _IMPACT_TOKENS)] if case.is_real else real[:0]
         self.base = self.observe(targets=self.targets.readings, whole=self.sampled)
+        self.alone = alone if isinstance(alone, Alone) else alone(subject, self.base)
         self._swaps: dict[frozenset[int], Effect] = {}
 
     def observe(self, batch: Any = None, **options: Any) -> Run:

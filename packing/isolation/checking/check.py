@@ -159,8 +159,13 @@ class _Check:
         request, inputs = self.request, _copy(subset.inputs)
         if "use_cache" in request.parameters or request.is_stock:
             inputs["use_cache"] = False
-        with self._one_run():
-            output = run_untouched(self.call, request.with_inputs(request.accepted(inputs)))
+        try:
+            with self._one_run():
+                output = run_untouched(self.call, request.with_inputs(request.accepted(inputs)))
+        except (RuntimeError, IndexError) as error:
+            if not (self.call.caller_packed and self.call.scan.hooks) or self.call.in_lockstep:
+                raise
+            raise Doubt("a hook is written for the packed row, and fails on its examples") from error
         return outputs.summary(output, (len(subset.slots), subset.slots.shape[1]))
 
     @contextmanager

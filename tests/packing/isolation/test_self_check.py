@@ -329,3 +329,11 @@ def test_rounding_raises_no_false_alarm(architecture, dtype, quick_bf16):
 @pytest.mark.system
 def test_ranks_that_check_hang_no_others():
     on_two_ranks("tests.packing.isolation.uneven_checks")
+
+
+def test_a_hook_that_is_written_for_the_packed_row_still_runs():
+    features = make_features([9, 5, 7])
+    model, batch = packing.isolate(tiny_model("llama", num_hidden_layers=2)), packing.collate(features)
+    model.model.layers[0].register_forward_hook(lambda _, __, hidden: hidden.view(1, 21, 64))
+    with pytest.warns(packing.PackingWarning, match="written for the packed row"):
+        assert model(**batch).loss.isfinite()
