@@ -14,7 +14,8 @@ if TYPE_CHECKING:
     from .dataset import pack_dataset
     from .detector import check, check_trainer, survey
     from .errors import PackingError, PackingWarning
-    from .examples import read_examples, tokenize
+    from .examples.reading import read_examples
+    from .examples.tokenizing import tokenize
     from .isolation import isolate
     from .planning import plan_rows
     from .training import EqualExampleWeight, autopack, example_losses, explain, restore, step
@@ -45,7 +46,8 @@ _HOMES = {
     "dataset": ["pack_dataset"],
     "detector": ["check", "check_trainer", "survey"],
     "errors": ["PackingError", "PackingWarning"],
-    "examples": ["read_examples", "tokenize"],
+    "examples.reading": ["read_examples"],
+    "examples.tokenizing": ["tokenize"],
     "isolation": ["isolate"],
     "training": ["EqualExampleWeight", "autopack", "example_losses", "explain", "restore", "step"],
     "planning": ["plan_rows"],

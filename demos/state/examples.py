@@ -10,6 +10,7 @@ import numpy as np
 
 from packing import PackingError
 from packing.batch import Feature
+from packing.dataset.origins import Origins
 from packing.examples.columns import UnknownColumns
 from packing.examples.formats import Options
 from packing.examples.reading import Examples, read_bytes, read_paste
@@ -18,7 +19,7 @@ from packing.examples.tokenizing import Tokenizing
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.holding import tokenizer_of
 from ..server.hosting import MB, PASTE_CHARACTERS, TURNS, Hosting
-from .settings import SOURCE, Settings
+from .settings import SOURCE, Settings, whole_or_none
 
 _PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 _BROKEN = "\ufffd"  # what part of a character decodes to
@@ -34,9 +35,15 @@ class Data:
     tokenizer: Any
     columns: Sequence[str]  # the source's own names
     sides: dict[int, str]  # "chosen" or "rejected", by the index of the example, for preference data
+    origins: Origins
+    options: dict[str, Any]  # of `tokenize`
+
+    def number(self, index: int) -> int:
+        """Of its record in the source. The two sides of a pair have the same."""
+        return index + 1 if self.origins.numbers is None else int(self.origins.numbers[index])
 
     def title(self, index: int) -> str:
-        return f"Example {index + 1}" + (f", {self.sides[index]}" if index in self.sides else "")
+        return f"Example {self.number(index)}" + (f", {self.sides[index]}" if index in self.sides else "")
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -107,21 +114,23 @@ def _tokenised(request: _Request) -> Data:
     template = None if tokenizer.chat_template else _PLAIN_CHAT
     if template and (settings.chat or any("messages" in example for example in examples)):
         notes.append(f"No chat template is loaded for {checkpoint.name}, so each turn is written as “role: text”.")
-    answers = "both" if examples.pairs else None
-    if answers:
+    answers = settings.choice("answers") or ("both" if examples.pairs else None)
+    if answers == "both" and examples.pairs:
         notes.append("Each preference pair counts as two examples, as a preference loss needs both sides.")
     options: dict[str, Any] = {
         "chat": settings.chat,
         "chat_template": template,
         "per_turn": settings.per_turn,
         "answers": answers,
+        "control_tokens": settings.choice("control_tokens") or None,
     }
     features: list[Feature] = []
-    sides = {}
+    sides, placed = {}, []
     try:
-        for feature in Tokenizing(tokenizer, **options).run(examples, notes.append):
-            if answers and "chosen" in feature:
+        for number, feature in Tokenizing(tokenizer, **options).numbered(examples, notes.append):
+            if "chosen" in feature:
                 sides[len(features)] = "chosen" if feature["chosen"] else "rejected"
+            placed.append((f"Example {number}", examples[number - 1]))
             features.append({name: np.asarray(feature[name]) for name in ("input_ids", "labels")})
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # Rust's, which has no name to import and is no Exception
@@ -131,15 +140,21 @@ def _tokenised(request: _Request) -> Data:
         raise PackingError(f"Example {empty[0]} has no tokens. Remove it.")
     if not features:
         raise PackingError("Every answer is labelled as bad, so there is nothing to train on.")
-    return Data(features, examples.description, notes, tokenizer, examples.columns, sides)
+    return Data(features, examples.description, notes, tokenizer, examples.columns, sides, Origins.of(placed), options)
 
 
 _from_browser = lru_cache(24)(_tokenised)
 _from_large_file = lru_cache(3)(_tokenised)
 
 
+def reading_options(settings: Settings) -> Options:
+    named: dict[str, Any] = {name: getattr(settings, name).strip() or None for name in ("encoding", "format", "sheet")}
+    header_line = whole_or_none("header's line", settings.header_line, 0, 10**6)
+    return Options(settings.columns, settings.paragraphs, header_line=header_line, **named)
+
+
 def _read(settings: Settings, most_bytes: int) -> Examples:
-    options = Options(settings.columns, settings.paragraphs, max_bytes=most_bytes, format=settings.format or None)
+    options = replace(reading_options(settings), max_bytes=most_bytes)
     if (file := settings.file) is None:
         if (size := len(settings.text)) > PASTE_CHARACTERS:
             raise PackingError(f"The box takes {PASTE_CHARACTERS:,} characters, and has {size:,}. Upload a file.")

@@ -16,7 +16,20 @@ from .uploads import Upload
 OWN = "own"  # as the model: the checkpoint that the visitor took over from the Detector
 
 # Which settings decide what. Each group adds to the one before.
-SOURCE = ("text", "file", "format", "columns", "paragraphs", "chat", "per_turn")
+SOURCE = (
+    "text",
+    "file",
+    "format",
+    "columns",
+    "paragraphs",
+    "chat",
+    "per_turn",
+    "encoding",
+    "sheet",
+    "header_line",
+    "control_tokens",
+    "answers",
+)
 TOKENS = (*SOURCE, "model", "own_checkpoint", "own_uploads")
 PLAN = (*TOKENS, "capacity", "strategy", "overflow")
 ROW = (*PLAN, "row")
@@ -26,6 +39,8 @@ CHOICES = {
     "part": {"leak": "Five ways to pack", "editor": "Break it yourself", "attention": "Where it comes through"},
     "format": {"": "Recognise it", "text": "Plain text", "jsonl": "JSON Lines", "json": "JSON", "csv": "CSV"}
     | {"tsv": "TSV", "parquet": "Parquet"},
+    "control_tokens": {"": "Text in conversations only", "text": "Always text", "tokens": "Always tokens"},
+    "answers": {"": "Automatic", "both": "Both", "chosen": "Chosen only", "rejected": "Rejected only"},
     "strategy": {"optimal": "Optimal", "bfd": "Best-fit decreasing", "sequential": "In order"},
     "overflow": {"drop": "Drop", "truncate": "Truncate", "split": "Split"},
     "attention": {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"},
@@ -52,6 +67,11 @@ class Settings:
     paragraphs: bool = False
     chat: bool = False
     per_turn: bool = False
+    encoding: str = ""  # these five are blank for the library's default
+    sheet: str = ""
+    header_line: Any = None
+    control_tokens: str = ""
+    answers: str = ""  # but blank takes both sides of preference pairs
 
     model: str = ""  # blank for the app's default
     own_checkpoint: str = ""

@@ -75,7 +75,7 @@ def _examples(hosting: Hosting) -> Markup:
     sample_titles = {name: sample.title for name, sample in samples().items()}
     sources = [tag("optgroup", *options(sample_titles), label="Samples"), tag("optgroup", label="Yours", id="drafts")]
     text_box = tag("textarea", id="set-text", data_setting="text", rows=10, spellcheck="false", aria_label="Their text")
-    formats = f"One a line, as text or JSON. A file may also be CSV or Parquet, up to {hosting.data_bytes // MB} MB."
+    formats = f"Text, JSON or cells. A file may also be CSV, Excel or Parquet, up to {hosting.data_bytes // MB} MB."
     return tag(
         "section.group",
         field("Examples", tag("select", *sources, id="source")),
@@ -92,6 +92,9 @@ def _examples(hosting: Hosting) -> Markup:
             tag("summary", "How they are read"),
             _panel("reading"),
             select("format"),
+            tag("div.line", box("header_line", "number", "0 for none", min=0), box("sheet", "text")),
+            tag("div.line", box("encoding", "text", placeholder="recognise it"), select("answers")),
+            select("control_tokens"),
             switch("paragraphs"),
             switch("chat"),
             switch("per_turn"),

@@ -13,7 +13,9 @@ from ..version import __version__
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_LLAMA = "small-llama"
-_FILE = "JSON Lines, JSON, CSV/TSV, Parquet or text, gzip of one, a saved dataset, or owner/name on the Hub"
+_FILE = (
+    "JSON Lines, JSON, CSV/TSV, Parquet, Arrow, Excel or text, gzip of one, a saved dataset, or owner/name on the Hub"
+)
 
 
 def parser() -> ArgumentParser:
@@ -150,6 +152,9 @@ def _data_options(command: ArgumentParser, tokenizer: str | None) -> None:
     names = ["--data-format"] if tokenizer is None else ["--data-format", "--format"]
     group.add_argument(*names, help="jsonl, json, csv, tsv, parquet or text; default: guess from the content")
     group.add_argument("--split", help="of a saved or Hub dataset")
+    group.add_argument("--sheet", help="of an Excel workbook (default: the first)")
+    group.add_argument("--header-line", type=int, metavar="N", help="the line that names a table's columns; 0 for none")
+    group.add_argument("--control-tokens", help="encode typed ones as text or tokens (default: text in conversations)")
     group.add_argument("--encoding", help="if not UTF-8, UTF-16 or Windows-1252")
     group.add_argument("--paragraphs", action="store_true", help="in plain text, blank lines separate examples")
     group.add_argument("--chat", action="store_true", help="put prompts and completions through the chat template")

@@ -27,7 +27,16 @@ def progress(*args: Any, **options: Any) -> tqdm:
 
 
 def options_of(args: Namespace) -> Options:
-    return Options(parse_columns(args.columns), args.paragraphs, args.encoding, format=args.data_format, keep=args.keep)
+    return Options(
+        parse_columns(args.columns),
+        args.paragraphs,
+        args.encoding,
+        None,
+        args.data_format,
+        args.keep,
+        args.sheet,
+        args.header_line,
+    )
 
 
 def tokenizing_of(args: Namespace, tokenizer: str | None) -> Tokenizing:
@@ -40,6 +49,7 @@ def tokenizing_of(args: Namespace, tokenizer: str | None) -> Tokenizing:
         per_turn=args.per_turn,
         answers=args.answers,
         keep=args.keep,
+        control_tokens=args.control_tokens,
     )
 
 

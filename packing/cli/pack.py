@@ -25,7 +25,7 @@ from .inputs import progress, say
 from .streaming import tokenize_into
 
 MANIFEST, FORMAT, VERSION = "packing.json", "packing-lab/dataset", 1
-_TOKENISING_FLAGS = ("chat", "chat_template", "chat_template_kwargs", "per_turn", "answers", "keep")
+_TOKENISING_FLAGS = ("chat", "chat_template", "chat_template_kwargs", "per_turn", "answers", "keep", "control_tokens")
 
 
 def run(args: Namespace) -> int:

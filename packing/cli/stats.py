@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from ..dataset.columns import ExampleColumn
+from ..dataset.origins import sides_of
 from ..dataset.source import Source
 from ..dataset.spill import Spill
 from ..errors import PackingError, count
-from ..measure.forecast import Forecast, Job, forecast, sides_of
+from ..measure.forecast import Forecast, Job, forecast
 from ..planning import plan_rows
 from ..planning.waste import Outlook, Sharing, outlook, sharing, sizes, summary, usual_capacities
 from .inputs import say

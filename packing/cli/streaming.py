@@ -17,12 +17,14 @@ from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
+from ..dataset.origins import Origins
 from ..dataset.spill import TOKEN_COLUMNS, Spill
 from ..errors import PackingError, brief, warn
 from ..examples.labels import Feature
@@ -50,27 +52,33 @@ class _Result:
     inventory: Inventory
     notes: Notes
     used_tokenizer: bool = False
+    origins: list[Origins] = field(default_factory=list)  # for each batch
 
 
 def tokenize_into(spill: Spill, args: Namespace) -> Read:
     """Read and tokenise the data that `args` names. What was recognised, and every warning, is printed at the end."""
     tokenizing = _PartTokenizing(args)
     total = _Result([], Inventory(tokenizing.options), Notes())
+    is_pipe = Path(args.data).expanduser().is_fifo()  # which can be read only once, and so is checked afterwards
+    if args.keep and not is_pipe:
+        with open_records(args.data, args.split, tokenizing.options) as records:
+            tokenizing.without_tokenizer.require_kept(records.items, tokenizing.options)
     with (
         open_records(args.data, args.split, tokenizing.options) as records,
         progress(desc="Tokenising", total=records.size, unit=records.unit, unit_scale=True) as bar,
         closing(_results(tokenizing, _parts(records.items), args.workers or _cores())) as results,
     ):
         for result in results:
-            for batch in result.batches:
-                spill.add(batch)
+            for batch, origins in zip(result.batches, result.origins, strict=True):
+                spill.add(batch, origins)
             total.inventory.merge(result.inventory)
             total.notes.merge(result.notes)
             total.used_tokenizer |= result.used_tokenizer
             bar.update(max(records.position() - bar.n, 0))
     description = total.inventory.describe(records)
     say(description)
-    tokenizing.without_tokenizer.require_kept(total.inventory)
+    if is_pipe:
+        tokenizing.without_tokenizer.refuse_unknown(total.inventory.columns)
     for sentence in records.notes + total.inventory.notes.sentences() + total.notes.sentences():
         warn(sentence)
     return Read(description, args.tokenizer if total.used_tokenizer else None)
@@ -93,11 +101,10 @@ class _PartTokenizing:
             if not all("input_ids" in example for _, example in some):
                 self._with_tokenizer = self._with_tokenizer or tokenizing_of(self._args, self._args.tokenizer)
                 result.used_tokenizer = True
-            features = [
-                feature for _, feature in (self._with_tokenizer or self.without_tokenizer).features(some, result.notes)
-            ]
-            if features:
-                result.batches.append(_as_batch(features))
+            made = list((self._with_tokenizer or self.without_tokenizer).features(some, result.notes))
+            if made:
+                result.batches.append(_as_batch([feature for _, feature in made]))
+                result.origins.append(Origins.of([some[index] for index, _ in made]))
         return result
 
 

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from ..errors import PackingError, Remedy, count
 from ..segments import ramps
+from .origins import Origins
 
 OVERFLOWS = ("error", "truncate", "split", "drop")
 
@@ -21,6 +22,7 @@ class Tally:
     truncated: int = 0
     split: int = 0
     dropped: int = 0
+    dropped_with_their_pairs: int = 0  # of those, the ones that fit, but whose pair has a side that does not
     without_targets: int = 0  # segments, kept
     rows_without_targets: int = 0  # left out
     tokens_without_targets: int = 0  # in those rows
@@ -45,6 +47,8 @@ class Tally:
             said.append(f"truncated {count(self.truncated, 'example')}, cutting {cut}")
         if self.dropped:
             said.append(f"dropped {count(self.dropped, 'example')} of {cut}")
+        if self.dropped_with_their_pairs:
+            said[-1] += f" ({self.dropped_with_their_pairs:,} of them fit, but a preference pair goes whole)"
         if self.split:
             said.append(f"split {count(self.split, 'example')}, whose later parts do not see the earlier ones")
         if self.without_targets:
@@ -55,13 +59,18 @@ class Tally:
         return f"Of {count(self.examples, 'example')}, packing {'; '.join(said)}." if said else None
 
 
-def fit(lengths: NDArray[np.integer], capacity: int, overflow: str, tally: Tally) -> tuple[NDArray, NDArray, NDArray]:
+def fit(
+    lengths: NDArray[np.integer], capacity: int, overflow: str, tally: Tally, origins: Origins | None = None
+) -> tuple[NDArray, NDArray, NDArray]:
     """The segments to pack: which example each is from, where in it each starts, and its length."""
     over = np.flatnonzero(lengths > capacity)
     if overflow == "error" and len(over):
+        place = f"index {tally.examples + over[0]}"
+        if origins is not None and origins.numbers is not None:
+            place = f"{origins.unit} {origins.numbers[over[0]]}"
         raise PackingError(
             f"The capacity of {capacity:,} tokens is too small for {count(len(over), 'example')}, the first at "
-            f"index {tally.examples + over[0]} with {lengths[over[0]]:,}. Raise the capacity to {lengths.max():,}.",
+            f"{place} with {lengths[over[0]]:,}. Raise the capacity to {lengths.max():,}.",
             Remedy("overflow", when="To truncate, split or drop what is too long"),
         )
     empty = len(lengths) - int(np.count_nonzero(lengths))
@@ -79,7 +88,10 @@ def fit(lengths: NDArray[np.integer], capacity: int, overflow: str, tally: Tally
     elif empty or len(over):
         kept = lengths > 0
         if overflow == "drop":
-            tally.dropped += len(over)
+            with_pairs = over if origins is None else origins.with_their_pairs(over)
+            tally.dropped += len(with_pairs)
+            tally.dropped_with_their_pairs += len(with_pairs) - len(over)
+            over = with_pairs
             kept[over] = False
         else:
             tally.truncated += len(over)

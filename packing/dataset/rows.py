@@ -54,7 +54,9 @@ class Rows:
     def __init__(self, source: Source, settings: PackSettings, tally: Tally) -> None:
         self._source, self._settings, self._tally = source, settings, tally
         # A segment is an example, or the part of one that `overflow` leaves.
-        self._example, self._start, self._length = fit(source.lengths, settings.capacity, settings.overflow, tally)
+        self._example, self._start, self._length = fit(
+            source.lengths, settings.capacity, settings.overflow, tally, source.origins
+        )
         self.tokens = int(self._length.sum())
         self.plan = self._plan()
 

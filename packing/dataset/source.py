@@ -12,6 +12,7 @@ from ..errors import PackingError
 from ..examples.labels import PER_TOKEN
 from ..planning.prefixes import PrefixTree
 from .columns import ExampleColumn, TokenColumn, is_list, list_lengths, token_column
+from .origins import Origins
 
 
 @dataclass
@@ -20,6 +21,7 @@ class Source:
     columns: dict[str, TokenColumn | ExampleColumn]
     starts: dict[str, NDArray[np.integer]]  # for each token column, where each example's values start
     rows: NDArray[np.integer] | None = None  # each example's row in the columns; None if they are in order
+    origins: Origins | None = None
 
     def row_numbers(self, examples: NDArray) -> NDArray:
         return examples if self.rows is None else self.rows[examples]
@@ -72,6 +74,8 @@ def from_table(table: pa.Table, rows: NDArray | None, first_index: int, is_per_t
             continue
         source.columns[name] = token_column(column)
         source.starts[name] = token_starts if np.array_equal(own_lengths, all_lengths) else starts_of(own_lengths)
+    if "chosen" in table.column_names and pa.types.is_boolean(table["chosen"].type):
+        source.origins = Origins.of_sides(table["chosen"].fill_null(True).to_numpy()[chosen])
     return source
 
 

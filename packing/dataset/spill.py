@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from ..errors import PackingError, brief
 from .columns import ExampleColumn, TokenColumn
+from .origins import Origins
 from .source import Source, starts_of
 
 TOKEN_COLUMNS = ("input_ids", "labels")
@@ -29,6 +30,7 @@ class Spill(ExitStack):
         self._folder = folder
         self._files: dict[str, IO[bytes]] = {}
         self._lengths: list[NDArray[np.int32]] = []
+        self._origins: list[Origins] = []
         self._per_example: list[pa.Table] = []
 
     def __enter__(self) -> Self:
@@ -36,8 +38,9 @@ class Spill(ExitStack):
             self._files[name] = self.enter_context(tempfile.TemporaryFile(dir=self._folder))
         return self
 
-    def add(self, batch: pa.RecordBatch) -> None:
+    def add(self, batch: pa.RecordBatch, origins: Origins) -> None:
         """`batch` has lists of int32 for the token columns, and any others."""
+        self._origins.append(origins)
         for name, file in self._files.items():
             file.write(batch[name].flatten().to_numpy().data)
         self._lengths.append(batch["input_ids"].value_lengths().to_numpy())
@@ -53,7 +56,9 @@ class Spill(ExitStack):
             except pa.ArrowException as error:
                 raise PackingError(f"A column to keep holds values of several types ({brief(error)}).") from None
             columns |= {name: ExampleColumn(table[name]) for name in table.column_names}
-        return Source(lengths, columns, dict.fromkeys(TOKEN_COLUMNS, starts_of(lengths)))
+        return Source(
+            lengths, columns, dict.fromkeys(TOKEN_COLUMNS, starts_of(lengths)), None, Origins.joined(self._origins)
+        )
 
 
 class _InFile:

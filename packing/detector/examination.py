@@ -16,7 +16,6 @@ from ..models.properties import input_device, uses_tf32
 from ..models.state import set_training, undisturbed, without_dropout
 from .checks.layout import check_layout
 from .checks.leaks import check_isolation
-from .checks.logits import measure_impact
 from .checks.neftune import check_neftune, neftune_at
 from .checks.precision import check_precision
 from .conclusion import Evidence
@@ -26,7 +25,7 @@ from .data.reach import NEAR, limits, thresholds
 from .data.real import RealProbes
 from .data.rows import Case
 from .judge import Judge
-from .results import Result, could_not_run, findings_of, verdict_of
+from .results import Result, could_not_run, findings_of, noted, verdict_of
 from .running.alone import Alone, NoBackwardPass
 from .running.observe import Run
 from .running.subject import Subject
@@ -121,13 +120,9 @@ class _Examination:
         trial = Trial(subject, case, self.detector.alone) if is_wide else trial
         if model.training and trial.base.is_random and trial.moved(trial.observe(seed=1)):
             self._add(case, [check_isolation(trial, Effect(), not self.stop_early, with_mask=False)])
-            self._add(
-                case, [Result("", notes=["Training mode is random beyond dropout, so the rest ran in eval mode."])]
-            )
+            self._add(case, [noted("Training mode is random beyond dropout, so the rest ran in eval mode.")])
             set_training(model, False)
             trial = Trial(subject, case, self.detector.alone)
-        if case.is_real and trial.base.token_losses and not self.stop_early:
-            self._add(case, [Result("", measured={"impact": measure_impact(trial)})])
         self._judge(trial, self.judge.first(trial))
         return trial
 
@@ -161,9 +156,7 @@ class _Examination:
             findings = [replace(each, evidence=f"Seen in {case.name}. {each.evidence}") for each in result.findings]
             if findings and not case.counts:
                 self.evidence.unreached.append(case.name)
-                result = Result(
-                    "", notes=[f"None of your rows that were read is like these, which go wrong: {case.name}."]
-                )
+                result = noted(f"None of your rows is like these, which go wrong: {case.name}.")
             self.evidence.results.append(replace(result, findings=findings if case.counts else []))
 
     def _halved_until_it_fits(self, run: Callable[[Case], Any], case: Case) -> Any:
@@ -174,13 +167,13 @@ class _Examination:
                 raise
         _free_memory()
         note = f"The memory is too small for {case.name} whole, so {smaller.tokens:,} tokens of it were run."
-        self._add(case, [Result("", notes=[note])])
+        self._add(case, [noted(note)])
         return self._halved_until_it_fits(run, smaller)
 
     def _probe(self, deals_to_rows: bool) -> None:
         probes, row, is_survey = self.probes, self.limits.row, self.detector.set_ups > 1
         for case in [] if is_survey else [*probes.variations(), *probes.oddities()]:
-            if case.tokens <= max(row, self._first_trial.case.tokens, NEAR // 2) or isinstance(probes, RealProbes):
+            if case.tokens <= max(row, NEAR // 2) or isinstance(probes, RealProbes):
                 self._optional(case)
         if not is_survey:
             self._largest(probes.many, row)
@@ -213,7 +206,7 @@ class _Examination:
         except Exception as error:  # a capacity, a context length or the memory is too small for it
             why = f"it raises ({brief(error)})"
             self.evidence.unreached += [case.name] * (case.tokens <= NEAR)
-        self._add(case, [Result("", notes=[f"Not run, because {why}: {case.name}."])])
+        self._add(case, [noted(f"Not run, because {why}: {case.name}.")])
         _free_memory()
         self._first_trial.observe()  # if this raises too, the probe was not to blame, and the check cannot go on
         return False

@@ -9,10 +9,10 @@ from .checks.accounts import OwnLoss, Sketches, loss_of
 from .checks.gradients import check_gradients, ours
 from .checks.labels import check_labels
 from .checks.leaks import check_causality, check_isolation
-from .checks.logits import check_logits, noise_of
+from .checks.logits import check_logits, measure_impact
 from .checks.loss import LossCheck, climbs
 from .data.reach import Limits
-from .results import Result
+from .results import Result, noted
 from .running.trial import Effect, Trial
 
 
@@ -28,20 +28,21 @@ class Judge:
         difference = trial.diff(measure=True)
         known_leak, is_causal = trial.alone.controls
         lengths = [len(example) for example in trial.examples]
-        yield Result("", measured=noise_of(difference) | {"control_gap": known_leak, "probe_lengths": lengths})
+        noise = {name: float(getattr(difference.comparison, name).max()) for name in ("noise", "tolerance")}
+        gaps = {"gap": difference.gap, "layers": difference.layers, "control_gap": known_leak}
+        yield Result("", measured={**noise, **gaps, "probe_lengths": lengths})
+        if trial.case.is_real and trial.base.token_losses and self.explains:
+            yield Result("", measured={"impact": measure_impact(trial)})
         if not is_causal:
-            yield Result(
-                "", notes=["The model is bidirectional even alone, so seeing its own later tokens is no leak."]
-            )
+            yield noted("The model is bidirectional even alone, so seeing its own later tokens is no leak.")
         if not trial.found.shares_rows and not is_isolated(trial.subject.model):
-            yield Result("", notes=["Each example has a row of its own: this set-up does not pack."])
+            yield noted("Each example has a row of its own: this set-up does not pack.")
 
         labels = check_labels(trial) if trial.subject.has_labels else Result("")
         yield labels
         looks_closely = self.is_thorough or bool(difference)
-        leaks = [
-            check_isolation(trial, difference, self.explains, self.explains and looks_closely, once=not looks_closely)
-        ]
+        with_mask = self.explains and looks_closely
+        leaks = [check_isolation(trial, difference, self.explains, with_mask, once=not looks_closely)]
         leaks += [check_causality(trial, difference)] if is_causal and looks_closely else []
         yield from leaks
         logits_are_right = all(result.passed for result in leaks)
@@ -75,7 +76,7 @@ class Judge:
         if not (logits and labels and loss.passed and with_gradients and len(trial.targets.owners)):
             return
         if not trial.base.grad_enabled:
-            yield Result("", notes=["The call switches gradients off, so it has none to compare."])
+            yield noted("The call switches gradients off, so it has none to compare.")
             return
         yield self._gradients(trial, wanted)
 

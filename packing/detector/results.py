@@ -11,7 +11,7 @@ from .report import WORST_FIRST, Finding
 
 @dataclass(frozen=True)
 class Result:
-    check: str
+    check: str  # blank if it only carries notes or measurements
     findings: Sequence[Finding] = ()
     notes: Sequence[str] = ()
     measured: Mapping[str, Any] = field(default_factory=dict)
@@ -19,6 +19,10 @@ class Result:
     @property
     def passed(self) -> bool:
         return not self.findings
+
+
+def noted(text: str) -> Result:
+    return Result("", notes=[text])
 
 
 def verdict_of(findings: Iterable[Finding]) -> str:

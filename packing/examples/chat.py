@@ -9,12 +9,14 @@ from typing import Any
 
 from ..errors import PackingError, Remedy, brief
 from .columns import is_blank, is_metadata
+from .controls import GUARD
 from .messages import REASONING_KEYS, Message, is_trained
 from .notes import Note, OnNote
 from .spans import Found, Mark, Span, SpanFinder
 from .templates import Template
 
-_KNOWN_KEYS = {"role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
+_DETAILS = ("train_detail", "training_detail")  # Axolotl's marks on ranges of a turn's characters
+_KNOWN_KEYS = {*_DETAILS, "role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _HISTORY_REWRITTEN = Note(
     "The chat template drops a part of earlier assistant turns, such as their reasoning, so it is not trained on",
     remedies=(Remedy("per_turn", True, "To train on each turn as the model generates it"),),
@@ -68,7 +70,7 @@ class ChatRenderer:
         for mark in found.dropped:
             if loss := _loss(mark, messages[mark.message]):
                 on_note(_HISTORY_REWRITTEN if _per_turn_restores(template, mark, messages) else loss)
-        return [Rendered(found.text, [span for _, span in found.spans], messages[-1])]
+        return [Rendered(found.text, _trained_parts(found, messages), messages[-1])]
 
     def _prepare(self, variables_json: str, with_tools: bool) -> tuple[Template, SpanFinder]:
         if not (self._source or self._tokenizer.chat_template):
@@ -87,6 +89,24 @@ class ChatRenderer:
             raise PackingError(f"the tokenizer has no default chat template ({brief(error)})") from error
         template = Template(self._tokenizer, source, variables, with_tools)
         return template, SpanFinder(template)
+
+
+def _trained_parts(found: Found, messages: list[Message], only: int | None = None) -> list[Span]:
+    """The spans of all messages or of one, without the ranges that are marked as not to be trained on."""
+    spans = []
+    for owner, (start, end) in (each for each in found.spans if only in (None, each[0])):
+        content, details = messages[owner]["content"], [d for key in _DETAILS for d in messages[owner].get(key, [])]
+        at = found.text.find(content.strip(), start, end) if details else 0
+        try:
+            skipped = sorted((each["begin_offset"], each["end_offset"] + 1) for each in details if not each["train"])
+        except (KeyError, TypeError):
+            at = -1
+        if at < 0 or (details and GUARD in content):
+            raise PackingError(f"the ranges of message {owner + 1}'s train_detail cannot be applied. Use 'segments'")
+        at -= len(content) - len(content.lstrip())
+        edges = [start, *(min(max(at + edge, start), end) for pair in skipped for edge in pair), end]
+        spans += [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b or not skipped]
+    return spans
 
 
 def _require_every_message(found: Found, messages: list[Message]) -> None:
@@ -153,7 +173,7 @@ def _by_turn(
         if not is_trained(message):
             continue
         found = finder.find(messages[: index + 1], tools)
-        text, spans = found.text, [span for owner, span in found.spans if owner == index]
+        text, spans = found.text, _trained_parts(found, messages, index)
         dropped = [mark for mark in found.dropped if mark.message == index]
         prompt = template.text(messages[:index], tools, prompt=True) if index else ""
         if spans and any(_can_write_back(mark, message) for mark in dropped):

@@ -23,6 +23,8 @@ _OTHER_NAMES = {
     "non_preferred_output": "rejected",
     "chosen_response": "chosen",
     "rejected_response": "rejected",
+    "chosen_messages": "chosen",
+    "rejected_messages": "rejected",
 }
 # A name that ends in one of these words describes an example, and is not a part of it.
 _METADATA = re.compile(

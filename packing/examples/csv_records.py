@@ -4,10 +4,11 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..errors import PackingError, Remedy
 from .columns import field_name, tidy
+from .limits import LARGEST_EXAMPLE, oversized
 from .recognising import find_schema
 from .schemas import FIELDS
 
@@ -15,6 +16,9 @@ SEPARATORS = {",": "CSV", "\t": "TSV", ";": "CSV with semicolons", "|": "CSV wit
 _HEADER_WITHIN = 30  # lines; above the header there may be a title, notes and blank rows
 _ROWS_TRIED = 20
 _COLUMN_NAME = re.compile(r"\s*(\S+( \S+){0,3})?(?<![.!?:])\s*")  # up to four words, and not a sentence
+
+# A properly quoted cell, which may run on to the next line; or in group 1, a cell that only starts with a quote.
+_BARE_QUOTE = re.compile(r'(?<![^\t])(?:"(?:[^"]|"")*+(?:"(?![^\t\r\n])|\Z)|("[^\t\r\n]*))')
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,13 @@ def find_header(lines: list[str], separators: str, columns: Mapping[str, str] | 
     return None
 
 
+def line_that_names_fields(lines: list[str], separator: str) -> int | None:
+    headers = (Header.at(lines, line, separator) for line in range(1, min(len(lines), _HEADER_WITHIN) + 1))
+    return next(
+        (each.line for each in headers if len(each.cells) > 1 and find_schema(map(field_name, each.cells))), None
+    )
+
+
 def likeliest_header(lines: list[str], separators: str) -> Header:
     """For a table whose column names are unknown: the first line that is as wide as most lines."""
     numbers = [number for number, line in enumerate(lines[:_HEADER_WITHIN], 1) if line.strip()] or [len(lines)]
@@ -68,6 +79,25 @@ def likeliest_header(lines: list[str], separators: str) -> Header:
             if score > best_score:
                 best, best_score = next(each for each in candidates if len(each.cells) >= width), score
     return best
+
+
+def stated_header(lines: list[str], separators: str, line: int, columns: Mapping[str, str] | None) -> Header:
+    """With line 0 there is none. The columns are then "column 1" and so on, or two are a question and its answer."""
+    if line > len(lines):
+        raise PackingError(
+            f"The header cannot be on line {line:,}: there are only {len(lines):,}.", Remedy("header_line")
+        )
+    rows = {each: next(csv.reader(lines[max(line - 1, 0) :], delimiter=each)) for each in separators}
+    header = Header.at(lines, line or 1, max(rows, key=lambda each: len(rows[each])))
+    width = len(rows[header.separator])
+    unnamed = ["question", "answer"] if width == 2 and not columns else [""] * width
+    return header if line else replace(header, line=0, cells=unnamed)
+
+
+def are_cells(lines: list[str]) -> bool:
+    """Whether they are as a spreadsheet gives them: several rows, each with as many cells, between tabs."""
+    rows = [row for row in csv.reader((line[:10_000] for line in lines[:_ROWS_TRIED]), delimiter="\t") if any(row)]
+    return len(rows) > 1 and len({len(row) for row in rows}) == 1 and all(any(row[:-1]) for row in rows)
 
 
 def lines_above(header: Header, lines: list[str]) -> list[Header]:
@@ -86,8 +116,14 @@ def _is_data_row(header: Header, lines: list[str], several_fields: bool) -> bool
         under_title = len(above) == 1 and " " in above[0].cells[0].strip()
         return tidy(header.cells[0]) == "text" and not (after_blank_line or under_title)
     # A title can have a comma in it too, but then with a space after it.
-    has_begun = any(len(line.cells) >= len(header.cells) and line.spaced <= header.spaced for line in above)
+    as_wide = [line for line in above if len(line.cells) >= len(header.cells) and line.spaced <= header.spaced]
+    has_begun = any(not several_fields or _could_be_a_header(line, len(header.cells)) for line in as_wide)
     return has_begun and not (after_blank_line and several_fields)
+
+
+def _could_be_a_header(line: Header, width: int) -> bool:
+    """Only its first column may lack a name, as pandas writes its index."""
+    return len(line.cells) == width and all(line.cells[1:]) and all(map(_COLUMN_NAME.fullmatch, line.cells))
 
 
 def _is_prose(header: Header, lines: list[str], several_fields: bool) -> bool:
@@ -110,19 +146,30 @@ def _is_prose(header: Header, lines: list[str], several_fields: bool) -> bool:
     return not fitting or sum(fitting) < needed
 
 
-def csv_records(lines: Iterable[str], header: Header, notes: list[str]) -> Iterator[tuple[str, dict[str, str]]]:
-    """`lines` are those below the header."""
+def _quoted(cell: re.Match[str]) -> str:
+    return '"' + cell[1].replace('"', '""') + '"' if cell[1] else cell[0]
+
+
+def csv_records(
+    lines: Iterable[str], header: Header, notes: list[str], is_sheet: bool
+) -> Iterator[tuple[str, dict[str, str]]]:
+    """`lines` are those below the header. A sheet's rows may stop early, and its cells may start with a bare quote."""
     names = header.names
     if len(set(names)) < len(names):
         raise PackingError(f"Line {header.line}: two columns have the same name. Rename one.")
-    csv.field_size_limit(2**31 - 1)
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_EXAMPLE))
+    is_sheet, row_start = is_sheet and header.separator == "\t", 1
+    lines = (_BARE_QUOTE.sub(_quoted, text) if is_sheet and n == row_start else text for n, text in enumerate(lines, 1))
     reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
     repeats = []
     while True:
-        place = f"Line {header.line + reader.line_num + 1}"
+        row_start = reader.line_num + 1
+        place = f"Line {header.line + row_start}"
         try:
             cells = next(reader, None)
         except csv.Error as error:
+            if "field limit" in str(error):
+                raise oversized(place) from None
             raise PackingError(
                 f'{place}: broken quoting ({error}). Put the cell in double quotes, and write "" for a quote in it.'
             ) from None
@@ -130,6 +177,7 @@ def csv_records(lines: Iterable[str], header: Header, notes: list[str]) -> Itera
             break
         if not any(cell.strip() for cell in cells):
             continue
+        cells += [""] * (len(names) - len(cells)) * is_sheet
         if not header.fits(cells):
             raise PackingError(
                 f"{place}: {len(cells)} cells under a header of {len(names)}. Give each row every cell, and put double "

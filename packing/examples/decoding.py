@@ -3,41 +3,29 @@
 import codecs
 import gzip
 import io
-import re
+import math
 import zlib
 from collections.abc import Iterator
 from typing import IO, Any
 
+from charset_normalizer import from_bytes
+
 from ..errors import Message, PackingError, Remedy
 
 _BLOCK = 1 << 20
-_BYTE_ORDER_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-]
-_UNREADABLE = {
-    b"PK\x03\x04": "a ZIP archive or an Excel workbook",
-    b"\xd0\xcf\x11\xe0": "an old Excel or Word file",
-    b"%PDF": "a PDF",
-    b"\x89PNG": "an image",
-    b"\x28\xb5\x2f\xfd": "compressed with zstd",
-    b"\xfd7zXZ": "compressed with xz",
-    b"version https://git-lfs": "a Git LFS pointer, not the data itself",
-}
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_WIDE_WITHOUT_A_MARK = ["utf_16_le", "utf_16_be"]  # offered for any file, they would win on short ones in UTF-8
+_MOST_MESS = 0.5  # on charset_normalizer's scale; another script that is read as Windows-1252 has more
+_NOT_ASCII = bytes(range(128, 256))
+_GUESSED = Message(
+    "The file is not UTF-8, so it was read as Windows-1252. If accents look wrong, save it as UTF-8.",
+    Remedy("encoding", when="To read it in another way"),
+)
 
 
 class _TextView(io.TextIOWrapper):
     def __del__(self) -> None:
         """Leave the file open, since it belongs to the caller."""
-
-
-def first_bytes(file: IO[bytes], size: int = 4096) -> bytes:
-    file.seek(0)
-    head = file.read(size)
-    file.seek(0)
-    return head
 
 
 def too_large(limit: int) -> PackingError:
@@ -46,15 +34,15 @@ def too_large(limit: int) -> PackingError:
 
 def unzipped(file: IO[bytes], limit: int | None) -> IO[bytes]:
     """The file's content, whether or not it is gzipped. `limit` is the most bytes that it may have."""
-    if not first_bytes(file).startswith(b"\x1f\x8b"):
+    if not next(blocks(file), b"").startswith(b"\x1f\x8b"):
         if limit and file.seek(0, io.SEEK_END) > limit:
             raise too_large(limit)
         return file
+    file.seek(0)
     content: Any = gzip.GzipFile(fileobj=file, mode="rb")
     try:
-        for _ in _blocks(content):
-            if limit and content.tell() > limit:
-                raise too_large(limit)
+        if any(limit and content.tell() > limit for _ in blocks(content)):
+            raise too_large(limit or 0)
     except (OSError, EOFError, zlib.error) as error:
         raise PackingError(f"The gzip file is damaged or cut short ({error}). Copy it again.") from error
     return content
@@ -62,68 +50,43 @@ def unzipped(file: IO[bytes], limit: int | None) -> IO[bytes]:
 
 def decoded(file: IO[bytes], encoding: str | None) -> tuple[IO[str], list[str]]:
     """The file as text with its line breaks unchanged, and a note if the encoding was guessed."""
-    head = first_bytes(file)
-    for magic, kind in _UNREADABLE.items():
-        if head.startswith(magic):
-            raise PackingError(f"This file is {kind}. Give JSON Lines, JSON, CSV, Parquet or text, or gzip of one.")
-    encoding = encoding or _wide_encoding(head)
-    notes: list[str] = []
-    if bad_line := _first_invalid_line(file, encoding or "utf-8"):
-        if encoding or not _is_western(file) or _first_invalid_line(file, "cp1252"):
-            raise PackingError(
-                f"Line {bad_line}: the file is not valid {encoding or 'UTF-8'}. Save it as UTF-8.",
-                Remedy("encoding", when="To read it as it is"),
-            )
-        encoding = "cp1252"
-        guessed = "The file is not UTF-8, so it was read as Windows-1252. If accents look wrong, save it as UTF-8."
-        notes.append(Message(guessed, Remedy("encoding", when="To read it in another way")))
+    chosen = encoding or _encoding_of(file)
+    _require_text(file, chosen)
     file.seek(0)
-    return _TextView(file, encoding or "utf-8", newline=""), notes
+    return _TextView(file, chosen, newline=""), [_GUESSED] * (chosen == "cp1252" and not encoding)
 
 
-def _blocks(file: IO[bytes]) -> Iterator[bytes]:
+def blocks(file: IO[bytes], size: int = _BLOCK) -> Iterator[bytes]:
     file.seek(0)
-    while block := file.read(_BLOCK):
-        yield block
+    return iter(lambda: file.read(size), b"")
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32, known by a byte order mark or by many zero bytes."""
-    for mark, name in _BYTE_ORDER_MARKS:
-        if head.startswith(mark):
-            return name
-    if head.count(0) <= len(head) // 4:
-        return None
-    return "utf-16-le" if head[1::2].count(0) > head[::2].count(0) else "utf-16-be"
+def _encoding_of(file: IO[bytes]) -> str:
+    """By the first block that is not plain ASCII, without a character that its end may cut."""
+    block = next((block for block in blocks(file) if b"\0" in block or not block.isascii()), b"")
+    is_wide = b"\0" in block
+    sample = block if is_wide or not file.read(1) else block.rstrip(_NOT_ASCII)
+    names = _ENCODINGS + _WIDE_WITHOUT_A_MARK * is_wide
+    matches = from_bytes(sample, cp_isolation=names, threshold=math.inf, preemptive_behaviour=False)
+    is_utf8 = not is_wide and any(match.encoding == "utf_8" for match in matches)  # however odd its text
+    best = matches.best()
+    return "UTF-8" if is_utf8 or not best or (best.chaos > _MOST_MESS and not is_wide) else best.encoding
 
 
-def _first_invalid_line(file: IO[bytes], encoding: str) -> int | None:
+def _require_text(file: IO[bytes], encoding: str) -> None:
     try:
         "".encode(encoding)  # also refuses codecs that are not for text, such as hex
     except (LookupError, ValueError):
         raise PackingError(f"Unknown encoding {encoding!r}. Use a name such as utf-8 or cp1252.") from None
-    decoder = codecs.getincrementaldecoder(encoding)()
-    line = 1
+    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
     try:
-        for block in _blocks(file):
-            text = decoder.decode(block)
-            if "\0" in text:
-                line += text.count("\n", 0, text.index("\0"))
-                raise PackingError(
-                    f"Line {line}: the file holds binary data. Give JSON Lines, JSON, CSV, Parquet or text."
-                )
+        for block in blocks(file, _BLOCK):
+            text, binary, _ = decoder.decode(block).partition("\0")
             line += text.count("\n")
+            if binary:
+                raise PackingError(f"Line {line}: the file holds binary data. Give JSON, CSV, Parquet, Excel or text.")
         decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        return line + error.object.count(b"\n", 0, error.start)
-    except UnicodeError:  # UTF-16 or UTF-32 without a byte order mark
-        return line
-    return None
-
-
-def _is_western(file: IO[bytes]) -> bool:
-    """Western text has lone accented letters. A run of high bytes is another script, or damaged UTF-8."""
-    for block in _blocks(file):
-        if re.search(rb"[\x80-\xff]{4}", block) or not block.decode("utf-8", "ignore").isascii():
-            return False
-    return True
+    except UnicodeError as error:
+        line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
+        cause = f"Line {line}: the file is not valid {encoding}. Save it as UTF-8."
+        raise PackingError(cause, Remedy("encoding", when="To read it as it is")) from None

@@ -8,17 +8,34 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain, islice
 from typing import IO, Any
 
-from ..errors import PackingError, Remedy, brief, count, require_choice
+from ..errors import Message, PackingError, Remedy, count, require_choice
 from .columns import UnknownColumns
-from .csv_records import SEPARATORS, Header, csv_records, find_header, likeliest_header, lines_above
-from .decoding import decoded, first_bytes, too_large, unzipped
+from .csv_records import (
+    SEPARATORS,
+    Header,
+    are_cells,
+    csv_records,
+    find_header,
+    likeliest_header,
+    line_that_names_fields,
+    lines_above,
+    stated_header,
+)
+from .decoding import blocks, decoded, unzipped
 from .json_records import json_records
+from .limits import LARGEST_EXAMPLE, oversized
 from .recognising import checked_columns, unknown_columns
+from .tables import arrow_records, sheet_lines
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
+_BINARY = {b"PAR1": "Parquet", b"PK\x03\x04": "Excel", b"ARROW1": "Arrow", b"FEA1": "Arrow", b"\xff" * 4: "Arrow"}
+_BINARY |= {b"\xd0\xcf\x11\xe0": "an old Excel or Word file", b"%PDF": "a PDF", b"\x89PNG": "an image"}
+_BINARY |= {b"\x28\xb5\x2f\xfd": "compressed with zstd", b"\xfd7zXZ": "compressed with xz"}
+_BINARY |= {b"version https://git-lfs": "a Git LFS pointer, not the data itself"}
 _HEAD = 1 << 20  # characters that the format is guessed from
 _JSON_SUFFIXES = ("json", "jsonl", "ndjson")
 # An object, also with its keys in the wrong quotes or in none. "{name} went home" is not one.
@@ -52,11 +69,17 @@ class Options:
     max_bytes: int | None = None  # after decompression
     format: str | None = None  # one of FORMATS; None to guess
     keep: Sequence[str] = ()  # columns that the caller will carry to the rows, so they are not called unused
+    sheet: str | None = None
+    header_line: int | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", checked_columns(self.columns))
         if self.format is not None:
             require_choice("format", self.format, FORMATS)
+        if self.header_line is not None and (type(self.header_line) is not int or self.header_line < 0):
+            raise PackingError(
+                f"The header's line must be a number from 1 up, or 0 for none; got {self.header_line!r}."
+            )
         if self.format == "text" and self.columns:
             raise PackingError("Plain text has no columns to name. Choose another format, or name no columns.")
 
@@ -64,41 +87,66 @@ class Options:
 def from_file(file: IO[bytes], name: str, options: Options) -> Records:
     """`file` must be seekable, and stay open while the records are read."""
     file = unzipped(file, options.max_bytes)
-    is_parquet = first_bytes(file).startswith(b"PAR1")
-    if options.format and is_parquet != (options.format == "parquet"):
-        found = "Parquet" if is_parquet else "not Parquet"
+    start, notes = next(blocks(file), b""), list[str]()
+    kind = next((kind for magic, kind in _BINARY.items() if start.startswith(magic)), "text")
+    if kind not in ("Parquet", "Arrow", "Excel", "text"):
+        raise PackingError(f"This file is {kind}. Give JSON Lines, JSON, CSV, Parquet, Arrow, .xlsx or text.")
+    if options.format and kind != {"parquet": "Parquet"}.get(options.format, "text"):
+        found = "not Parquet" if options.format == "parquet" else kind
         raise PackingError(f"The format is set to {options.format}, but the file is {found}. Leave the format unset.")
-    if is_parquet:
-        return Records("Parquet", _parquet(file, options.max_bytes))
-    text, notes = decoded(file, options.encoding)
-    records = _from_stream(text, name.lower().removesuffix(".gz").rpartition(".")[2], options)
-    records.notes += notes
+    file.seek(0)
+    if kind == "Excel":
+        records = _from_lines(sheet_lines(file, options.sheet, options.max_bytes, notes), "xlsx", options)
+    elif kind == "text":
+        text, notes = decoded(file, options.encoding)
+        records = _from_stream(text, name.lower().removesuffix(".gz").rpartition(".")[2], options)
+    else:
+        records = Records(kind, arrow_records(file, start, options.max_bytes))
+    records.notes += notes + ["Only a workbook has sheets, so the sheet is not used."] * bool(
+        options.sheet and kind != "Excel"
+    )
     return records
 
 
 def from_text(text: str, options: Options) -> Records:
     if options.format == "parquet":
         raise PackingError("Parquet cannot be pasted. Give the file, or choose another format.")
-    return _from_stream(io.StringIO(text, newline=""), "", options)
+    return _from_stream(io.StringIO(text, newline=""), "paste", options)
 
 
 def _from_stream(stream: IO[str], suffix: str, options: Options) -> Records:
     head = stream.read(_HEAD).lstrip("\ufeff")
     if options.format != "text" and head.lstrip().startswith("```"):
-        head = _unfenced(head + stream.read())
+        stream = io.StringIO(_unfenced(head + stream.read()), newline="")
+        head = stream.read(_HEAD)
     if options.format in ("json", "jsonl") or (options.format is None and _is_json(head, suffix)):
         several = re.search(r"[}\]]\s*[\r\n]\s*[{\[]", head)
-        return Records("JSON Lines" if several else "JSON", json_records(_json_reader(head, stream)))
+        return Records("JSON Lines" if several else "JSON", json_records(partial(_json_reader, stream)))
+    return _from_lines(_lines(stream), suffix, options)
 
-    first_lines = io.StringIO(head + stream.readline(), newline="").readlines()
-    lines = (line.rstrip("\x1a") for line in chain(first_lines, stream))  # old Windows tools end a file with Ctrl-Z
-    if options.format != "text" and head.strip() and (header := _header(first_lines[:200], suffix, options)):
+
+def _lines(stream: IO[str]) -> Iterator[str]:
+    stream.seek(0)
+    for number, line in enumerate(iter(partial(stream.readline, LARGEST_EXAMPLE + 1), ""), 1):
+        if len(line) > LARGEST_EXAMPLE:
+            raise oversized(f"Line {number}")
+        yield (line.lstrip("\ufeff") if number == 1 else line).rstrip("\x1a")  # old tools end a file with Ctrl-Z
+
+
+def _from_lines(lines: Iterator[str], suffix: str, options: Options) -> Records:
+    first_lines = list(islice(lines, 200 + (options.header_line or 0)))
+    lines = chain(first_lines, lines)
+    if (
+        options.format != "text"
+        and any(map(str.strip, first_lines))
+        and (header := _header(first_lines, suffix, options))
+    ):
         notes = []
         if above := lines_above(header, first_lines):
             first = first_lines[above[0].line - 1].strip()
             notes.append(f"Skipped {count(len(above), 'line')} above the header on line {header.line}: {first!r:.80}.")
-        rows = csv_records(islice(lines, header.line, None), header, notes)
-        return Records(SEPARATORS[header.separator], rows, notes)
+        rows = csv_records(islice(lines, header.line, None), header, notes, suffix in ("paste", "xlsx"))
+        return Records("Excel" if suffix == "xlsx" else SEPARATORS[header.separator], rows, notes)
 
     texts = (line.rstrip("\r\n") for line in lines)
     if options.paragraphs:
@@ -127,13 +175,14 @@ def _is_json(head: str, suffix: str) -> bool:
     return 2 * sum(bool(_OBJECT_LINE.match(line)) for line in lines) >= len(lines)
 
 
-def _json_reader(head: str, stream: IO[str]) -> Callable[[int], str]:
-    """A `read` that gives `head` first, with every line break as a line feed."""
-    unread = [head]
+def _json_reader(stream: IO[str]) -> Callable[[int], str]:
+    """A `read` from the start, with every line break as a line feed."""
+    stream.seek(0)
     line_breaks = io.IncrementalNewlineDecoder(None, translate=True)
+    unread = [stream.read(1).lstrip("\ufeff")]
 
     def read(size: int) -> str:
-        text = unread.pop() if unread else stream.read(size)
+        text = (unread.pop() if unread else "") + stream.read(max(size, 2))
         return line_breaks.decode(text.rstrip("\x1a"), final=not text)
 
     return read
@@ -141,16 +190,25 @@ def _json_reader(head: str, stream: IO[str]) -> Callable[[int], str]:
 
 def _header(lines: list[str], suffix: str, options: Options) -> Header | None:
     kind = options.format or suffix
-    is_table = kind in ("csv", "tsv") or bool(options.columns)
-    separators = "\t,;|" if kind == "tsv" else ",\t;|"
+    is_table = kind in ("csv", "tsv", "xlsx") or bool(options.columns) or (kind == "paste" and are_cells(lines))
+    separators = {"xlsx": "\t", "tsv": "\t,;|", "paste": "\t,;|" if are_cells(lines) else ",\t;|"}.get(kind, ",\t;|")
     try:
+        if options.header_line is not None:
+            return stated_header(lines, separators, options.header_line, options.columns)
         header = find_header(lines, separators, options.columns, is_table)
         if header or not is_table:
             return header
         header = likeliest_header(lines, separators)
     except csv.Error as error:
         raise PackingError(f"The first lines cannot be read as a table ({error}).", Remedy("format")) from None
-    raise UnknownColumns(unknown_columns(header.names, options.columns).at(f"Line {header.line}"), header.names)
+    remedies = [Remedy("header_line", when="If the header is on another line, or on none (0)")]
+    if not options.columns and (other := line_that_names_fields(lines, header.separator)):
+        remedies = [
+            Remedy("header_line", other, f"The header is ambiguous, as line {other} names fields. If it is that")
+        ]
+    remedies += [Remedy("format", "text", "If this is plain text")] * (kind == "paste")
+    message = Message(unknown_columns(header.names, options.columns), *remedies)
+    raise UnknownColumns(message.at(f"Line {header.line}"), header.names)
 
 
 def _paragraphs(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
@@ -161,23 +219,3 @@ def _paragraphs(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
         elif held:
             yield f"Line {number - len(held)}", "\n".join(held)
             held = []
-
-
-def _parquet(source: IO[bytes], limit: int | None) -> Iterator[tuple[str, Any]]:
-    import pyarrow as pa
-    from pyarrow import parquet
-
-    number = size = 0
-    try:
-        file = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-        if limit and sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)) > limit:
-            raise too_large(limit)
-        for batch in file.iter_batches(16 if limit else 256, use_threads=False):
-            size += batch.nbytes
-            if limit and size > limit:
-                raise too_large(limit)
-            for record in batch.to_pylist():
-                number += 1
-                yield f"Row {number}", record
-    except (pa.ArrowException, OSError, UnicodeError) as error:
-        raise PackingError(f"The Parquet file is damaged or cut short ({brief(error)}). Copy it again.") from error

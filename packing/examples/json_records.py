@@ -1,152 +1,143 @@
-"""JSON and JSON Lines -> records, read a block at a time."""
+"""JSON and JSON Lines -> records. A list that is too large to be one example is streamed by ijson."""
 
 import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from itertools import islice
+from types import SimpleNamespace
 from typing import Any
 
+import ijson
+
 from ..errors import PackingError, Remedy
+from .limits import LARGEST_EXAMPLE, MOST_LEVELS, oversized
 from .messages import is_turn
 
-MAX_NESTING = 64
+Read = Callable[[int], str]
 _BLOCK = 1 << 20  # characters
 _LONGEST_LITERAL = 16  # an error this near the end of a block may only mean that a value was cut there
-_NOT_SPACE = re.compile(r"\S")
+_SPACE = re.compile(r"\s*")
 
 
-def json_records(read: Callable[[int], str]) -> Iterator[tuple[str, Any]]:
+def json_records(from_the_start: Callable[[], Read], limit: float = LARGEST_EXAMPLE) -> Iterator[tuple[str, Any]]:
     """Any number of JSON values, one after another. A list holds records, unless it is one conversation."""
-    cursor = _Cursor(read)
-    lists_of_text = 0
-    while character := cursor.next_character():
-        place = f"Line {cursor.line}"
-        if character != "[":
-            yield place, cursor.value()
-            continue
-        items = cursor.items()
-        for number, item in enumerate(items, 1):
-            if number == 1 and (is_turn(item) or isinstance(item, int)):
-                yield place, [item, *items]
-                break
-            if number == 1 and isinstance(item, str):
-                lists_of_text += 1
-            if lists_of_text > 1:
-                raise PackingError(
-                    f"{place}: the lines are lists of texts, which do not say what each text is. "
-                    'Write objects, such as {"prompt": "...", "completion": "..."}.'
-                )
-            yield f"Example {number}", item
+    read, decode = from_the_start(), json.JSONDecoder(parse_float=_Float, object_pairs_hook=_unique_keys).raw_decode
+    text, at, line, values, lists_of_text = "", 0, 1, 0, 0
+    while True:
+        start = _SPACE.match(text, at).end()  # type: ignore[union-attr]
+        line, at = line + text.count("\n", at, start), start
+        try:
+            value, end = decode(text, at)
+            if text.count("{", at, end) + text.count("[", at, end) > MOST_LEVELS:
+                _plain(value, MOST_LEVELS + isinstance(value, list))
+        except json.JSONDecodeError as error:
+            is_cut = error.msg.startswith("Unterminated") or error.pos > len(text) - _LONGEST_LITERAL
+            if is_cut and len(text) - at > limit:
+                yield from _streamed(from_the_start, f"Line {line}", can_stream=values == 0)
+            elif is_cut and (more := read(int(min(max(_BLOCK, len(text) - at), limit + 1 - len(text) + at)))):
+                column = min(at - text.rfind("\n", 0, at) - 1, _BLOCK)  # kept, for the column of an error
+                text, at = text[at - column :] + more, column
+                continue
+            elif at < len(text):
+                raise _broken(error, line, line + text.count("\n", at, error.pos)) from None
+            return
+        except (RecursionError, ValueError) as error:
+            cause = (
+                error if isinstance(error, ValueError) else f"the JSON nests over {MOST_LEVELS} levels deep. Flatten it"
+            )
+            raise PackingError(f"Line {line}: {cause}.") from None
 
-
-class _Cursor:
-    """A place in the text, and the block of text around it."""
-
-    def __init__(self, read: Callable[[int], str]) -> None:
-        self._read = read
-        self._decoder = json.JSONDecoder(parse_float=_Float.parse, object_pairs_hook=_unique_keys)
-        self._text = ""
-        self._at = 0
-        self._columns_before = 0  # characters of the block's first line that were in earlier blocks
-        self.line = 1
-
-    def next_character(self) -> str:
-        """Move to the next character that is not a space, and return it. At the end, return ""."""
-        while not (found := _NOT_SPACE.search(self._text, self._at)):
-            self._move_to(len(self._text))
-            if not self._read_more():
-                return ""
-        self._move_to(found.start())
-        return found[0]
-
-    def value(self) -> Any:
-        while True:
-            try:
-                value, end = self._decoder.raw_decode(self._text, self._at)
-                if self._text.count("{", self._at, end) + self._text.count("[", self._at, end) > MAX_NESTING:
-                    _limit_nesting(value)
-            except json.JSONDecodeError as error:
-                cut_short = error.msg.startswith("Unterminated") or error.pos > len(self._text) - _LONGEST_LITERAL
-                if cut_short and self._read_more():
-                    continue
-                raise self._broken(error.msg.removesuffix(" at").removesuffix(" starting"), error.pos) from None
-            except RecursionError:
-                raise PackingError(
-                    f"Line {self.line}: the JSON nests over {MAX_NESTING} levels deep. Flatten it."
-                ) from None
-            except ValueError as error:
-                raise PackingError(f"Line {self.line}: {error}.") from None
-            self._move_to(end)
-            return value
-
-    def items(self) -> Iterator[Any]:
-        """The values of the list that starts here, one at a time."""
-        self._at += 1
-        if self.next_character() != "]":
-            yield self.value()
-            while self.next_character() == ",":
-                self._at += 1
-                self.next_character()
-                yield self.value()
-        if self.next_character() != "]":
-            raise self._broken("Expecting ',' or ']'", self._at)
-        self._at += 1
-
-    def _move_to(self, position: int) -> None:
-        self.line += self._text.count("\n", self._at, position)
-        self._at = position
-
-    def _read_more(self) -> bool:
-        more = self._read(max(_BLOCK, len(self._text) - self._at))  # doubling keeps a long value linear
-        if more:
-            self._columns_before = self._column(self._at) - 1
-            self._text = self._text[self._at :] + more
-            self._at = 0
-        return bool(more)
-
-    def _column(self, position: int) -> int:
-        line_break = self._text.rfind("\n", 0, position)
-        return position - line_break + (self._columns_before if line_break < 0 else 0)
-
-    def _broken(self, cause: str, position: int) -> PackingError:
-        line = self.line + self._text.count("\n", self._at, position)
-        inside = f", in the example that starts on line {self.line}" if line != self.line else ""
-        return PackingError(
-            f"Line {line}, column {self._column(position)}: broken JSON{inside}: {cause}. "
-            "Check the quotes, commas and brackets there.",
-            Remedy("format", "text", "If this is plain text"),
+        holds_records = isinstance(value, list) and not any(
+            is_turn(each) or isinstance(each, int) for each in value[:1]
         )
+        if (lists_of_text := lists_of_text + (holds_records and any(isinstance(each, str) for each in value[:1]))) > 1:
+            raise PackingError(
+                f"Line {line}: the lines are lists of texts, which do not say what each text is. "
+                'Write objects, such as {"prompt": "...", "completion": "..."}.'
+            )
+        yield from (
+            ((f"Example {n}", each) for n, each in enumerate(value, 1)) if holds_records else [(f"Line {line}", value)]
+        )
+        line, at, values = line + text.count("\n", at, end), end, values + 1
+
+
+def _streamed(from_the_start: Callable[[], Read], place: str, can_stream: bool) -> Iterator[tuple[str, Any]]:
+    """A file that is one list of records, or one object around such a list, as in {"data": [...]}."""
+    number = unused = 0  # the records so far, and the characters that were read since the last
+
+    def file() -> Any:
+        def read_bytes(size: int) -> bytes:
+            nonlocal unused
+            if (unused := unused + size) > LARGEST_EXAMPLE + 2 * size:
+                raise oversized(f"Example {number + 1}" if number else place)
+            return read(size).encode(errors="surrogatepass") if size else b""
+
+        read = from_the_start()
+        return SimpleNamespace(read=read_bytes)
+
+    try:
+        if not can_stream:
+            raise oversized(place)
+        outer, key = {}, None
+        if from_the_start()(_BLOCK).lstrip().startswith("{"):  # first find its list, and what stands beside that
+            key = next(path for path, event, _ in ijson.parse(file()) if event == "start_map" and path).removesuffix(
+                ".item"
+            )
+            beside, unused = ijson.ObjectBuilder(), 0
+            for path, event, value in ijson.parse(file(), use_float=True):
+                if not path.startswith(f"{key}.item"):
+                    beside.event(event, value)
+                unused *= path != f"{key}.item"
+            outer = beside.value
+        for item in ijson.items(file(), f"{key}.item" if key else "item", map_type=_UniqueKeys):
+            if is_turn(item) or isinstance(item, int):  # the list is one conversation
+                raise oversized(place)
+            number, unused = number + 1, 0
+            yield f"Example {number}", {**outer, key: [_plain(item)]} if key else _plain(item)
+    except (ijson.JSONError, RecursionError, KeyError) as error:
+        if not re.search("NaN|Infinity", str(error)):
+            cause = str(error).partition("\n")[0]
+            raise PackingError(f"Example {number + 1}: broken JSON ({cause}). Check the file from there on.") from None
+        yield from islice(json_records(from_the_start, float("inf")), number, None)  # only Python's parser reads those
+
+
+def _broken(error: json.JSONDecodeError, first_line: int, line: int) -> PackingError:
+    inside = f", in the value that starts on line {first_line}" if line != first_line else ""
+    cause = error.msg.removesuffix(" at").removesuffix(" starting")
+    return PackingError(
+        f"Line {line}, column {error.colno}: broken JSON{inside}: {cause}. Check its quotes, commas and brackets.",
+        Remedy("format", "text", "If this is plain text"),
+    )
 
 
 class _Float(float):
     """A JSON number that remembers how it was written, so that 1.50 as an answer stays "1.50"."""
 
-    spelling: str
+    def __init__(self, spelling: Any) -> None:
+        self.spelling = str(spelling)
 
-    @classmethod
-    def parse(cls, spelling: str) -> "_Float":
-        number = cls(spelling)
-        number.spelling = spelling
-        return number
+
+class _UniqueKeys(dict):
+    def __setitem__(self, key: str, value: Any) -> None:
+        if key in self:
+            raise KeyError(f"the key {key!r:.60} stands twice in one object")
+        super().__setitem__(key, value)
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    record = dict(pairs)
-    if len(record) < len(pairs):
+    if len(record := dict(pairs)) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r:.60} stands twice in one object. Keep one")
     return record
 
 
-def _limit_nesting(value: Any) -> None:
-    level = [value]
-    for _ in range(MAX_NESTING):
-        inside = (inner for outer in level if isinstance(outer, dict | list) for inner in _values(outer))
-        level = [inner for inner in inside if isinstance(inner, dict | list)]
-        if not level:
-            return
-    raise RecursionError
-
-
-def _values(container: dict | list) -> Any:
-    return container.values() if isinstance(container, dict) else container
+def _plain(value: Any, levels: int = MOST_LEVELS) -> Any:
+    """In the types that Python's parser gives. It raises if the value nests too deeply."""
+    if not isinstance(value, dict | list):
+        return _Float(value) if type(value).__name__ == "Decimal" else value
+    if not levels:
+        raise RecursionError(f"it nests over {MOST_LEVELS} levels deep")
+    if isinstance(value, list):
+        return [each if type(each) in (int, str) else _plain(each, levels - 1) for each in value]
+    return {key: _plain(each, levels - 1) for key, each in value.items()}

@@ -30,7 +30,7 @@ def token_labels(columns: Mapping[str, NDArray], who: str) -> tuple[NDArray, NDA
     """
     ids = columns["input_ids"]
     for name, values in columns.items():
-        if values.ndim != 1 or (values.size and values.dtype.kind not in "iub"):
+        if values.ndim != 1 or (values.size and values.dtype.kind not in ("iubf" if name in MASKS else "iub")):
             raise PackingError(f"{who} has a value for {name} that is not a flat list of whole numbers")
         if len(values) != len(ids):
             raise PackingError(f"{who} has {len(ids):,} input_ids but {len(values):,} {name}; they must match")

@@ -18,12 +18,20 @@ REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each is read 
 _ROLES = {
     "system": ("system", "developer"),
     "user": ("user", "human"),
-    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call"),
-    "tool": ("tool", "observation", "function", "function_response", "ipython"),
+    "assistant": ("assistant", "gpt", "chatgpt", "model", "bot", "function_call", "tool_call"),
+    "tool": ("tool", "observation", "function", "function_response", "ipython", "tool_response"),
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 # For each mark on a turn, the value that means "train on it".
-LOSS_MARKS = {"weight": True, "train": True, "training": True, "loss": True, "loss_weight": True, "masked": False}
+LOSS_MARKS = dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale"), True) | {
+    "masked": False
+}
+# The keys of an item that is a whole exchange, as XTuner's are.
+_EXCHANGE: dict[str, tuple[str, ...]] = {
+    "system": ("system",),
+    "user": ("input", "human", "user", "question", "instruction", "prompt", "query"),
+}
+_EXCHANGE |= {"assistant": ("output", "assistant", "gpt", "bot", "answer", "response", "completion")}
 _PART_KINDS = {
     "text": ("text", "inputtext", "outputtext", "refusal"),
     "reasoning": ("reasoning", "thinking", "think", "reasoningtext"),
@@ -58,10 +66,15 @@ def read_messages(turns: Sequence[Any], on_unused: OnUnused) -> list[Message]:
     """Keys that are not known here stay in the message, because a chat template may read them."""
     if not turns:
         raise PackingError("its conversation has no messages")
-    messages = []
+    messages: list[Message] = []
     for number, turn in enumerate(turns, 1):
         try:
-            messages += _messages(turn, on_unused)
+            own = [message for each in _turns_in(turn) for message in _messages(each, on_unused)]
+            # In ms-swift each call is a message, although the assistant makes it in the turn before.
+            before = messages[-1] if messages and turn.get("role") == "tool_call" else {}
+            if before.get("role") == "assistant" and is_trained(before) == is_trained(own[0]):
+                before["tool_calls"] = [*before.get("tool_calls", []), *own.pop(0)["tool_calls"]]
+            messages += own
         except PackingError as error:
             raise PackingError(f"message {number} {error}") from None
     return messages
@@ -94,6 +107,18 @@ class _Parts:
     weights: set[int | None] = field(default_factory=set)
 
 
+def _turns_in(item: Any) -> list[Any]:
+    """An item with no role may be a whole exchange. Its other keys, such as a loss mark, belong to the answer."""
+    fields = _fields(item) if isinstance(item, Mapping) else {}
+    if fields.keys() & {"role", "from"} or not fields.keys() & {*_EXCHANGE["user"], *_EXCHANGE["assistant"]}:
+        return [item]
+    texts = {role: _pop(fields, *keys) for role, keys in _EXCHANGE.items()}
+    turns = [
+        {"role": role, "content": text} for role, text in texts.items() if text or (text == "" and role != "system")
+    ]
+    return [*turns[:-1], turns[-1] | fields]
+
+
 def _messages(turn: Any, on_unused: OnUnused) -> list[Message]:
     """One turn. Tool results among its parts become messages of their own."""
     if not isinstance(turn, Mapping):
@@ -105,7 +130,7 @@ def _messages(turn: Any, on_unused: OnUnused) -> list[Message]:
     role = _ROLE_OF[speaker]
     content = _pop(fields, "content", "value", "parts", "text")
     calls = _pop(fields, "tool_calls") or _pop(fields, "function_call")
-    if speaker == "function_call" and not calls:
+    if speaker in ("function_call", "tool_call") and not calls:
         content, calls = None, content
     if content is None and not calls and not reasoning_of(fields):
         raise PackingError("has no 'content'")

@@ -1,5 +1,6 @@
 """Counting what happened to which examples, so that each thing is said once."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ class Note(NamedTuple):
     what: str
     advice: str = ""  # what to do that is no option of ours
     remedies: tuple[Remedy, ...] = ()
+    unit: str = ""  # what is counted besides the examples, by how often the note is given
 
 
 OnNote = Callable[[Note], None]
@@ -26,23 +28,23 @@ class Notes:
     ['The answer is empty: 2 examples, first at line 2. Write one.']
     """
 
-    counts: dict[Note, int] = field(default_factory=dict)
+    counts: Counter[Note] = field(default_factory=Counter)  # of examples
+    times: Counter[Note] = field(default_factory=Counter)
     first: dict[Note, str] = field(default_factory=dict)
 
     def add(self, notes: list[Note], place: str) -> None:
         """Count the notes on one example."""
-        for note in dict.fromkeys(notes):
-            self.counts[note] = self.counts.get(note, 0) + 1
-            self.first.setdefault(note, place)
+        self.merge(Notes(Counter(dict.fromkeys(notes, 1)), Counter(notes), dict.fromkeys(notes, place)))
 
     def merge(self, later: "Notes") -> None:
-        for note, number in later.counts.items():
-            self.counts[note] = self.counts.get(note, 0) + number
-            self.first.setdefault(note, later.first[note])
+        self.counts.update(later.counts)
+        self.times.update(later.times)
+        self.first = later.first | self.first
 
     def sentences(self) -> list[str]:
         messages: list[str] = []
         for note, number in self.counts.items():
-            cause = f"{note.what}: {count(number, 'example')}, first at {self.first[note].lower()}. {note.advice}"
+            how_many = f"{count(self.times[note], note.unit)} in " * bool(note.unit) + count(number, "example")
+            cause = f"{note.what}: {how_many}, first at {self.first[note].lower()}. {note.advice}"
             messages.append(Message(cause.strip(), *note.remedies))
         return messages

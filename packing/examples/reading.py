@@ -19,7 +19,7 @@ from .notes import Note, Notes
 from .recognising import SourcedExample, checked_columns, recognise, unknown_columns
 from .schemas import PAIR
 
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|gz)$", re.IGNORECASE)
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx|gz)$", re.IGNORECASE)
 _MOST_NAMES = 200  # of columns remembered, as a file may give each record keys of its own
 _MOST_UNUSED_NOTES = 10
 
@@ -41,6 +41,8 @@ def read_examples(
     paragraphs: bool = False,
     encoding: str | None = None,
     format: str | None = None,
+    sheet: str | None = None,
+    header_line: int | None = None,
 ) -> Examples:
     """Read a file, a dataset saved with `save_to_disk`, or a dataset on the Hub.
 
@@ -53,8 +55,12 @@ def read_examples(
         paragraphs: in plain text, blank lines separate the examples. By default each line is one.
         encoding: needed only for text that is not UTF-8, UTF-16, UTF-32 or Windows-1252.
         format: "jsonl", "json", "csv", "tsv", "parquet" or "text". By default the content decides.
+        sheet: the name of a workbook's sheet. By default the first.
+        header_line: the line of a table that names its columns, or 0 if none does. By default it is looked for.
     """
-    return read_path(path, split, Options(columns, paragraphs, encoding, format=format))
+    return read_path(
+        path, split, Options(columns, paragraphs, encoding, format=format, sheet=sheet, header_line=header_line)
+    )
 
 
 def read_path(path: str | os.PathLike[str], split: str | None, options: Options) -> Examples:
@@ -111,6 +117,7 @@ class Inventory:
                     self.columns.update(dict.fromkeys(map(str, found.example.columns)))
                 if found.unused:
                     self._add_unused(found.unused, place)
+                found.example.place = place
                 yield found.example
         except PackingError as error:
             error.args = (error.message.at(place),)

@@ -18,7 +18,8 @@ _MOST_LEVELS = 8  # of records inside records
 class SourcedExample(dict[str, Any]):
     """An example that remembers the record's own columns, so that `tokenize` can keep some."""
 
-    __slots__ = ("columns",)
+    __slots__ = ("columns", "place")
+    place: str  # such as "Line 3"
     columns: Mapping[Any, Any]
 
 

@@ -116,5 +116,6 @@ SCHEMAS = (  # the first that fits is taken
     _question_answer("problem/answer", "problem", "answer"),
     _conversation("Gemini contents", "contents"),
     Schema("labelled segments", ("segments",), (), _segments),
+    _question_answer("query/response", "query", "response"),
 )
 FIELDS = sorted({name for schema in SCHEMAS for name in schema.required + schema.optional})

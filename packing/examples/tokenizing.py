@@ -11,9 +11,11 @@ from ..errors import PackingError, Remedy, require_choice, warn
 from ..segments import IGNORE
 from .chat import ChatRenderer, Conversation
 from .columns import ANY_PAIR, is_missing, tidy
+from .controls import GUARD, Controls
 from .formats import Options
 from .labels import PER_TOKEN, Feature
-from .messages import as_context, is_trained
+from .limits import LARGEST_EXAMPLE
+from .messages import as_context, is_trained, reasoning_of
 from .notes import Note, Notes, OnNote
 from .reading import Inventory
 from .recognising import SourcedExample
@@ -39,6 +41,19 @@ _GLUED = Note(
 _NOT_CHAT = Note(
     "Tools and chat_template_kwargs are not used without a chat template", remedies=(Remedy("chat", True),)
 )
+CONTROL_TOKENS = ("text", "tokens")
+_KEPT_AS_TEXT = Note(
+    "Control tokens that are typed in a conversation were encoded as ordinary text",
+    remedies=(Remedy("control_tokens", "tokens", "If they are meant as tokens"),),
+    unit="token",
+)
+_KEPT_AS_TOKENS = Note(
+    "The text holds control tokens, which were encoded as such",
+    remedies=(Remedy("control_tokens", "text", "To encode them as ordinary text"),),
+    unit="token",
+)
+_DROPPED = Note("The tokenizer has no token for some characters, and drops them", unit="character")
+_EMPTY = Note("An answer is empty, so the model learns to say nothing", unit="answer")
 _NO_TARGET = Note("There is no token to train on")
 
 
@@ -52,6 +67,7 @@ def tokenize(
     per_turn: bool = False,
     answers: str | None = None,
     keep: Sequence[str] = (),
+    control_tokens: str | None = None,
 ) -> list[Feature]:
     """Give each example its `input_ids` and unshifted `labels`, where -100 means no loss.
 
@@ -68,17 +84,11 @@ def tokenize(
         answers: for preference pairs and labelled answers: "chosen", "rejected" or "both". By default the chosen
             ones, with a warning. "both" adds a column `chosen`, which is false for a rejected answer.
         keep: columns of the source, such as "id", to copy into each result.
+        control_tokens: how to encode one that is typed in the data, such as <|im_end|>: as "text", or as "tokens".
+            By default as text in a conversation and as tokens elsewhere, with a warning.
     """
-    tokenizing = Tokenizing(
-        tokenizer,
-        chat=chat,
-        chat_template=chat_template,
-        chat_template_kwargs=chat_template_kwargs,
-        per_turn=per_turn,
-        answers=answers,
-        keep=keep,
-    )
-    return list(tokenizing.run(examples, warn))
+    options = (chat, chat_template, chat_template_kwargs, per_turn, answers, keep, control_tokens)
+    return list(Tokenizing(tokenizer, *options).run(examples, warn))
 
 
 @dataclass(slots=True)
@@ -93,30 +103,28 @@ class _Draft:
     columns: dict[str, Any] = field(default_factory=dict)  # to add to the result
 
 
+@dataclass
 class Tokenizing:
-    """`tokenize` as a stream, for callers that show progress or collect the notes. The options are the same.
+    """`tokenize` as a stream, for callers that show progress or collect the notes. The options are the same."""
 
-    The tokenizer may be None if every example is tokenised already.
-    """
+    tokenizer: Any  # may be None if every example is tokenised already
+    chat: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    per_turn: bool = False
+    answers: str | None = None
+    keep: Sequence[str] = ()
+    control_tokens: str | None = None
 
-    def __init__(
-        self,
-        tokenizer: Any,
-        *,
-        chat: bool = False,
-        chat_template: str | None = None,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        per_turn: bool = False,
-        answers: str | None = None,
-        keep: Sequence[str] = (),
-    ) -> None:
-        if answers is not None:
-            require_choice("value for answers", answers, ANSWERS)
+    def __post_init__(self) -> None:
+        tokenizer, answers, keep = self.tokenizer, self.answers, self.keep
+        for name, choices in {"answers": ANSWERS, "control_tokens": CONTROL_TOKENS}.items():
+            if getattr(self, name) is not None:
+                require_choice(f"value for {name}", getattr(self, name), choices)
         self.keep = [keep] if isinstance(keep, str) else list(keep)
         for name in self.keep:
             if name in (*PER_TOKEN, "seq_lengths") or (name == "chosen" and answers == "both"):
                 raise PackingError(f"The column {name!r} cannot be kept, as packing makes one of that name.")
-        self._tokenizer, self._chat, self._answers = tokenizer, chat, answers
         if tokenizer is None:
             return
         if getattr(tokenizer, "eos_token_id", None) is None:
@@ -126,7 +134,8 @@ class Tokenizing:
                 Remedy("tokenizer", when="To use another tokenizer"),
             )
         self._eos, self._eos_id = tokenizer.eos_token, tokenizer.eos_token_id
-        self._renderer = ChatRenderer(tokenizer, chat_template, chat_template_kwargs or {}, per_turn)
+        self._renderer = ChatRenderer(tokenizer, self.chat_template, self.chat_template_kwargs or {}, self.per_turn)
+        self._controls = Controls(tokenizer, str(self.chat_template or tokenizer.chat_template))
         plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
         self._bos_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
 
@@ -138,29 +147,40 @@ class Tokenizing:
         """Each result with the number of its example, from 1. An example can give several results, or none."""
         if isinstance(examples, str | Mapping):
             raise PackingError("tokenize takes a list of examples. Put a single one in a list.")
-        inventory, notes = Inventory(Options(keep=self.keep)), Notes()
+        inventory, notes, seen = Inventory(Options(keep=self.keep)), Notes(), dict[Any, Any]()
+        if isinstance(examples, Sequence):
+            self.require_kept((f"Example {number}", each) for number, each in enumerate(examples, 1))
         records = enumerate(examples, 1)
         while chunk := list(islice(records, BATCH)):
             numbers, placed = [], []
             for number, record in chunk:
-                for example in inventory.examples(f"Example {number}", record):
+                place = getattr(record, "place", f"Example {number}")
+                for example in inventory.examples(place, record):
                     if isinstance(record, SourcedExample):
                         example.columns = {**record.columns, **{k: v for k, v in record.items() if k not in example}}
-                        inventory.columns.update(dict.fromkeys(str(key) for key in record.columns if self.keep))
                     numbers.append(number)
-                    placed.append((f"Example {number}", example))
+                    placed.append((place, example))
+                    seen = {**seen, **example.columns} if self.keep else seen
             for index, feature in self.features(placed, notes):
                 yield numbers[index], feature
-        self.require_kept(inventory)
+        self.refuse_unknown(seen if inventory.schemas else self.keep)
         for sentence in inventory.notes.sentences() + notes.sentences():
             on_note(sentence)
 
-    def require_kept(self, inventory: Inventory) -> None:
-        """Refuse a column to keep that no example had."""
-        for name in self.keep:
-            if inventory.schemas and tidy(name) not in map(tidy, inventory.columns):
-                found = ", ".join(inventory.columns) or "none"
-                raise PackingError(f"No example has the column {name!r} to keep. The columns are: {found:.300}.")
+    def require_kept(self, records: Iterable[tuple[str, Any]], options: Options | None = None) -> None:
+        """Refuse a column to keep that no example has. It reads only until it has seen them all."""
+        inventory, seen = Inventory(options or Options()), dict[Any, Any]()
+        for place, record in records if self.keep else ():
+            for example in inventory.examples(place, record):
+                seen |= {**getattr(record, "columns", {}), **example.columns}
+            if {*map(tidy, self.keep)} <= {tidy(str(column)) for column in seen}:
+                return
+        self.refuse_unknown(seen if inventory.schemas else self.keep)
+
+    def refuse_unknown(self, columns: Iterable[Any]) -> None:
+        names = [str(column) for column in columns]
+        for name in (name for name in self.keep if tidy(name) not in map(tidy, names)):
+            raise PackingError(f"No example has the column {name!r} to keep. The columns are: {', '.join(names):.300}.")
 
     def features(self, examples: Sequence[tuple[str, SourcedExample]], notes: Notes) -> Iterator[tuple[int, Feature]]:
         """Tokenise recognised examples, each given with its place. Each result comes with its example's index."""
@@ -171,43 +191,62 @@ class Tokenizing:
                 drafts += [(index, draft) for draft in self._drafts(example, said[index].append)]
             except PackingError as error:
                 raise PackingError(error.message.at(place)) from error
-        encodings = iter(self._encode([draft.text for _, draft in drafts if draft.feature is None]))
+        texts = [draft.text for _, draft in drafts if draft.feature is None]
+        encodings, dropped = iter(self._encode(texts)), self._controls.dropped("".join(texts)) if texts else set()
         for index, draft in drafts:
             feature = draft.feature or self._labelled(draft, next(encodings), said[index].append)
+            said[index] += [_DROPPED] * sum(map(draft.text.count, dropped))
             labels = feature["labels"]
             if len(labels) < 2 or (labels[-1] == IGNORE and max(labels[1:]) == IGNORE):
                 said[index].append(_NO_TARGET)
             yield index, feature | draft.columns
         for (place, _), own in zip(examples, said, strict=True):
-            notes.add(own, place)
+            if own:
+                notes.add(own, place)
 
     def _drafts(self, example: SourcedExample, on_note: OnNote) -> Iterator[_Draft]:
         columns = {name: _column(example, name) for name in self.keep}
         for side, is_chosen in _sides(example):
-            if self._answers is None and not is_chosen:
+            if self.answers is None and not is_chosen:
                 on_note(_LEFT_OUT)
-            if self._answers != "both" and is_chosen == (self._answers == "rejected"):
+            if self.answers != "both" and is_chosen == (self.answers == "rejected"):
                 continue
             for draft in self._side_drafts(side, on_note):
-                _require_unicode(draft.text)
-                draft.columns = {**columns, "chosen": is_chosen} if self._answers == "both" else columns
+                _require_fit_text(draft.text)
+                draft.columns = {**columns, "chosen": is_chosen} if self.answers == "both" else columns
                 yield draft
 
     def _side_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[_Draft]:
         if "input_ids" in example:
             return [_Draft(feature=dict(example))]
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             raise PackingError("it is not tokenised, and there is no tokenizer")
+        example = self._guarded(example, on_note)
+        answers = [each for each in example.get("messages", []) if is_trained(each) and not each.get("tool_calls")]
+        for text in [example.get("completion", "-"), *(each["content"] + reasoning_of(each) for each in answers)]:
+            if not text.strip():
+                on_note(_EMPTY)
         if "text" in example:
             return [_Draft(example["text"])]
         if "segments" in example:
             return [_segments_draft(example["segments"])]
-        if "messages" in example or self._chat:
+        if "messages" in example or self.chat:
             return self._chat_drafts(example, on_note)
         if example.get("tools") or example.get("chat_template_kwargs"):
             on_note(_NOT_CHAT)
         text = example["prompt"] + example["completion"]
         return [_Draft(text, [(len(example["prompt"]), len(text))])]
+
+    def _guarded(self, example: Mapping[str, Any], on_note: OnNote) -> Mapping[str, Any]:
+        typed: list[str] = []
+        guarded = self._controls.guarded(dict(example), typed)
+        is_templated = "messages" in example or (self.chat and "prompt" in example)
+        as_text = self.control_tokens == "text" or (self.control_tokens is None and is_templated)
+        if typed and as_text and not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise PackingError(f"only a fast tokenizer can encode its {typed[0]} as text", *_KEPT_AS_TEXT.remedies)
+        for _ in typed if self.control_tokens is None else ():
+            on_note(_KEPT_AS_TEXT if as_text else _KEPT_AS_TOKENS)
+        return guarded if as_text else example
 
     def _chat_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[_Draft]:
         messages = example.get("messages") or [
@@ -228,10 +267,15 @@ class Tokenizing:
         """For each text, its ids and a fast tokenizer's `Encoding`, which knows where the tokens are."""
         if not texts:
             return []
-        batch = self._tokenizer(
+        batch = self.tokenizer(
             texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
         )
-        return list(zip(batch["input_ids"], getattr(batch, "encodings", None) or [None] * len(texts), strict=True))
+        results = list(zip(batch["input_ids"], getattr(batch, "encodings", None) or [None] * len(texts), strict=True))
+        for index, text in enumerate(texts):
+            if results[index][1] is not None and (GUARD in text or "\\ufdd0" in text):
+                encoding = self._controls.plain_tokenizer.encode(text, add_special_tokens=False)
+                results[index] = encoding.ids, encoding
+        return results
 
     def _labelled(self, draft: _Draft, encoded: tuple[list[int], Any], on_note: OnNote) -> dict[str, Any]:
         ids, encoding = encoded
@@ -309,7 +353,9 @@ def _is_glued(text: str, first_character: int, start: int) -> bool:
     return bool(text[first_character:start].strip()) or (len(around) == 2 and around.isascii() and around.isalnum())
 
 
-def _require_unicode(text: str) -> None:
+def _require_fit_text(text: str) -> None:
+    if len(text) > LARGEST_EXAMPLE:
+        raise PackingError(f"it has over {LARGEST_EXAMPLE:,} characters. Split it, or remove it")
     try:
         text.encode()
     except UnicodeEncodeError as error:

@@ -23,7 +23,6 @@ from ..detector.data.locate import locate
 from ..detector.data.rows import Case, Reader, extra_inputs, is_tokenised, rows_of_batch
 from ..detector.data.sample import SAMPLE, Sample
 from ..detector.data.targets import BatchTargets
-from ..detector.data.vocabulary import Vocabulary
 from ..detector.examination import Detector, Progress
 from ..detector.jobs.calls import Call, check_padding, examine_calls, recording
 from ..detector.jobs.dataset import probes_of
@@ -36,6 +35,7 @@ from ..models import sharding
 from ..models.anatomy import model_inside
 from ..models.properties import input_device
 from ..models.trees import tensors
+from ..models.vocabulary import Vocabulary
 from ..reference import Answer, judge_number
 from ..training.loader import IN_THIS_PROCESS, LoadedBatch, on_all_shards
 

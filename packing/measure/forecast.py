@@ -58,12 +58,6 @@ def in_groups(items: Sequence[Any], size: int) -> list[list[Any]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def sides_of(is_chosen: Sequence[bool] | NDArray) -> int:
-    """How many examples make a record: 2 if they are preference pairs, whose sides a trainer batches together."""
-    marks = np.asarray(is_chosen, bool)
-    return 2 if len(marks) % 2 == 0 and marks[::2].all() and not marks[1::2].any() else 1
-
-
 def forecast(tokens_of: Callable[[int], NDArray], lengths: NDArray, job: Job, sides: int = 1) -> Forecast:
     """For a shuffled epoch of examples that have these lengths."""
     steps, tokens = job.steps(len(lengths) // sides), 0

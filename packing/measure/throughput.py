@@ -18,6 +18,7 @@ import transformers
 from transformers.utils import is_flash_attn_2_available
 
 from ..batch import Batch, Feature, pad, to_device, unpack
+from ..dataset.origins import sides_of
 from ..errors import PackingError, brief, require_choice
 from ..isolation import autopack, explain, isolate
 from ..isolation.stepping.plans import held_by
@@ -30,7 +31,7 @@ from ..recipes import RECIPES
 from ..reference import Answer, Reference
 from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, StepRows, batches_of, with_other_lengths
 from .distributions import draw_lengths
-from .forecast import Job, forecast_of, in_groups, sides_of
+from .forecast import Job, forecast_of, in_groups
 from .steps import peak_memory, seconds_for
 
 

@@ -6,14 +6,14 @@ from ...errors import count
 from ...segments import IGNORE
 from ..catalogue import finding
 from ..report import Finding
-from ..results import Result
+from ..results import Result, noted
 from ..running.trial import Trial
 from .accounts import cross_entropy_scale
 
 
 def check_labels(trial: Trial) -> Result:
     if trial.targets.given is None:
-        return Result("", notes=["The batch has no labels, so what it trains on was read from its loss, if any."])
+        return noted("The batch has no labels, so what it trains on was read from its loss, if any.")
     is_mended = cross_entropy_scale(trial, "wanted") and not cross_entropy_scale(trial, "given")
     # A shared token has several targets and only one label, so there the loss decides.
     faults = [] if is_mended or trial.found.shares_tokens else _faults(trial, trial.targets.given)

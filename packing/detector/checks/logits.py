@@ -39,13 +39,6 @@ def _score_faults(trial: Trial, scores: torch.Tensor) -> list[Finding]:
     return [finding("scores_differ", evidence)] if differs.any() else []
 
 
-def noise_of(difference: Effect) -> dict[str, object]:
-    """For the report, from a difference whose noise was measured."""
-    comparison = difference.comparison
-    noise = {"noise": float(comparison.noise.max()), "tolerance": float(comparison.tolerance.max())}
-    return {**noise, "gap": difference.gap, "layers": difference.layers}
-
-
 def measure_impact(trial: Trial) -> dict[str, float]:
     """How far the set-up moves the predictions on real examples."""
     owners, positions = trial.found.owners[trial.sampled], trial.found.positions[trial.sampled]

@@ -11,7 +11,7 @@ from ...models.anatomy import embeddings_of
 from ..catalogue import finding
 from ..causes.loss import crossing_loss
 from ..report import Finding
-from ..results import Result
+from ..results import Result, noted
 from ..running.trial import Trial, embedding_gradients
 from .accounts import CrossEntropy, OwnLoss, Single, Sketches, cross_entropy_scale, loss_of
 
@@ -31,7 +31,7 @@ class LossCheck:
         """If the loss has the right value, this also gives the gradients that it may have."""
         notes = [_AUXILIARY] * trial.base.has_auxiliary_loss
         if trial.base.loss is None:
-            return Result("", notes=["The call returns no loss. Gradients were compared for one of ours."]), []
+            return noted("The call returns no loss. Gradients were compared for one of ours."), []
         if not any(example.targets for example in trial.examples):
             return Result(""), []
         scale = cross_entropy_scale(trial, "wanted")

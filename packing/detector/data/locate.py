@@ -1,5 +1,6 @@
 """Finding the examples in whatever batch a collator made of them: padded, reordered, cut or in several rows."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -76,15 +77,23 @@ def locate(batch: Any, examples: list[Example]) -> Located:
     )
 
 
+def labels_name(batch: Mapping[str, Any], slots: int) -> str | None:
+    """Of the batch's labels, if it has one for each slot."""
+    for name in sorted(batch, key=lambda name: (name != "shift_labels", name != "labels")):
+        value = batch[name]
+        is_whole = torch.is_tensor(value) and value.dtype in (torch.int32, torch.int64)
+        if is_whole and value.numel() == slots and re.search("label|target|^y$", str(name)):
+            return name
+    return None
+
+
 class _Search:
     def __init__(self, ids: np.ndarray, batch: Mapping[str, Any]) -> None:
-        labels = batch.get("labels")
         self.flat, self.width = ids.ravel().astype(np.int64), ids.shape[1]
         self.bytes = self.flat.tobytes()
         self.free = np.ones(ids.size, bool)
-        self.labels = self.flat
-        if torch.is_tensor(labels) and labels.numel() == ids.size:
-            self.labels = labels.cpu().numpy().ravel()
+        name = labels_name(batch, ids.size)
+        self.labels = self.flat if name is None else batch[name].cpu().numpy().ravel()
 
     def place_all(self, examples: list[Example]) -> list[np.ndarray]:
         """A collator that shifts the labels has no use for an example's last token, and may leave it out."""
@@ -123,7 +132,9 @@ class _Search:
             at = self.bytes.find(wanted, at + 1)
 
     def _label_faults(self, example: Example, start: int, length: int) -> int:
-        return int((self.labels[start + 1 : start + length] != example.labels[1:length]).sum())
+        """Whether the batch's labels are shifted or not."""
+        own = np.array(example.labels[1:length])
+        return min(int((self.labels[first : first + length - 1] != own).sum()) for first in (start, start + 1))
 
     def _in_order(self, texts: list[tuple[int, ...]], examples: list[Example]) -> list[np.ndarray] | None:
         """The usual case, and the only one in which repeated examples cannot be mistaken for each other."""

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...errors import count
+from ...models.vocabulary import Vocabulary
 from ...segments import IGNORE
 from .rows import Case, Row
-from .vocabulary import Vocabulary
 
 _SHORT = (13, 19, 7, 11, 5)
 _TINY = (3, 2, 2, 4)

@@ -1,6 +1,5 @@
 """How far the probes go: the lengths at which a model changes its behaviour, and what the machine can afford."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +12,8 @@ from ...models.properties import context_length, input_device
 NEAR = 236  # every set-up is expected to take a row of this many tokens
 _ROW = {"cpu": 1_100, "cuda": 4_200}  # the usual longest row: a little past a power of two, where bugs begin
 _FARTHEST_THRESHOLD = 8_500
-_CPU_WORK = 1.5e11  # parameters times tokens that a CPU gets through in a few seconds
+_CPU_WORK = 1e11  # parameters times tokens that a CPU gets through in a few seconds
+_ON_A_CPU = 8 << 30  # bytes that are taken to be free; there it is time that runs out first
 _FIELDS = {
     "window": "sliding_window sliding_window_size window_size attention_window_size local_attention "
     "attention_chunk_size keep_window_size index_topk indexer_budget",
@@ -62,23 +62,17 @@ def limits(model: Any, max_length: int | None, capacity: int | None, set_ups: in
     by_time = _CPU_WORK / sum(p.numel() for p in model.parameters()) if device.type == "cpu" else float("inf")
     row = int(min(_ROW.get(device.type, _ROW["cpu"]), max(by_time / set_ups, NEAR), by_memory, possible, context))
     threshold = int(min(_FARTHEST_THRESHOLD, max(2 * by_time, 2 * NEAR), by_memory, possible))
-    backward = int(min(by_time / 8, by_memory, 2 * _FARTHEST_THRESHOLD if device.type == "cuda" else 3 * row))
+    backward = int(min(by_time / 6, by_memory, 2 * _FARTHEST_THRESHOLD if device.type == "cuda" else 3 * row))
     return Limits(row, threshold, backward, 130 if device.type == "cpu" else 0, min(possible, context))
 
 
 def _tokens_in_memory(model: Any, device: torch.device) -> int:
     """How many tokens a training step in fp32 could take in a third of the free memory."""
     text = config_of(model).get_text_config()
-    is_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if is_gpu else _host_memory() // 2
+    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _ON_A_CPU
     activations = 30 * getattr(text, "hidden_size", 1024) * getattr(text, "num_hidden_layers", 32)
     logits = 4 * vocabulary_size(model)  # with their log-probabilities, and the gradients of both
     return int(free // 3 // (4 * (logits + activations)))
-
-
-def _host_memory() -> int:
-    """psutil would tell what is free, but the environment of a job may not have it."""
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 8 << 30
 
 
 def _is_rotary(config: Any) -> bool:

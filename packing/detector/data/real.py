@@ -6,10 +6,10 @@ from itertools import cycle, islice
 import numpy as np
 
 from ...errors import count
+from ...models.vocabulary import Vocabulary
 from ...segments import IGNORE
 from .made_up import MANY
 from .rows import Case, Row
-from .vocabulary import Vocabulary
 
 
 class RealProbes:

@@ -8,10 +8,10 @@ from typing import Any
 
 from ...errors import count
 from ...examples.labels import MASKS
+from ...models.vocabulary import Vocabulary
 from ..catalogue import finding
 from ..results import Result
 from .rows import Reader, array, is_tokenised
-from .vocabulary import Vocabulary
 
 SAMPLE = 256  # rows
 

@@ -1,15 +1,13 @@
 """What each slot of a batch should predict, and what the batch's own labels say."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from ...segments import IGNORE
-from .locate import Located
+from .locate import Located, labels_name
 from .rows import Example
 
 
@@ -21,8 +19,7 @@ class BatchTargets:
         self.wanted, self.owners = self._of([example.labels for example in examples])
 
         self.given: NDArray | None = None  # for each slot; None if the batch has no labels that we can read
-        names = sorted((name for name in batch if re.search("label|target|^y$", str(name))), key=_precedence)
-        self.name = next((name for name in names if _fits(batch[name], found)), None)
+        self.name = labels_name(batch, found.ids.size)
         self.come_shifted = self.name == "shift_labels"
         if self.name is not None:
             labels = batch[self.name].cpu().numpy().reshape(found.ids.shape)
@@ -50,15 +47,6 @@ class BatchTargets:
             parts.append(part[:, (part[0] >= 0) & (part[1] != IGNORE)])
         joined = np.concatenate(parts, 1)
         return joined[:2], joined[2]
-
-
-def _precedence(name: str) -> tuple[bool, bool]:
-    return name != "shift_labels", name != "labels"
-
-
-def _fits(value: Any, found: Located) -> bool:
-    is_whole = torch.is_tensor(value) and not value.is_floating_point() and value.dtype != torch.bool
-    return is_whole and value.numel() == found.ids.size
 
 
 def _shifted(labels: NDArray) -> NDArray:

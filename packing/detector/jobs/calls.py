@@ -18,12 +18,12 @@ from ...batch import Batch
 from ...errors import count
 from ...models.anatomy import body_of, is_plain
 from ...models.state import overridden
+from ...models.vocabulary import Vocabulary
 from ...training.loader import LoadedBatch
 from ..catalogue import finding
 from ..conclusion import Evidence
 from ..data.real import RealProbes
 from ..data.rows import Case, Reader, extra_inputs, rows_of_batch, spans_in
-from ..data.vocabulary import Vocabulary
 from ..results import Result
 from ..running.subject import Subject
 

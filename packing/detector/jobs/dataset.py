@@ -10,6 +10,7 @@ import numpy as np
 
 from ...models import internals
 from ...models.anatomy import model_inside
+from ...models.vocabulary import Vocabulary
 from ...segments import IGNORE
 from ...training.loader import LoadedBatch, on_all_shards
 from ..catalogue import finding
@@ -18,7 +19,6 @@ from ..data.real import RealProbes
 from ..data.rows import Case, Example, Reader, Row, extra_inputs, is_tokenised, rows_of_batch
 from ..data.sample import SAMPLE, Sample
 from ..data.targets import BatchTargets
-from ..data.vocabulary import Vocabulary
 from ..report import Finding
 from ..running.subject import Subject
 

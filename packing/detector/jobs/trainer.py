@@ -14,6 +14,7 @@ from ...errors import PackingError
 from ...models import internals
 from ...models.anatomy import head_of, is_plain, model_inside
 from ...models.parts import outermost_text_models
+from ...models.vocabulary import Vocabulary
 from ...training import EqualExampleWeight
 from ...training.loader import LoadedBatch, load_batches
 from ...training.stand_in import as_in_training, compute_loss_of, stand_in_for, training_step_of
@@ -21,7 +22,6 @@ from ..catalogue import finding
 from ..causes.repair import attempt
 from ..conclusion import Evidence
 from ..data.rows import is_tokenised
-from ..data.vocabulary import Vocabulary
 from ..examination import Detector, Progress, comparable
 from ..fixes import with_fix
 from ..report import Report

@@ -15,12 +15,13 @@ from torch import Tensor, nn
 
 from ...batch import Batch, to_device
 from ...errors import PackingError
+from ...isolation import is_isolated
 from ...models.anatomy import body_of, config_of, embeddings_of, head_of, is_plain, layers_of
+from ...models.guards import refuse_unsafe_inputs
 from ...models.lending import lent
 from ...models.properties import input_device
 from ...models.state import preserved, random_state, reseed
 from ...models.widening import in_fp32, widened
-from .guards import refuse_unsafe_inputs
 from .subject import Subject
 from .weights import Weights
 
@@ -147,7 +148,7 @@ class _Recorder:
 
     def _on_call(self, _: nn.Module, args: tuple, kwargs: Batch) -> None:
         inputs = {"input_ids": args[0], **kwargs} if args else dict(kwargs)
-        refuse_unsafe_inputs(self.model, inputs)
+        refuse_unsafe_inputs(self.model, inputs, is_isolated(self.model))
         if not self.model_outputs:
             self.run.inputs = inputs
 

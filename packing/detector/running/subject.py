@@ -8,8 +8,8 @@ from typing import Any
 from ...batch import Batch
 from ...models.anatomy import model_inside
 from ...models.state import reseed
+from ...models.vocabulary import Vocabulary
 from ..data.rows import Row
-from ..data.vocabulary import Vocabulary
 
 Collator = Callable[[list[Any]], Any]
 # Runs a batch, and hands the output or the loss to the function that stands for the backward pass.

@@ -86,12 +86,12 @@ class Trial:
         return tuple(np.argsort([places.max() for places in self.found.places], kind="stable").tolist())
 
     def diff(self, *, measure: bool = False) -> Effect:
-        """With `measure`, the first examples' noise is measured and their layers are traced even if they are right."""
+        """With `measure`, the first example's noise is measured and its layers are traced even if it is right."""
         effect = Effect()
         for index, example in enumerate(self.examples):
             if len(places := self.found.intact(index)):
                 wanted = self.alone.run(example).logits[: len(places)]
-                if self._compare(effect, index, self.base.logits[places], wanted, measure and index < 2):
+                if self._compare(effect, index, self.base.logits[places], wanted, measure and not effect.comparisons):
                     layers = self.alone.run(example, with_layers=True).layers
                     _trace(effect, _layers_at(self.base, places), {n: v[: len(places)] for n, v in layers.items()})
         return effect

@@ -7,6 +7,7 @@ from ...batch import BOUNDARY_NAMES
 from ...batch.contents import HostCopies, read_contents, stated_offsets, tokens_of
 from ...batch.features import is_media
 from ...errors import PackingError
+from ...examples.labels import MASKS
 from ...models import internals
 from .call import Call
 from .head import NoCache
@@ -39,7 +40,9 @@ def check_packed_call(call: Call, request: Request) -> None:
                 f"This packed batch has {name}, and only text can be packed into rows. Send examples with "
                 "images, video or audio as padded batches; packing.autopack(model) removes their padding."
             )
-    for name in unused_columns(request, call.contents.shape):
+    for name in (
+        name for name in unused_columns(request, call.contents.shape) if name not in MASKS
+    ):  # those are in the labels
         isolation.warn_once(
             f"The batch has the column {name!r}, which neither the model nor its own loss uses. If a loss of "
             "yours does, take it out of the batch before you call the model. Otherwise remove the column."

@@ -306,7 +306,7 @@ def test_a_mapping_takes_quotes_any_case_and_commas(read, typed):
         ("question=qeury,answer=reply", "do not include 'qeury'.*Did you mean 'query'"),
         ("question=query,answer=reply,context=notes", "do not include 'notes', which was named as the context"),
         ("prompt=query,answer=reply", "no format has together"),
-        ("query=prompt", "The field comes first, as in prompt=query"),
+        ("reply=answer", "The field comes first, as in answer=reply"),
         ("prompt=query,prompt=reply", "named twice"),
         ("query", "does not say which field"),
         ("prompt=", "names no column"),

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...models.anatomy import config_of, vocabulary_size
+from .anatomy import config_of, vocabulary_size
 
 
 class Vocabulary:

@@ -6,18 +6,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ...errors import PackingError
-from ...isolation import is_isolated
-from ...models.anatomy import config_of, embeddings_of, uses_flash_attention, vocabulary_size
-from ...segments import IGNORE
+from ..errors import PackingError
+from ..segments import IGNORE
+from .anatomy import config_of, embeddings_of, uses_flash_attention, vocabulary_size
 
 
-def refuse_unsafe_inputs(model: Any, inputs: Mapping[str, Any]) -> None:
+def refuse_unsafe_inputs(model: Any, inputs: Mapping[str, Any], is_isolated: bool = False) -> None:
     _refuse_unknown_tokens(model, inputs)
     if not uses_flash_attention(model):
         return
     mask, tokens = inputs.get("attention_mask"), inputs.get("input_ids")
-    isolate_takes_over = is_isolated(model) and inputs.get("cu_seq_lens_q") is not None
+    isolate_takes_over = is_isolated and inputs.get("cu_seq_lens_q") is not None
     if torch.is_tensor(mask) and mask.ndim > 2 and not isolate_takes_over:
         raise PackingError("Flash attention cannot take a 4D mask, so this was not run. Use sdpa, or drop the mask.")
     for name in ("cu_seq_lens_q", "cu_seq_lens_k"):

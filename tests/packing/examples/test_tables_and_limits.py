@@ -1,0 +1,127 @@
+"""Spreadsheets, Arrow files, headers, and files that are larger than one example may be."""
+
+import io
+import json
+import tracemalloc
+
+import openpyxl
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from pyarrow import feather
+
+from packing import PackingError
+from packing.examples import json_records
+from packing.examples.formats import Options, from_file
+from packing.examples.limits import LARGEST_EXAMPLE
+from packing.examples.reading import read_bytes, read_paste
+
+ROWS = [{"question": 'Two\nlines, "quoted"', "answer": "1.50"}, {"question": '"Hi" she said', "answer": "é"}]
+WANTED = read_paste(json.dumps(ROWS), Options())
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("write", ["feather", "stream"])
+def test_arrow_and_feather(write):
+    table, file = pa.Table.from_pylist(ROWS), io.BytesIO()
+    if write == "feather":
+        feather.write_feather(table, file)
+    else:
+        with pa.ipc.new_stream(file, table.schema) as writer:
+            writer.write(table)
+    assert read_bytes(file.getvalue(), "a", Options()) == WANTED
+
+
+def test_a_workbook_with_a_choice_of_sheet():
+    cells = [["Questions", None, "March"], [], ["Question", "Answer", "Notes"], *(list(row.values()) for row in ROWS)]
+    data = workbook(First=[["text"], [42]], Second=cells)
+    first = read_bytes(data, "a.xlsx", Options())
+    assert first == [{"text": "42"}] and "not 'Second'" in first.notes[0]
+    assert read_bytes(data, "a.xlsx", Options(sheet="Second")) == WANTED
+    with pytest.raises(PackingError, match=r"Unknown sheet 'Third'.*First, Second"):
+        read_bytes(data, "a.xlsx", Options(sheet="Third"))
+
+
+def test_cells_pasted_from_a_spreadsheet():
+    cells = '"Two\nlines, ""quoted"""\t1.50\n"Hi" she said\té\n'
+    assert read_paste("Question\tAnswer\n" + cells, Options()) == WANTED
+    assert read_paste(cells, Options(header_line=0)) == WANTED
+    with pytest.raises(PackingError, match=r"'Frage', 'Antwort'.*header_line"):
+        read_paste("Frage\tAntwort\nWer?\tIch.\n", Options())
+    assert read_paste("\tIndented.\n\tProse.\n", Options()) == [{"text": "\tIndented."}, {"text": "\tProse."}]
+
+
+@pytest.mark.parametrize(
+    "title", ["Fragenkatalog;;Stand: März 2026", "Fragen;Antworten;Quellen", "Alle Fragen;Stand: heute."]
+)
+def test_a_title_that_holds_separators(title):
+    examples = read_bytes(f"{title}\nquestion;answer\nWer?;Ich.\n".encode(), "a.csv", Options())
+    assert examples == [{"prompt": "Wer?\n", "completion": "Ich."}] and "Skipped 1 line" in examples.notes[0]
+
+
+def test_an_ambiguous_header_is_named_by_an_option():
+    data = b"left,right\nquestion,answer\nWho?,Me.\n"
+    with pytest.raises(PackingError, match=r"ambiguous.*header_line=2"):
+        read_bytes(data, "a.csv", Options())
+    assert len(read_bytes(data, "a.csv", Options(header_line=2))) == 1
+    assert len(read_bytes(data, "a.csv", Options({"question": "left", "answer": "right"}, header_line=1))) == 2
+
+
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\n\x1a\ufeff"), min_size=1).filter(str.strip))
+def test_utf8_is_never_taken_for_another_encoding(text):
+    assert read_bytes(f"x{text}".encode(), "a.txt", Options(format="text")) == [{"text": f"x{text}"}]
+
+
+MANY = [{"question": f"Why {number}?", "answer": number + 0.5, "id": float("nan")} for number in range(300)]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        MANY,
+        [each | {"id": 1} for each in MANY],
+        {"version": 2, "data": [each | {"id": 1} for each in MANY], "system": "S"},
+    ],
+    ids=["with NaN", "a list", "a list in an object"],
+)
+def test_a_streamed_list_reads_as_a_whole_one(content, monkeypatch):
+    data = json.dumps(content, indent=1).encode()
+    whole = read_bytes(data, "a.json", Options())
+    monkeypatch.setattr(json_records.json_records, "__defaults__", (1000,))
+    assert read_bytes(data, "a.json", Options()) == whole and len(whole) == 300
+    with pytest.raises(PackingError, match="broken JSON"):
+        read_bytes(data[:-40], "a.json", Options())
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "line"),
+    [
+        ("a.jsonl", '{"text": "a"}\n{"text": "', 2),
+        ("a.json", '{"text": "', 1),
+        ("a.txt", "a\n", 2),
+        ("a.csv", "text\n", 2),
+    ],
+)
+def test_an_example_past_the_limit_is_refused_without_taking_its_memory(tmp_path, name, start, line):
+    (path := tmp_path / name).write_bytes(start.encode() + b"x" * (8 * LARGEST_EXAMPLE))
+    tracemalloc.start()
+    try:
+        with (
+            path.open("rb") as file,
+            pytest.raises(PackingError, match=f"Line {line}: the example has over 16,777,216"),
+        ):
+            list(from_file(file, name, Options()).items)
+        assert tracemalloc.get_traced_memory()[1] < 4 * LARGEST_EXAMPLE
+    finally:
+        tracemalloc.stop()
