@@ -147,7 +147,7 @@ class _Examination:
             if self.stop_early and self.is_settled:
                 break
         self.evidence.add_batch(trial, has_gradients)
-        self.evidence.loss_scale = self.judge.loss.account and (self.judge.loss.account.scale or "mean")
+        self.evidence.loss_scale = (self.judge.loss.account.scale or "mean") if self.judge.loss.account else None
         if trial.case.counts and (self._longest is None or trial.case.tokens > self._longest.tokens):
             self._longest = trial.case
 

@@ -35,7 +35,8 @@ class LossCheck:
         if not any(example.targets for example in trial.examples):
             return Result(""), []
         scale = cross_entropy_scale(trial, "wanted")
-        if not scale and (misread := [code for code in _MISREADINGS if cross_entropy_scale(trial, code)]):
+        is_open = not scale and not isinstance(self.account, OwnLoss)  # a loss of its own may equal one by chance
+        if is_open and (misread := [code for code in _MISREADINGS if cross_entropy_scale(trial, code)]):
             return Result("loss", [finding(misread[0], self._evidence(trial))]), []
         if not scale and (not logits_are_right or cross_entropy_scale(trial, "given")):
             return Result(""), []  # it follows from a fault that is known

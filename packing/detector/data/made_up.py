@@ -65,7 +65,11 @@ class MadeUpProbes:
     def _edges(self) -> Case:
         vocabulary, (first, second, *_) = self._vocabulary, self._short
         odd = [*vocabulary.edges, *([] if vocabulary.pad is None else [vocabulary.pad])]
-        rows = [_row([*first[:2], *odd, *first[-3:]]), self._rows[2], _row([*odd, *second[-4:]], prompt=len(odd))]
+        rows = [
+            _row([*first[:2], *odd, *_with_turn(first[-5:])]),
+            self._rows[2],
+            _row([*odd, *second[-4:]], prompt=len(odd)),
+        ]
         return Case("probes with the lowest and highest token ids, and that of padding", rows)
 
     def _conversations(self) -> Case:

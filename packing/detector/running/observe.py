@@ -121,9 +121,9 @@ def observe(
             stack.enter_context(in_fp32(model))
         recorder.attach(stack, layers=not backward)
         reseed(model, seed)
-        before = random_state(model), random.getstate(), np.random.get_state()[2]
+        before = random_state(model), random.getstate(), repr(np.random.get_state())
         subject.step(batch, finish)
-        recorder.run.is_random = before != (random_state(model), random.getstate(), np.random.get_state()[2])
+        recorder.run.is_random = before != (random_state(model), random.getstate(), repr(np.random.get_state()))
     return recorder.run
 
 
