@@ -1,6 +1,6 @@
 // Keeps the controls and the store in step. demos/ui/controls.py makes their HTML.
 
-import { all, byId, make, on, pick } from "./dom.js";
+import { all, byId, make, on } from "./dom.js";
 import * as gradio from "./gradio.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
@@ -59,8 +59,10 @@ function renderSource({ source, file }) {
   Object.assign(byId("file-in-use"), { hidden: !file, textContent: inUse });
 }
 
+const hasNamesake = (file) => [...store.drafts.values()].some((each) => each.file?.name === file.name && each.file !== file);
+
 function titleOf({ text, file }) {
-  return file ? `Your file: ${file.name}` : `Your text: ${text.trim().slice(0, 30) || "(empty)"}`;
+  return file ? `Your file: ${file.name}${hasNamesake(file) ? ` (${file.size.toLocaleString("en")} bytes)` : ""}` : `Your text: ${text.trim().slice(0, 30) || "(empty)"}`;
 }
 
 on("input", "[data-setting]", (control) => {
@@ -68,9 +70,11 @@ on("input", "[data-setting]", (control) => {
   store.change({ [control.dataset.setting]: read(control) }, { typing });
 });
 
-on("change", "#source", ({ value: source }) => {
-  const sample = store.config.samples[source];
-  store.change({ source, row: 1, ...(sample && pick(sample, ["capacity"])) });
+on("change", "#source", ({ value }) => store.choose(value));
+
+on("click", "#to-examples", () => {
+  byId("source").scrollIntoView();
+  byId("set-text").focus({ preventScroll: true });
 });
 
 on("change", "[data-column]", () => {
@@ -97,8 +101,10 @@ on("click", "#remove-draft", () => {
   if (confirm("Remove these examples from this browser?")) store.removeDraft(store.settings().source);
 });
 
-on("click", "#forget", () => {
-  if (!confirm("Remove your examples, settings and lesson progress from this browser?")) return;
+on("click", "#forget", async () => {
+  if (!confirm("Remove your examples, settings and lesson progress from this browser, and your uploads from the server?")) return;
+  const ids = storage.keys("upload/").map((key) => storage.read(key));
+  if (ids.length) await gradio.ask("forget", ids).catch(() => {}); // a server that is gone deletes them within the hour
   storage.clear();
   history.replaceState(null, "", location.pathname);
   location.reload();

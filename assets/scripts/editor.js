@@ -1,6 +1,6 @@
 // The mask that the visitor edits. An edit changes the settings and is drawn at once; the model's answer follows.
 
-import { all, byId, clamp, make, on } from "./dom.js";
+import { all, byId, clamp, make, on, pick } from "./dom.js";
 import * as store from "./store.js";
 import * as tokens from "./tokens.js";
 
@@ -8,6 +8,7 @@ let panel = null; // while it shows a mask
 let tool = "cell";
 let cursor = null; // [line, column], for the keyboard
 let scrolled = 0;
+let earlier = []; // the edits before each of the latest changes, for Undo
 
 export function start() {
   store.subscribe(() => panel && paint());
@@ -56,6 +57,8 @@ export function attach(given) {
 
 function paint() {
   const { row } = data();
+  earlier = earlier.filter((each) => each.row === rowKey());
+  byId("undo-edit").disabled = !earlier.length;
   const [switched, chosen] = [flips(), tokens.chosen(panel)];
   for (const cell of all("#mask-grid [data-cell]")) {
     const [line, column] = placeOf(cell);
@@ -97,8 +100,18 @@ function toggle(toolName, line, column) {
     else switched.add(`${l}.${c}`);
   }
   cursor = [line, column];
-  store.change({ flips: [...switched].sort().join("_") });
+  edit({ flips: [...switched].sort().join("_") });
 }
+
+function edit(changes) {
+  const { flips, shifts } = store.settings();
+  earlier.push({ row: rowKey(), edits: { flips, shifts } });
+  store.change(changes);
+}
+
+const rowKey = () => JSON.stringify(pick(store.settings(), [...store.config.groups.row, "challenge"]));
+
+on("click", "#undo-edit", () => earlier.length && store.change(earlier.pop().edits));
 
 on("click", "#mask-grid [data-cell]", (cell) => toggle(tool, ...placeOf(cell)));
 on("pointerover", "#mask-grid [data-cell]", (cell) => describe(...placeOf(cell)));
@@ -121,5 +134,12 @@ on("click", "[data-boundary]", ({ dataset }) => {
   const { shifts: before } = store.settings();
   const shifts = data().row.examples.slice(1).map((_, boundary) => before[boundary] ?? 0);
   shifts[dataset.boundary] += Number(dataset.step);
-  store.change({ shifts: shifts.some(Boolean) ? shifts : [] });
+  const offsets = data().row.cu_seqlens.map((offset, index) => offset + (shifts[index - 1] ?? 0));
+  if (offsets.some((offset, index) => offset <= offsets[index - 1])) return; // it stops at the next boundary
+  // A switched cell stays as the visitor set it, so it needs no switch once the boundaries make it so.
+  const old = offsets.map((offset, index) => offset - (index - 1 === Number(dataset.boundary) ? Number(dataset.step) : 0));
+  const isJoined = (edges, line, column) => column <= line && !edges.some((edge) => column < edge && edge <= line);
+  const isUntouched = (line, column) => isJoined(old, line, column) === isJoined(offsets, line, column);
+  const kept = [...flips()].filter((cell) => isUntouched(...cell.split(".").map(Number)));
+  edit({ shifts: shifts.some(Boolean) ? shifts : [], flips: kept.join("_") });
 });

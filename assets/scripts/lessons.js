@@ -32,6 +32,8 @@ function begin(place) {
   for (const each of panels.panels.values()) veil(each, false);
   if (open) {
     open.choice = progress().choice;
+    const isLast = place.step === store.config.course[place.number - 1].length;
+    storage.write(`place/${place.number}`, isLast ? null : place.step);
     if (!card().querySelector(".choice")) storage.write(progressKey(place), { done: true });
     card().querySelector("h2").focus({ preventScroll: true });
     card().closest("aside").scrollTop = 0;
@@ -54,7 +56,10 @@ function focusStyles({ section, figure, hide }) {
 
 function update() {
   const { panel, inputs, choice } = open;
-  open.facts ??= panels.resultFor(panel, inputs)?.facts;
+  const live = panels.resultFor(panel, inputs)?.facts;
+  if (live && !open.facts) storage.write(`facts/${open.place.number}.${open.place.step}`, live, "sessionStorage");
+  const isChanged = !isSame(inputs, panels.inputsOf(panel)); // then a reload brings no result for the card
+  open.facts ??= live ?? ((isChanged && storage.read(`facts/${open.place.number}.${open.place.step}`, "sessionStorage")) || undefined);
   for (const place of all("[data-fact]", card())) place.textContent = open.facts?.[place.dataset.fact] ?? (open.facts ? "–" : "…");
   card().toggleAttribute("data-ready", Boolean(open.facts));
 
@@ -101,6 +106,9 @@ function markProgress() {
     const number = Number(link.dataset.lesson);
     const isDone = store.config.course[number - 1].every((_, at) => storage.read(progressKey({ number, step: at + 1 }))?.done);
     link.classList.toggle("done", isDone);
+    const steps = store.config.course[number - 1].map((_, at) => at + 1);
+    const left = steps.filter((step) => !storage.read(progressKey({ number, step }))?.done);
+    link.title = left.length && left.length < steps.length ? `Still to do: step ${left.join(", ")}` : "";
     link.ariaDescription = isDone ? "Done" : null;
     link.ariaCurrent = number === open?.place.number ? "step" : null;
   }
@@ -114,13 +122,20 @@ function move(by) {
 
 on("click", "[data-lesson]", ({ dataset }, event) => {
   event.preventDefault();
-  store.enter({ number: Number(dataset.lesson), step: 1 });
+  const number = Number(dataset.lesson);
+  const isOpen = number === open?.place.number; // a second click starts it again
+  store.enter({ number, step: (!isOpen && storage.read(`place/${number}`)) || 1 });
 });
 
 on("click", ".card .next", () => move(1));
 on("click", ".card .back", () => move(-1));
 on("click", ".card .close", () => store.enter(null));
-on("keydown", ".card", (_, { key }) => key === "Escape" && store.enter(null));
+on("keydown", ".card", (_, { key }) => {
+  if (key !== "Escape") return;
+  const term = card().querySelector("[data-term][aria-expanded=true]");
+  if (term) term.click();
+  else store.enter(null);
+});
 
 on("click", ".card .again", () => {
   store.enter({ ...open.place });
@@ -132,6 +147,7 @@ function toggleFold() {
   const button = card().querySelector(".fold");
   button.textContent = isFolded ? "Unfold" : "Fold";
   button.setAttribute("aria-expanded", !isFolded);
+  if (!isFolded) card().scrollIntoView();
 }
 
 on("click", ".card .fold", toggleFold);

@@ -5,6 +5,7 @@ import { make } from "./dom.js";
 import * as editor from "./editor.js";
 import * as gradio from "./gradio.js";
 import * as lessons from "./lessons.js";
+import "./measured.js";
 import * as navigation from "./navigation.js";
 import * as panels from "./panels.js";
 import * as store from "./store.js";

@@ -8,10 +8,12 @@ import * as editor from "./editor.js";
 import * as gradio from "./gradio.js";
 import * as plots from "./plots.js";
 import * as rows from "./rows.js";
+import * as storage from "./storage.js";
 import * as store from "./store.js";
 import * as tokens from "./tokens.js";
 
 const MOST_KEPT = 40;
+const MOST_STORED = 500_000; // characters of one result
 const TYPING_MS = 120;
 const RETRY_MS = 2000;
 
@@ -29,6 +31,7 @@ export function start() {
   }
   const inputs = inputsOf(panels.get("pack"), store.resolved(store.defaults()));
   finished.set(keyOf("pack", inputs), { ...store.config.firstPanel, inputs });
+  for (const key of storage.keys("result/")) finished.set(keyOf(key.slice("result/".length), storage.read(key).inputs), storage.read(key));
   store.subscribe((typing) => panels.forEach((panel) => follow(panel, typing)));
   addEventListener("online", retry);
 }
@@ -71,6 +74,7 @@ export async function run(panel, delay = 0) {
       Object.assign(current, { status: value.status, progress: value.progress });
       const result = { ...value, inputs };
       if (!value.status && !value.failed) keep(panel, result);
+      if (value.data.reset) return store.change(value.data.reset); // a choice that no longer applies
       if (value.html !== null) show(panel, result);
       refresh(panel);
     }
@@ -101,6 +105,8 @@ function retry() {
 
 function keep(panel, result) {
   finished.set(keyOf(panel.name, result.inputs), result);
+  const isSmall = panel.onDemand && JSON.stringify(result).length < MOST_STORED;
+  if (isSmall) storage.write(`result/${panel.name}`, result); // a run takes a while, so its last result outlives a reload
   if (finished.size > MOST_KEPT) finished.delete(finished.keys().next().value);
 }
 
@@ -196,6 +202,7 @@ on("click", "[data-cancel]", ({ dataset }) => {
   const panel = panels.get(dataset.cancel);
   const isPartial = panel.shown?.status;
   stop(panel);
+  if (isPartial) panel.body.querySelector(".lead")?.replaceChildren("This run was cancelled before it ended.");
   panel.stopped = { inputs: inputsOf(panel), why: isPartial ? "Cancelled. What is shown is incomplete." : "Cancelled." };
   refresh(panel);
 });

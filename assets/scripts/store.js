@@ -11,7 +11,7 @@ export const config = {}; // from demos/ui/page.py
 export const drafts = new Map();
 export let lesson = null; // { number, step } while one is open
 
-const TIED_TO_THE_ROW = ["token", "flips", "shifts", "challenge"];
+const TIED_TO_THE_ROW = ["token", "flips", "shifts", "challenge", "layer", "head"];
 const KEPT_AFTER_A_LESSON = ["checked", "checkpoint", "uploads", "own_checkpoint", "own_uploads"];
 const listeners = [];
 let own;
@@ -20,10 +20,18 @@ let borrowed = null;
 export function load(given) {
   Object.assign(config, given);
   for (const key of storage.keys("draft/")) drafts.set(key, storage.read(key));
+  addEventListener("storage", takeDraftsOfOtherTabs);
   const saved = storage.read("state", "sessionStorage") ?? storage.read("state") ?? {}; // this tab's, or the latest
   own = { ...defaults(), ...saved.own };
   lesson = config.course[saved.lesson?.number - 1]?.[saved.lesson.step - 1] ? saved.lesson : null;
   borrowed = lesson && { ...defaults(), ...saved.borrowed };
+}
+
+/** Or a change of options here would write this tab's old copy of a draft over what was typed there. */
+function takeDraftsOfOtherTabs({ key }) {
+  if (!key?.includes("/draft/")) return;
+  for (const each of storage.keys("draft/")) drafts.set(each, storage.read(each));
+  for (const listener of listeners) listener(true);
 }
 
 export function defaults() {
@@ -48,6 +56,7 @@ export function change(changes, { typing = false } = {}) {
   const before = settings();
   const target = borrowed ?? own;
   const [toSource, others] = split(changes);
+  if (!borrowed) own.capacities = { ...own.capacities, [before.source]: before.capacity };
   Object.assign(target, others);
   Object.assign(own, pick(others, KEPT_AFTER_A_LESSON.filter((name) => name in others)));
   if (Object.keys(toSource).length) {
@@ -62,10 +71,16 @@ export function change(changes, { typing = false } = {}) {
 }
 
 /** Put new examples in force, to be read with the default options. */
-export function addDraft(fields) {
+export function addDraft(fields, others = {}) {
   const source = sourceFor(fields);
   if (borrowed) own.source = source;
-  change({ source, row: 1 });
+  change({ source, row: 1, ...others });
+}
+
+/** Put a sample or a draft in force. A draft comes back with the capacity that it had. */
+export function choose(source) {
+  const capacity = config.samples[source]?.capacity ?? own.capacities?.[source];
+  change({ source, row: 1, ...(capacity !== undefined && { capacity }) });
 }
 
 export function removeDraft(key) {

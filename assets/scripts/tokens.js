@@ -54,7 +54,7 @@ function build(panel, strip) {
   strip.onkeydown = (event) => {
     const now = chooses ? chosen(panel) : (panel.pinned ?? -1);
     const step = { ArrowLeft: -1, ArrowRight: 1, PageUp: -WINDOW, PageDown: WINDOW }[event.key];
-    if (event.key === "Enter" && !chooses && now >= 0 && !rowOf(panel).previous) openPredictions(now);
+    if (event.key === "Enter" && !chooses && now >= 0 && !rowOf(panel).previous && !store.lesson) openPredictions(now);
     if (event.key === "Escape" && !chooses) light(panel, (panel.pinned = null));
     if (!step) return;
     event.preventDefault();

@@ -1,8 +1,9 @@
 // Files that the visitor chooses. A small file of examples stays in the browser; all others go to the server.
 
-import { button, byId, make, notice, on } from "./dom.js";
+import { button, byId, make, notice, on, pick } from "./dom.js";
 import * as gradio from "./gradio.js";
 import * as panels from "./panels.js";
+import * as storage from "./storage.js";
 import * as store from "./store.js";
 
 export function start() {
@@ -16,16 +17,26 @@ function renderList() {
     line.append(button("Remove", () => store.change({ uploads: uploads.filter((other) => other !== upload) })));
     return line;
   });
+  if (uploads.length > 1) {
+    lines.push(make("li"));
+    lines.at(-1).append(button("Remove all", () => store.change({ uploads: [] })));
+  }
   byId("upload-list").replaceChildren(...lines);
 }
 
-async function addExamples([file]) {
+async function held(file) {
   const { inBrowser, file: most } = store.config.limits;
-  const upload = file.size <= inBrowser ? await keepInBrowser(file) : await sendToServer(file, most);
-  const isMended = store.settings().file?.name === file.name;
-  if (isMended) store.change({ file: upload });
-  else store.addDraft({ file: upload });
+  return file.size <= inBrowser ? keepInBrowser(file) : sendToServer(file, most);
 }
+
+/** A file of the same name is read with the same options, and the earlier one stays among the drafts. */
+async function addExamples([file]) {
+  const [upload, now] = [await held(file), store.settings()];
+  if (now.file?.name === file.name) store.addDraft({ ...pick(now, store.config.groups.source), file: upload });
+  else store.addDraft({ file: upload }, { capacity: null });
+}
+
+const addReport = async ([file]) => store.change({ report: await held(file) });
 
 /** A file takes the place of an earlier one of its name. */
 async function addCheckpointFiles(files) {
@@ -44,7 +55,9 @@ async function keepInBrowser(file) {
 async function sendToServer(file, most) {
   if (file.size > most) throw new Error(`${file.name} is over ${most / 2 ** 20} MB, the most that this server takes.`);
   panels.pause(`Uploading ${file.name}`);
-  return { name: file.name, size: file.size, id: await gradio.upload(file), content: "" };
+  const id = await gradio.upload(file);
+  storage.write(`upload/${id}`, id); // so that "Forget my work" can have it deleted
+  return { name: file.name, size: file.size, id, content: "" };
 }
 
 on("change", "[data-upload]", async (picker) => {
@@ -52,7 +65,7 @@ on("change", "[data-upload]", async (picker) => {
   picker.value = ""; // so that choosing the same file again is a change
   if (!files.length) return;
   try {
-    await (picker.dataset.upload === "file" ? addExamples(files) : addCheckpointFiles(files));
+    await { file: addExamples, report: addReport, uploads: addCheckpointFiles }[picker.dataset.upload](files);
   } catch (error) {
     const cause = error instanceof gradio.Unreachable ? "The server cannot be reached." : error.message;
     notice(`The upload failed, so what was in use still is. ${cause}`);
@@ -62,6 +75,7 @@ on("change", "[data-upload]", async (picker) => {
 
 on("click", "[data-upload-again]", ({ dataset }) => {
   if (store.settings().file?.id === dataset.uploadAgain) return byId("set-file").click();
+  if (store.settings().report?.id === dataset.uploadAgain) return byId("set-report").click();
   store.change({ view: "detector", checked: "uploaded" });
   byId("set-uploads").click();
 });

@@ -77,6 +77,11 @@ def named(name: str, hosting: Hosting) -> Checkpoint:
 def _described(name: str, uploads: tuple[Upload, ...], hosting: Hosting) -> Checkpoint:
     if not uploads:
         return named(name, hosting)
+    if {"config.json", "adapter_config.json"} <= {upload.name for upload in uploads}:
+        raise PackingError(
+            "Both a model's config.json and an adapter's adapter_config.json are uploaded. Remove config.json to check "
+            "the adapter on the base model that it names, or remove adapter_config.json to check the model."
+        )
     uploads = tuple(sorted(uploads, key=lambda upload: upload.name))
     return Checkpoint(UPLOADED, _copy_folder((uploads, hosting)), hosting, uploads)
 

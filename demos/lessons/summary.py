@@ -10,6 +10,7 @@ from .prose import inline, prose
 def summary() -> Markup:
     text = summary_text()
     answers = (join([tag("h3", each["question"]), prose(each["answer"])]) for each in text["questions"])
+    terms = (join([tag("dt", term), tag("dd", meaning)]) for term, meaning in sorted(glossary().items(), key=_by_term))
     page = tag(
         "article",
         tag("h2", text["title"]),
@@ -19,11 +20,11 @@ def summary() -> Markup:
         *answers,
         tag("h3", "In code"),
         code(text["code"].strip()),
+        tag("details", tag("summary", "Glossary"), tag("dl", *terms)),
         id="summary",
     )
-    terms = (join([tag("dt", term), tag("dd", meaning)]) for term, meaning in sorted(glossary().items(), key=_by_term))
     keep = tag("div.downloads", tag("button.small", "Download summary.html", id="keep-summary"))
-    return join([page, keep, tag("details", tag("summary", "Glossary"), tag("dl", *terms))])
+    return join([page, keep])
 
 
 def _by_term(entry: tuple[str, str]) -> str:

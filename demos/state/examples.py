@@ -7,10 +7,12 @@ from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from packing import PackingError
 from packing.batch import Feature
 from packing.dataset.origins import Origins
+from packing.dataset.source import Source, from_table
 from packing.examples.columns import UnknownColumns
 from packing.examples.formats import Options
 from packing.examples.reading import Examples, read_bytes, read_paste
@@ -37,6 +39,7 @@ class Data:
     sides: dict[int, str]  # "chosen" or "rejected", by the index of the example, for preference data
     origins: Origins
     options: dict[str, Any]  # of `tokenize`
+    has_conversations: bool
 
     def number(self, index: int) -> int:
         """Of its record in the source. The two sides of a pair have the same."""
@@ -48,6 +51,17 @@ class Data:
     @cached_property
     def lengths(self) -> np.ndarray:
         return np.array([len(feature["input_ids"]) for feature in self.features])
+
+    @cached_property
+    def source(self) -> Source:
+        """As the library's packer and its statistics take them."""
+        columns: dict[str, Any] = {
+            name: [feature[name] for feature in self.features] for name in ("input_ids", "labels")
+        }
+        columns |= (
+            {"chosen": [self.sides[index] == "chosen" for index in range(len(self.features))]} if self.sides else {}
+        )
+        return replace(from_table(pa.table(columns), None, 0, {}), origins=self.origins)
 
     def text(self, ids: Iterable[int]) -> str:
         """The tokens read together, so that a character that takes several is whole."""
@@ -104,6 +118,13 @@ def columns_of(settings: Settings, hosting: Hosting) -> Sequence[str]:
         return ()
 
 
+def is_plain_text(settings: Settings, hosting: Hosting) -> bool:
+    """Whether it is pasted sentences, which have no columns."""
+    first_line = settings.text.strip().partition("\n")[0]
+    is_a_sentence = settings.file is None and first_line.endswith((".", "?", "!"))
+    return is_a_sentence and not columns_of(settings, hosting)
+
+
 def _tokenised(request: _Request) -> Data:
     settings, checkpoint = request.settings, request.checkpoint
     examples = _read(settings, checkpoint.hosting.data_bytes)
@@ -112,7 +133,8 @@ def _tokenised(request: _Request) -> Data:
             raise PackingError(f"Example {number} has over {TURNS} turns or a million characters. Split it.")
     tokenizer, notes = tokenizer_of(checkpoint), list(examples.notes)
     template = None if tokenizer.chat_template else _PLAIN_CHAT
-    if template and (settings.chat or any("messages" in example for example in examples)):
+    has_turns = settings.chat or any("messages" in each or isinstance(each.get("chosen"), list) for each in examples)
+    if template and has_turns:
         notes.append(f"No chat template is loaded for {checkpoint.name}, so each turn is written as “role: text”.")
     answers = settings.choice("answers") or ("both" if examples.pairs else None)
     if answers == "both" and examples.pairs:
@@ -136,11 +158,23 @@ def _tokenised(request: _Request) -> Data:
         if type(error).__name__ != "PanicException":  # Rust's, which has no name to import and is no Exception
             raise
         raise PackingError(f"The tokenizer of {checkpoint.name} fails on this text. Choose another model.") from None
+    if settings.per_turn and len(features) == len(examples) * (1 + bool(examples.pairs)):
+        notes.append("“One example for each turn” changes nothing here: this chat template rewrites no earlier turn.")
     if empty := [number for number, feature in enumerate(features, 1) if not len(feature["input_ids"])]:
         raise PackingError(f"Example {empty[0]} has no tokens. Remove it.")
     if not features:
         raise PackingError("Every answer is labelled as bad, so there is nothing to train on.")
-    return Data(features, examples.description, notes, tokenizer, examples.columns, sides, Origins.of(placed), options)
+    return Data(
+        features,
+        examples.description,
+        notes,
+        tokenizer,
+        examples.columns,
+        sides,
+        Origins.of(placed),
+        options,
+        has_turns,
+    )
 
 
 _from_browser = lru_cache(24)(_tokenised)

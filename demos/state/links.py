@@ -25,11 +25,15 @@ _FLAGS = ("paragraphs", "chat", "per_turn", "share_prefixes", "reset_positions",
 _NUMBERS = {  # the least and the most
     "capacity": (1, CAPACITY),
     "row": (1, 10**9),
+    "batch_size": (1, 256),
+    "accumulation": (1, 256),
+    "header_line": (0, 10**6),
     "seed": (0, 2**31),
     "token": (0, CAPACITY),
     "layer": (0, 9999),
     "head": (0, 9999),
 }
+_TEXTS = ("checkpoint", "encoding", "sheet")
 _IN_FRAGMENT = ("text", "file", "columns", "flips", "shifts")
 _MOST_UNPACKED = 8 * LINK_BYTES  # JSON may write a byte as six
 _MISSING = {
@@ -48,7 +52,8 @@ class Opened:
 def encode(settings: Settings, hosting: Hosting) -> tuple[str, list[str]]:
     """What follows the page's address, and what it leaves out. Defaults are spelled out, as they may change."""
     values = asdict(settings)
-    query = {"v": VERSION} | {name: values[name] for name in (*CHOICES, *_NUMBERS, "checkpoint")}
+    query = {"v": VERSION} | {name: values[name] for name in (*CHOICES, *_NUMBERS, *_TEXTS)}
+    query["capacity"] = "fit" if settings.capacity in (None, "") else settings.capacity
     query |= {name: int(values[name]) for name in _FLAGS}
     query["recipes"] = ",".join(settings.recipes)
     fragment = {name: values[name] for name in ("columns", "flips", "shifts") if values[name]}
@@ -113,11 +118,13 @@ def _decoded(name: str, text: str, hosting: Hosting) -> dict[str, Any]:
     if name in CHOICES:
         require_choice(name, text, CHOICES[name])
         return {name: text}
+    if (name, text) == ("capacity", "fit"):
+        return {name: None}
     if name in _NUMBERS:
         return {name: whole(name, text, *_NUMBERS[name])}
     if name in _FLAGS:
         return {name: text == "1"}
-    return {name: text} if name in ("text", "checkpoint") else {}
+    return {name: text} if name in ("text", *_TEXTS) else {}
 
 
 def _unpacked(text: str) -> dict[str, Any]:

@@ -1,18 +1,17 @@
 """Tokens -> the plan -> the chosen row. Every view of the visitor's examples starts here."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
-from packing import PackingError, collate, plan_rows
+from packing import PackingError, collate
 from packing.batch import Feature
-from packing.dataset.overflow import OVERFLOWS, Tally, fit
+from packing.dataset.overflow import OVERFLOWS, Tally
+from packing.dataset.rows import PackSettings, Rows
 from packing.errors import count, require_choice
 from packing.planning import Plan
-from packing.planning.prefixes import PrefixTree
-from packing.planning.sharing import plan_sharing
 from packing.planning.waste import padded_widths
 from packing.segments import Segments
 
@@ -23,12 +22,13 @@ from .settings import Settings, whole
 
 
 class OverCapacity(PackingError):
-    def __init__(self, lengths: np.ndarray, capacity: int) -> None:
+    def __init__(self, data: Data, capacity: int) -> None:
+        lengths = data.lengths
         over, longest = np.flatnonzero(lengths > capacity), int(lengths.max())
         others = f", as are {count(len(over) - 1, 'other')}" if len(over) > 1 else ""
         fix = f"Raise the capacity to {longest:,}, or shorten" if longest <= CAPACITY else "Shorten"
         super().__init__(
-            f"Example {over[0] + 1} has {lengths[over[0]]:,} tokens and is over the capacity of {capacity:,}{others}. "
+            f"{data.title(over[0])} has {lengths[over[0]]:,} tokens and is over the capacity of {capacity:,}{others}. "
             f"{fix} what is too long."
         )
         self.longest = longest
@@ -44,6 +44,7 @@ class Packed:
     lengths: np.ndarray
     left_out: str | None  # a sentence on what was dropped or cut
     distinct_tokens: int  # in all rows together; fewer than the tokens only if prefixes are shared
+    records: np.ndarray  # for each segment, the number of its record in the source
 
     @cached_property
     def padded_widths(self) -> np.ndarray:
@@ -55,8 +56,8 @@ class Packed:
         return {name: values[kept] for name, values in data.features[self.examples[segment]].items()}
 
     def numbers(self, row: np.ndarray) -> list[int]:
-        """The examples in a row of the plan, counted from 1 as on the page."""
-        return (self.examples[row] + 1).tolist()
+        """The examples in a row of the plan, numbered as in their source."""
+        return self.records[row].tolist()
 
 
 @dataclass(frozen=True)
@@ -66,9 +67,13 @@ class Row:
     number: int  # from 1
     features: list[Feature]
 
+    @property
+    def segment_indices(self) -> np.ndarray:
+        return self.packed.plan[self.number - 1][: len(self.features)]
+
     @cached_property
     def examples(self) -> list[int]:
-        return self.packed.numbers(self.packed.plan[self.number - 1][: len(self.features)])
+        return self.packed.numbers(self.segment_indices)
 
     @cached_property
     def segments(self) -> Segments:
@@ -91,12 +96,15 @@ class Row:
             "tokens": self.data.words(self.ids),
             "captions": self.data.captions(self.ids),
             "eos": self.data.tokenizer.eos_token,
-            "titles": [self.data.title(number - 1) for number in self.examples],
+            "titles": [self.data.title(self.packed.examples[segment]) for segment in self.segment_indices],
             "cu_seqlens": batch["cu_seq_lens_q"].tolist(),
         }
 
 
-def capacity_of(settings: Settings) -> int:
+def capacity_of(settings: Settings, data: Data) -> int:
+    """A blank one fits the examples: two of the longest, and so most often several."""
+    if settings.capacity in (None, ""):
+        return min(capacity_for(2 * int(data.lengths.max())), CAPACITY)
     return whole("capacity", settings.capacity, 1, CAPACITY)
 
 
@@ -107,32 +115,30 @@ def capacity_for(tokens: int) -> int:
 
 def pack(data: Data, capacity: int, settings: Settings) -> Packed:
     require_choice("overflow", settings.overflow, OVERFLOWS)
-    options = capacity, settings.choice("strategy"), settings.overflow
-    return _packed_sharing(data, *options) if settings.share_prefixes else _packed(data.lengths.tobytes(), *options)
+    # With no seed the rows are not shuffled, so that they stay put while one types.
+    return _packed(
+        data, PackSettings(capacity, settings.choice("strategy"), None, settings.overflow, settings.share_prefixes)
+    )
 
 
 def row_of(settings: Settings, hosting: Hosting) -> Row:
     """A row past the last is the last, as an edit may leave fewer rows."""
     data = data_of(settings, chosen(settings, hosting))
-    packed = pack(data, capacity_of(settings), settings)
+    packed = pack(data, capacity_of(settings, data), settings)
     number = min(whole("row", settings.row, 1, 10**9), len(packed.plan))
     return Row(data, packed, number, [packed.feature(data, segment) for segment in packed.plan[number - 1]])
 
 
-@lru_cache(32)
-def _packed(lengths_as_bytes: bytes, capacity: int, strategy: str, overflow: str) -> Packed:
-    lengths, tally = np.frombuffer(lengths_as_bytes, np.int64), Tally()
-    too_long = lengths > capacity
-    if (overflow == "error" and too_long.any()) or (overflow == "drop" and too_long.all()):
-        raise OverCapacity(lengths, capacity)
-    examples, starts, kept = fit(lengths, capacity, overflow, tally)
-    plan = plan_rows(kept, capacity, strategy, seed=None)  # unshuffled, so that rows stay put while one types
-    return Packed(plan, examples, starts, kept, tally.losses(), int(kept.sum()))
-
-
-@lru_cache(4)
-def _packed_sharing(data: Data, capacity: int, strategy: str, overflow: str) -> Packed:
-    plain = _packed(data.lengths.tobytes(), capacity, strategy, overflow)
-    tree = PrefixTree.of(plain.feature(data, segment)["input_ids"] for segment in range(len(plain.lengths)))
-    plan, distinct_tokens = plan_sharing(tree, capacity, strategy, seed=None)
-    return replace(plain, plan=plan, distinct_tokens=distinct_tokens)
+@lru_cache(8)
+def _packed(data: Data, settings: PackSettings) -> Packed:
+    """Just what `packing pack` writes."""
+    tally = Tally()
+    if settings.overflow == "error" and (data.lengths > settings.capacity).any():
+        raise OverCapacity(data, settings.capacity)
+    plan, examples, starts, lengths = Rows(data.source, settings, tally).as_written()
+    if not len(plan) and (data.lengths > settings.capacity).any():
+        raise OverCapacity(data, settings.capacity)
+    if not len(plan):
+        raise PackingError("No example has a token to train on, so there is no row. Check the answers and the labels.")
+    numbers = np.array([data.number(example) for example in examples])
+    return Packed(plan, examples, starts, lengths, tally.losses(), tally.distinct_tokens, numbers)

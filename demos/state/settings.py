@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 
 from packing import PackingError
 from packing.errors import require_choice
+from packing.measure.forecast import Job
 from packing.recipes import RECIPES
 
 from .samples import samples
@@ -33,9 +34,11 @@ SOURCE = (
 TOKENS = (*SOURCE, "model", "own_checkpoint", "own_uploads")
 PLAN = (*TOKENS, "capacity", "strategy", "overflow")
 ROW = (*PLAN, "row")
+JOB = ("batch_size", "accumulation")
 
 CHOICES = {
-    "view": {name: name.title() for name in ("pack", "leak", "speed", "train", "stats", "detector", "summary")},
+    "view": {name: name.title() for name in ("pack", "leak", "speed", "train", "stats", "detector")}
+    | {"home": "Take it home", "summary": "Summary"},
     "part": {"leak": "Five ways to pack", "editor": "Break it yourself", "attention": "Where it comes through"},
     "format": {"": "Recognise it", "text": "Plain text", "jsonl": "JSON Lines", "json": "JSON", "csv": "CSV"}
     | {"tsv": "TSV", "parquet": "Parquet"},
@@ -46,6 +49,8 @@ CHOICES = {
     "attention": {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"},
     "challenge": {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"},
     "timed": {"small": "A small random Llama", "chosen": "The chosen model"},
+    "raced": {"rows": "Ways to pack rows", "job": "My batch size and accumulation"},
+    "trainer": {"": "To suit the data", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "loop": "A plain loop"},
     "effort": {"quick": "Quick, about 15 s", "full": "Full, up to a minute"},
     "neighbours": {"related": "Related neighbours", "shuffled": "Shuffled neighbours"},
     "checked": {"named": "A named checkpoint", "uploaded": "Uploaded files"},
@@ -77,7 +82,7 @@ class Settings:
     own_checkpoint: str = ""
     own_uploads: tuple[Upload, ...] = ()
 
-    capacity: Any = samples()["secret"].capacity
+    capacity: Any = samples()["secret"].capacity  # None to fit the examples
     strategy: str = "optimal"
     overflow: str = "drop"
     share_prefixes: bool = False
@@ -94,6 +99,11 @@ class Settings:
     boundary_labels: bool = True
     challenge: str = ""
 
+    batch_size: Any = 8
+    accumulation: Any = 1
+    trainer: str = ""
+
+    raced: str = "rows"
     timed: str = "small"
     effort: str = "full"
     neighbours: str = "related"
@@ -103,6 +113,7 @@ class Settings:
     checkpoint: str = ""  # blank for the app's default
     uploads: tuple[Upload, ...] = ()
     recipes: tuple[str, ...] = tuple(RECIPES)
+    report: Upload | None = None  # of `packing check`
 
     @classmethod
     def from_json(cls, text: str) -> "Settings":
@@ -118,6 +129,10 @@ class Settings:
 
 
 _VALIDATOR = TypeAdapter(Settings)
+
+
+def job_of(settings: Settings) -> Job:
+    return Job(whole("batch size", settings.batch_size, 1, 256), whole("accumulation", settings.accumulation, 1, 256))
 
 
 def whole(what: str, value: Any, least: int, most: int) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ..state.settings import CHOICES
+from ..state.settings import CHOICES, JOB
 from .markup import tag
 
 # What the page calls each setting: on its control, and in the note on a result that was made with another value.
@@ -35,6 +35,10 @@ TITLES = {
     "head": "Head",
     "reset_positions": "Reset the position ids",
     "boundary_labels": "No loss on the first label after a boundary",
+    "batch_size": "Batch size",
+    "accumulation": "Accumulation",
+    "trainer": "Trainer",
+    "raced": "Compare",
     "timed": "Model to time",
     "effort": "Length of the run",
     "neighbours": "Neighbours in a row",
@@ -52,6 +56,12 @@ def field(title: str, control: Markup, hint: str | None = None) -> Markup:
 
 def box(name: str, kind: str, hint: str | None = None, **attributes: Any) -> Markup:
     return field(TITLES[name], tag("input", type=kind, id=f"set-{name}", data_setting=name, **attributes), hint)
+
+
+def job_boxes(view: str) -> Markup:
+    """Several views have them, so their ids name the view."""
+    boxes = ((name, tag("input", type="number", min=1, id=f"{view}-{name}", data_setting=name)) for name in JOB)
+    return Markup().join(field(TITLES[name], control) for name, control in boxes)
 
 
 def options(choices: Mapping[str, str], selected: str | None = None) -> list[Markup]:

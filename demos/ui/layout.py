@@ -11,7 +11,7 @@ from ..server.hosting import MB, Hosting
 from ..state.samples import samples
 from ..state.settings import CHOICES, OWN
 from ..views import architectures
-from .controls import box, chips, field, file_picker, options, select, switch
+from .controls import box, chips, field, file_picker, job_boxes, options, select, switch
 from .markup import join, tag
 
 _ABOUT = "Packing joins short examples into one row, to save padding. Done wrong, they read each other."
@@ -22,6 +22,7 @@ def page(hosting: Hosting) -> Markup:
         "header",
         tag("h1", tag("span.logo", tag("i"), tag("i"), tag("i")), "Packing Lab"),
         tag("p", _ABOUT),
+        tag("button.small", "Paste your examples", id="to-examples"),
         tag("button.small", "Make a link", id="share"),
         tag("button.small", "Light / dark", id="theme"),
     )
@@ -30,8 +31,9 @@ def page(hosting: Hosting) -> Markup:
         "leak": _leak(),
         "speed": _speed(),
         "train": _train(),
-        "stats": _panel("stats"),
+        "stats": join([tag("div.actions", job_boxes("stats")), _panel("stats")]),
         "detector": _detector(hosting),
+        "home": join([tag("div.actions", chips("trainer"), job_boxes("home")), _panel("home")]),
         "summary": summary(),
     }
     return join(
@@ -108,7 +110,11 @@ def _packing(hosting: Hosting) -> Markup:
     models |= {name: f"{_short(name)} ({kind})" for name, kind in OFFERED.items() if name != hosting.model}
     settings = tag(
         "section.group",
-        tag("div.line", box("capacity", "number", "tokens", min=1), box("row", "number", "to look into", min=1)),
+        tag(
+            "div.line",
+            box("capacity", "number", "tokens", min=1, placeholder="to fit"),
+            box("row", "number", "to look into", min=1),
+        ),
         tag("div.line", select("strategy"), select("overflow")),
         switch("share_prefixes"),
         select("model", models | {OWN: "Your checkpoint"}),
@@ -135,7 +141,8 @@ def _leak() -> Markup:
 
 def _speed() -> Markup:
     invitation = "Does packing really train faster? Time real training steps on examples as long as yours."
-    return join([_actions("speed", "Time it", chips("effort"), select("timed")), _panel("speed", invitation)])
+    what = tag("div.actions", chips("raced"), job_boxes("speed"))
+    return join([what, _actions("speed", "Time it", chips("effort"), select("timed")), _panel("speed", invitation)])
 
 
 def _train() -> Markup:
@@ -157,9 +164,13 @@ def _detector(hosting: Hosting) -> Markup:
     )
     sources = chips("checked"), tag("div", name_box, data_if_checked="named"), uploads
     recipes = tag("details", tag("summary", "Choose recipes"), chips("recipes", "checkbox"))
-    return join(
-        [_actions("detector", "Check", *sources), recipes, _panel("detector", invitation), architectures.html()]
+    own_job = tag(
+        "div.actions.not-in-lessons",
+        file_picker("report", "Open a report of your own job"),
+        tag("small", "Make one with ", tag("code", "packing check -o report.json -- COMMAND")),
     )
+    check = [_actions("detector", "Check", *sources), recipes, _panel("detector", invitation)]
+    return join([own_job, tag("div.not-in-lessons", _panel("report")), *check, architectures.html()])
 
 
 def _short(model: str) -> str:

@@ -6,6 +6,7 @@ So nothing is lost with a session, and a result always knows what it was made fr
 
 import json
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
@@ -20,6 +21,7 @@ from ..server.hosting import LINK_BYTES, Hosting
 from ..state import links
 from ..state.samples import samples
 from ..state.settings import CHOICES, ROW, SOURCE, Settings
+from ..state.uploads import Expired, Upload
 from ..views import SECTIONS
 from . import layout
 from .controls import TITLES
@@ -35,7 +37,7 @@ def build(hosting: Hosting) -> Any:
         gr.HTML(_page_data(hosting), html_template="", js_on_load=_START, elem_id="holder", apply_default_css=False)
         for section in SECTIONS.values():
             _add_section(section, hosting)
-        _add_links(hosting)
+        _add_small_events(hosting)
         api.add(hosting)
     return blocks
 
@@ -67,7 +69,7 @@ def _add_section(section: Section, hosting: Hosting) -> None:
     _add_event(section.name, panels, section.at_once)
 
 
-def _add_links(hosting: Hosting) -> None:
+def _add_small_events(hosting: Hosting) -> None:
     def make_link(settings: str) -> str:
         try:
             link, left_out = links.encode(Settings.from_json(settings), hosting)
@@ -78,7 +80,13 @@ def _add_links(hosting: Hosting) -> None:
     def open_link(link: str) -> str:
         return json.dumps(asdict(links.decode(json.loads(link), hosting)))
 
-    for function in (make_link, open_link):
+    def forget(ids: str) -> str:
+        for each in json.loads(ids):
+            with suppress(Expired):
+                Upload("", 0, str(each)).path().unlink(missing_ok=True)
+        return "{}"
+
+    for function in (make_link, open_link, forget):
         _add_event(function.__name__, function, at_once=8)
 
 

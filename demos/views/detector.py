@@ -17,6 +17,7 @@ from packing.recipes import RECIPES
 from ..checkpoints import holding
 from ..checkpoints.admitting import on_disk
 from ..checkpoints.checkpoint import Checkpoint, checked
+from ..checkpoints.safe_copy import is_wanted
 from ..figures import findings
 from ..server.hosting import Hosting
 from ..server.worker import model_work
@@ -25,6 +26,7 @@ from ..state.settings import OWN, SOURCE, Settings
 from ..ui.markup import code, figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag, verdict
 from ..ui.panels import Panel, Section
 from ..ui.problems import explanation
+from .report import measured_mask
 
 Reports = Mapping[str, Report]
 
@@ -79,6 +81,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     html = [
         _lead(reports, environment["model"]),
         notes(said),
+        _files_used(checked(settings, hosting)),
         _table(names, reports),
         _adoption(checked(settings, hosting)),
         figure("fix", "The fix", "Applied, checked again, and found exact.", code(fix)) if fix else Markup(),
@@ -96,6 +99,11 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         facts[f"{name}_cause"] = report.findings[0].cause if report.findings else VERDICTS[report.verdict]
     files = {"report.html": render.as_html(reports), "report.json": render.as_json(reports)}
     yield Panel(join(html), figures, facts=facts, files=files)
+
+
+def _files_used(checkpoint: Checkpoint) -> Markup:
+    names = [upload.name for upload in checkpoint.uploads if is_wanted(upload.name)]
+    return tag("p.which-row", f"Made from {', '.join(names)}.") if names else Markup()
 
 
 def _adoption(checkpoint: Checkpoint) -> Markup:
@@ -154,7 +162,14 @@ def _evidence(name: str, report: Report, figures: dict[str, Any], opened: bool) 
         plots.append(plot(f"{name}-layers", "Divergence by layer", "Divergence by layer"))
     lines = [*map(str, report.findings), *details(report)]
     heading = tag("summary", RECIPES[name].title, " ", verdict(report.verdict))
-    return tag("details", heading, side_by_side(*plots), tag("ul", *(tag("li", line) for line in lines)), open=opened)
+    return tag(
+        "details",
+        heading,
+        measured_mask(report),
+        side_by_side(*plots),
+        tag("ul", *(tag("li", line) for line in lines)),
+        open=opened,
+    )
 
 
 _READS = (*SOURCE, "checked", "checkpoint", "uploads", "recipes")

@@ -140,7 +140,7 @@ def _tools() -> Markup:
         tag("label.chip", tag("input", type="radio", name="tool", value=value, id=f"tool-{value}"), title)
         for value, title in _TOOLS.items()
     )
-    return tag("fieldset.tools", tag("legend", "Switch a"), *tools)
+    return tag("fieldset.tools", tag("legend", "Switch a"), *tools, tag("button.small", "Undo", id="undo-edit"))
 
 
 def _boundaries(row: Row, edit: MaskEdit) -> Markup:

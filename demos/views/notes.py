@@ -10,7 +10,7 @@ from ..server.hosting import CAPACITY, Hosting
 from ..state.examples import Data
 from ..state.rows import Packed, Row, capacity_for
 from ..state.settings import CHOICES, Settings
-from ..ui.markup import join, notes, setter, tag
+from ..ui.markup import code, join, notes, setter, tag
 from ..ui.problems import for_the_page
 
 
@@ -19,13 +19,21 @@ def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting
     warnings = notes(for_the_page(note, hosting) for note in data.notes)
     if not packed.left_out:
         return warnings
-    too_long = (data.lengths > packed.plan.capacity).nonzero()[0] + 1
+    too_long = [data.number(index) for index, length in enumerate(data.lengths) if length > packed.plan.capacity]
+    if not too_long:
+        return join([warnings, notes([packed.left_out])])
     others = {name: title for name, title in CHOICES["overflow"].items() if name != settings.overflow}
     buttons = [setter(f"{title} instead", overflow=name) for name, title in others.items()]
     if (enough := capacity_for(int(data.lengths.max()))) <= CAPACITY:
         buttons.append(setter(f"Use {enough:,}", capacity=enough))
-    said = f"Over the capacity of {packed.plan.capacity:,}: {listed(too_long.tolist())}. {packed.left_out}"
+    said = f"Over the capacity of {packed.plan.capacity:,}: {listed(too_long)}. {packed.left_out}"
     return join([warnings, tag("p.note", said, *buttons)])
+
+
+def next_step(line: str) -> Markup:
+    """Under a result: the command that gives its figures, and the way to a script."""
+    same = tag("details", tag("summary", "The same figures on the command line"), code(line), data_command="")
+    return tag("div.next-step", setter("Take it to your training run", "button.primary", view="home"), same)
 
 
 def on_row(row: Row, context: int | None) -> Markup:
@@ -33,7 +41,7 @@ def on_row(row: Row, context: int | None) -> Markup:
     plan = row.packed.plan
     here = row.packed.numbers(plan[row.number - 1])
     said = f"Row {row.number:,} of {len(plan):,}, with {listed(here)}."
-    elsewhere = set((row.packed.examples + 1).tolist()) - set(here)
+    elsewhere = set(row.packed.records.tolist()) - set(here)
     if not elsewhere:
         return tag("p.which-row", said)
     said += f" In other rows, out of its reach: {listed(sorted(elsewhere))}."

@@ -16,12 +16,13 @@ from ..checkpoints.checkpoint import chosen
 from ..figures import masks
 from ..figures.rows import MOST_ROWS, packed_rows, padded_rows
 from ..server.hosting import Hosting
+from ..state.commands import command
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, key_numbers, lead, notes, origin, part, plot, side_by_side, tag
 from ..ui.panels import Panel, Section
 from . import tree
-from .notes import on_examples, on_lone_example
+from .notes import next_step, on_examples, on_lone_example
 
 _ROW_LENGTHS = (512, 2048, 8192, 32_768, 131_072)
 _MOST_BARS = 2000
@@ -71,8 +72,11 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     row = row_of(settings, hosting)
     past_the_end = [] if row.number == settings.row else [f"There is no row {settings.row}, so this is the last."]
     said = join([on_examples(row.data, row.packed, settings, hosting), notes(past_the_end), on_lone_example(row)])
+    options = {"capacity": row.packed.plan.capacity, "strategy": settings.strategy, "overflow": settings.overflow}
+    options |= {"share_prefixes": settings.share_prefixes, "seed": "none", "output": "rows"}
     small_print = join(
         [
+            next_step(command("pack", settings, row.data, chosen(settings, hosting), **options)),
             origin(f"{row.data.description} Tokenised for {chosen(settings, hosting).name}; no model was run."),
             tag("div.downloads", tag("button.small", "Download pack.json", data_download=DOWNLOAD.name)),
         ]
@@ -211,9 +215,9 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     padded = np.sort(np.concatenate(packed)[:MOST_ROWS])
     caption = [
         "Numbered bars are examples, and hatching is unused room.",
-        part("longest", f" Grey is the padding to the longest example in a shuffled batch of {BATCH_SIZE}."),
+        part("padded", part("longest", f" Grey is the padding to the longest of a shuffled batch of {BATCH_SIZE}.")),
         " Only some rows are drawn; the numbers cover all." if len(padded) < len(row.packed.lengths) else "",
-        part("packed", " Choose a packed row to open it."),
+        part("packed", tag("span.not-in-lessons", " Choose a packed row to open it.")),
     ]
     bound = "No plan has fewer." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
     padded_side = tag(

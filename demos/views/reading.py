@@ -11,7 +11,7 @@ from packing.segments import IGNORE
 
 from ..checkpoints.checkpoint import chosen
 from ..server.hosting import Hosting
-from ..state.examples import Data, columns_of, data_of
+from ..state.examples import Data, columns_of, data_of, is_plain_text
 from ..state.settings import TOKENS, Settings
 from ..ui.controls import field, options
 from ..ui.markup import join, setter, tag
@@ -37,11 +37,14 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         data = data_of(settings, chosen(settings, hosting))
     except PackingError as error:  # the open view shows the message
         columns = error.columns if isinstance(error, UnknownColumns) else columns_of(settings, hosting)
+        if settings.columns and is_plain_text(settings, hosting):  # they were picked for other text
+            yield Panel(Markup(), data={"reset": {"columns": {}}}, failed=True)
+            return
         html = [tag("p", "They cannot be read yet."), _pickers(columns, settings)]
         yield Panel(join(html), data={"needsAttention": bool(columns)}, failed=True)
         return
     html = [tag("p", data.description), _pickers(data.columns, settings), _preview(data)]
-    yield Panel(join(html), data={"needsAttention": bool(settings.file)})
+    yield Panel(join(html), data={"needsAttention": False})
 
 
 def _pickers(columns: Sequence[str], settings: Settings) -> Markup:

@@ -11,8 +11,9 @@ from markupsafe import Markup
 from packing import PackingError
 from packing.batch import Feature
 from packing.errors import count
-from packing.measure.arms import MAIN_ARMS
-from packing.measure.throughput import Race, Timing, fill_rows, race, trial_rate
+from packing.measure.arms import JOB_ARMS, MAIN_ARMS
+from packing.measure.forecast import Job
+from packing.measure.throughput import Race, Timing, draw_for, fill_rows, race, trial_rate
 from packing.models.checkpoints import pick_device, pick_dtype
 from packing.models.properties import context_length, ordinary_tokens
 from packing.models.tiny import small_llama
@@ -23,8 +24,8 @@ from ..figures.measurements import rates
 from ..server.hosting import Hosting
 from ..server.worker import model_work
 from ..state.rows import Row, row_of
-from ..state.settings import PLAN, Settings
-from ..ui.markup import figure, join, lead, notes, origin, plot, table, tag, verdict
+from ..state.settings import JOB, PLAN, Settings, job_of
+from ..ui.markup import figure, join, lead, notes, origin, plot, setter, table, tag, verdict
 from ..ui.panels import Panel, Section
 from .notes import on_examples
 
@@ -67,6 +68,34 @@ def _race(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: i
     )
 
 
+@model_work(lambda checkpoint, examples, job, effort: _gpu_seconds(checkpoint, examples, 0, effort))
+def _race_a_job(checkpoint: Checkpoint | None, examples: list[np.ndarray], job: Job, effort: str) -> Iterator[Race]:
+    device, longest = pick_device(), max(map(len, examples))
+    model = holding.for_training(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
+    if (context := context_length(model.config)) and longest > context:
+        raise PackingError(f"An example of {longest:,} tokens is past the model's context. Choose another model.")
+    one_round = len(JOB_ARMS) * len(examples) * longest / trial_rate(model)  # in seconds, at most
+    if 3 * one_round > _LONGEST_SECONDS:
+        raise PackingError(
+            f"Here this would take up to {one_round / 20:.0f} minutes. Lower the batch size or the accumulation, time "
+            "the small Llama, or run `packing bench` on your machine."
+        )
+    rounds = min(max(int(SECONDS[device.type][effort] / one_round) - 1, 2), 12)
+    features = [{"input_ids": ordinary_tokens(model).take(ids, mode="wrap")} for ids in examples]
+    yield from map(copy.deepcopy, race(model, features, longest, arms=JOB_ARMS, rounds=rounds, job=job))
+
+
+def _races(row: Row, checkpoint: Checkpoint | None, settings: Settings, said: list[str]) -> Iterator[Race]:
+    if settings.choice("raced") == "rows":
+        said += ["Only the first pairs are timed, so that both sides of each stay together."] * bool(row.data.sides)
+        return _race.run(checkpoint, _drawn(row), row.packed.plan.capacity, settings.choice("effort"), notes=said)
+    features = [{**each, "chosen": row.data.sides.get(n) != "rejected"} for n, each in enumerate(row.data.features)]
+    drawn, job = draw_for(job_of(settings), features, steps=1)
+    return _race_a_job.run(
+        checkpoint, [each["input_ids"] for each in drawn], job, settings.choice("effort"), notes=said
+    )
+
+
 def _drawn(row: Row) -> list[np.ndarray]:
     """The token ids of the examples to choose from, in their order."""
     segments = np.sort(np.random.default_rng(0).permutation(len(row.packed.lengths))[:_MOST_EXAMPLES])
@@ -89,8 +118,10 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     row = row_of(settings, hosting)
     checkpoint = chosen(settings, hosting) if settings.choice("timed") == "chosen" else None
     name = checkpoint.name if checkpoint else "A random Llama, 384 wide and 4 deep"
-    said = ["Only the first pairs are timed, so that both sides of each stay together."] if row.data.sides else []
-    for found in _race.run(checkpoint, _drawn(row), row.packed.plan.capacity, settings.choice("effort"), notes=said):
+    said: list[str] = []
+    for found in _races(row, checkpoint, settings, said):
+        how = f"repeated if need be, in rows of {found.capacity:,} tokens"
+        how = f"as one step of {found.job.batch_size} × {found.job.accumulation}" if found.job else how
         timed = any(timing.seconds for timing in found.timings)
         html = [
             _lead(found),
@@ -100,11 +131,12 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
                 "speed",
                 "Training speed",
                 f"Forward and backward on {count(found.examples, 'example')} with the lengths and shared prefixes of "
-                f"yours, repeated if need be, in rows of {found.capacity:,} tokens. The arms take turns. Gains are "
+                f"yours, {how}. The arms take turns. Gains are "
                 f"over “{found.baseline.title}”, and the prediction counts computed tokens alone.",
                 plot("rates", "Real tokens a second for each way of batching") if timed else None,
                 table(_HEAD, [_line(found, timing) for timing in found.timings]),
             ),
+            tag("p", setter("Take it to your training run", "button.primary", view="home")),
             origin(
                 f"{name} · {found.device} · {found.dtype}. Memory is the {found.memory}. "
                 "Correct means that an example's logits are those that it gets alone, within rounding."
@@ -166,5 +198,7 @@ def _line(found: Race, timing: Timing) -> list[Any]:
     ]
 
 
-_READS = tuple(name for name in (*PLAN, "timed", "effort") if name != "strategy")  # the timed rows are always full
+_READS = tuple(
+    name for name in (*PLAN, *JOB, "timed", "effort", "raced") if name != "strategy"
+)  # the timed rows are always full
 SECTION = Section("speed", show, _READS, at_once=2, on_demand=True)

@@ -1,24 +1,24 @@
 """Stats: what `packing stats` prints, as plots."""
 
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
+from typing import Any
 
-import numpy as np
 from markupsafe import Markup
 
 from packing.errors import count
-from packing.planning.waste import BATCH_SIZE, Outlook, Sharing, outlook, summary, usual_capacities
+from packing.measure.forecast import Forecast
+from packing.measure.stats import stats_of
+from packing.planning.waste import Outlook, Sharing, usual_capacities
 
 from ..checkpoints.checkpoint import chosen
 from ..figures.measurements import by_capacity, histogram
-from ..server.hosting import Hosting
-from ..state.examples import Data
-from ..state.rows import OverCapacity, pack, row_of
-from ..state.settings import CHOICES, PLAN, Settings
+from ..server.hosting import CAPACITY, Hosting
+from ..state.commands import command
+from ..state.rows import row_of
+from ..state.settings import CHOICES, JOB, PLAN, Settings, job_of
 from ..ui.markup import figure, join, lead, origin, plot, setter, side_by_side, table, tag
 from ..ui.panels import Panel, Section
-from .notes import on_examples
+from .notes import next_step, on_examples
 
 _WASTE = {
     "waste_padded_to_capacity": "padded to capacity",
@@ -32,14 +32,16 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Reading and planning")
     row, model = row_of(settings, hosting), chosen(settings, hosting).name
     data, lengths, capacity = row.data, row.data.lengths, row.packed.plan.capacity
-    outlooks = {}
-    for each in sorted({capacity, *usual_capacities(lengths.max())}):
-        with suppress(OverCapacity):
-            outlooks[each] = _outlook(data, each, settings)
-    main, compared = outlooks[capacity], list(outlooks.values())
-    shared = pack(data, capacity, replace(settings, share_prefixes=True, strategy="optimal"))
-    gain = int(shared.lengths.sum()) / shared.distinct_tokens
-    sharing = Sharing(capacity, len(shared.plan), shared.distinct_tokens, gain)
+    first = min(usual_capacities(lengths.max())[0], CAPACITY // 8)  # the page takes none above CAPACITY
+    others = [first << step for step in range(4) if settings.overflow != "drop" or first << step > capacity]
+    capacities = sorted({capacity, *others})
+    job = job_of(settings)
+    stats = stats_of(data.source, capacities, job, settings.strategy, settings.overflow)
+    compared, stored = stats.outlooks, stats.to_dict(data.description, model)
+    main, sharing = compared[capacities.index(capacity)], stats.sharings[capacities.index(capacity)]
+    options: dict[str, Any] = {"capacity": capacities, "strategy": settings.strategy, "overflow": settings.overflow}
+    options |= {"batch_size": job.batch_size, "accumulation": job.accumulation}
+    step, facts = _whole_step(stats.job)
     html = [
         lead(
             f"At a capacity of {capacity:,}, the plan has {count(main.rows, 'row')}. Expect a gain of about ",
@@ -48,24 +50,26 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         ),
         on_examples(data, row.packed, settings, hosting),
         _sharing(sharing),
+        step,
         figure(
             "lengths",
             "Lengths",
             f"{count(len(lengths), 'example')} and {lengths.sum():,} tokens: "
-            f"shortest {lengths.min():,}, median {np.median(lengths):,.0f}, longest {lengths.max():,}.",
+            f"shortest {lengths.min():,}, median {stored['lengths']['median']:,}, longest {lengths.max():,}.",
             plot("lengths", "A histogram of the examples' lengths"),
         ),
         figure(
             "outlook",
             "At several capacities",
-            f"Planned as “{CHOICES['strategy'][settings.strategy]}”. A step is {BATCH_SIZE} examples when padded and "
-            f"{BATCH_SIZE} rows when packed. Gains count computed tokens: padding is computed, and the room left in a "
-            "packed row is not. The Speed view measures them.",
+            f"Planned as “{CHOICES['strategy'][settings.strategy]}”. A batch is {job.batch_size} examples when padded "
+            f"and {job.batch_size} rows when packed. Gains count computed tokens: padding is computed, and the room "
+            "left in a packed row is not. The Speed view measures them.",
             side_by_side(
                 plot("waste", "Waste by capacity", "Waste"), plot("steps", "Steps by capacity", "Steps per epoch")
             ),
             table(_HEAD, map(_line, compared)),
         ),
+        next_step(command("stats", settings, data, chosen(settings, hosting), **options)),
         origin(f"{data.description} Tokenised for {model}; no model was run."),
     ]
     figures = {
@@ -73,9 +77,23 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         "waste": by_capacity(compared, _WASTE, "share of slots", ".0%"),
         "steps": by_capacity(compared, {"steps_padded": "padded", "steps_packed": "packed"}, "steps", ","),
     }
-    stored = summary(lengths, compared, BATCH_SIZE, data.description, model, [sharing])
-    stored |= {"strategy": settings.strategy, "overflow": settings.overflow}
-    yield Panel(join(html), figures, stored, {"rows": f"{main.rows:,}"})
+    yield Panel(join(html), figures, stored, {"rows": f"{main.rows:,}", **facts})
+
+
+def _whole_step(found: Forecast) -> tuple[Markup, dict[str, str]]:
+    ways = {
+        "padded": ("Padded", found.padded),
+        "packed": ("Packed", found.packed),
+        "batch": ("Prefixes shared in a batch", found.shared_in_batches),
+        "step": ("Prefixes shared in a whole step", found.shared_in_steps),
+        "room": (f"The same, with room for {found.ample_capacity:,} tokens", found.shared_with_room),
+    }
+    facts = {f"{name}_gain": f"{found.gain(tokens):.2f}×" for name, (_, tokens) in ways.items()}
+    lines = [[title, f"{tokens:,}", tag("b", facts[f"{name}_gain"])] for name, (title, tokens) in ways.items()]
+    caption = f"The tokens that go through the model in one shuffled epoch, with {found.job.batch_size} in a batch and "
+    caption += f"an accumulation of {found.job.accumulation}."
+    caption += " They are estimated from its first steps." * found.is_estimate
+    return figure("step", "Your job as it is", caption, table(["Way", "Computed tokens", "Gain"], lines)), facts
 
 
 def _sharing(found: Sharing) -> Markup:
@@ -85,16 +103,10 @@ def _sharing(found: Sharing) -> Markup:
     return tag("p.which-row", tag("b", said), setter("See the tree", view="pack", share_prefixes=True))
 
 
-def _outlook(data: Data, capacity: int, settings: Settings) -> Outlook:
-    """For the segments that Pack keeps at this capacity."""
-    packed = pack(data, capacity, settings)
-    return outlook(packed.lengths, packed.plan, over_capacity=int((data.lengths > capacity).sum()))
-
-
 def _line(each: Outlook) -> list[str]:
     counts = (f"{number:,}" for number in (each.capacity, each.over_capacity, each.rows))
     gains = (f"{gain:.2f}×" for gain in (each.gain_over_capacity, each.gain_over_longest))
     return [*counts, *gains, f"{each.examples_per_step:,.1f}"]
 
 
-SECTION = Section("stats", show, PLAN, at_once=2)
+SECTION = Section("stats", show, (*PLAN, *JOB), at_once=2)

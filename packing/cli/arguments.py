@@ -33,6 +33,8 @@ def parser() -> ArgumentParser:
     stats.add_argument("--capacity", type=_positive, nargs="+", help="default: four powers of two that fit")
     stats.add_argument("--batch-size", type=_positive, default=8, help="examples or rows a batch (default: 8)")
     stats.add_argument("--accumulation", type=_positive, default=1, help="batches an optimiser step (default: 1)")
+    stats.add_argument("--strategy", default="optimal", help="as for pack")
+    stats.add_argument("--overflow", default="drop", help="over capacity: drop (default), truncate or split")
     stats.add_argument("--json", action="store_true")
     stats.add_argument("--workers", type=_positive, help="processes that tokenise (default: one for each core)")
     _data_options(stats, DEFAULT_TOKENIZER)
@@ -43,7 +45,7 @@ def parser() -> ArgumentParser:
     pack.add_argument("--capacity", type=_positive, default=2048, help="tokens in a row (default: 2048)")
     pack.add_argument("--strategy", default="optimal", help="optimal (default), bfd or sequential")
     pack.add_argument("--overflow", default="error", help="over capacity: error (default), truncate, split or drop")
-    pack.add_argument("--seed", type=int, default=0, help="chooses which examples share a row, and the rows' order")
+    pack.add_argument("--seed", type=_seed, default=0, help="chooses which examples share a row; none for no shuffling")
     pack.add_argument("--share-prefixes", action="store_true", help="count the capacity in distinct tokens")
     pack.add_argument("--max-row-tokens", type=_positive, help="repeated tokens included (default: 8 x capacity)")
     pack.add_argument("--keep", action="append", metavar="COLUMN", help="carry a column, such as an id, to the rows")
@@ -173,6 +175,10 @@ def _json_object(text: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ArgumentTypeError(f"""must be a JSON object, such as '{{"enable_thinking": false}}', not {text!r}""")
     return value
+
+
+def _seed(text: str) -> int | None:
+    return None if text == "none" else int(text)
 
 
 def _positive(text: str) -> int:

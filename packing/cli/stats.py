@@ -4,18 +4,15 @@ import json
 import math
 from argparse import Namespace
 from dataclasses import asdict
-from typing import Any
 
 import numpy as np
 
-from ..dataset.columns import ExampleColumn
-from ..dataset.origins import sides_of
-from ..dataset.source import Source
+from ..dataset.rows import PackSettings
 from ..dataset.spill import Spill
-from ..errors import PackingError, count
-from ..measure.forecast import Forecast, Job, forecast
-from ..planning import plan_rows
-from ..planning.waste import Outlook, Sharing, outlook, sharing, sizes, summary, usual_capacities
+from ..errors import count
+from ..measure.forecast import Forecast, Job
+from ..measure.stats import stats_of
+from ..planning.waste import Outlook, Sharing, usual_capacities
 from .inputs import say
 from .streaming import tokenize_into
 from .tables import table
@@ -37,22 +34,14 @@ _LINES = {
 
 def run(args: Namespace) -> int:
     args.answers = args.answers or "both"  # nothing is trained on here, and a preference trainer runs both sides
+    PackSettings(1, args.strategy, overflow=args.overflow)  # refuses a bad option before any work is done
     with Spill() as spill:
         read = tokenize_into(spill, args)
         source = spill.source()
-        lengths = source.lengths.astype(np.int64)
-        if not lengths.any():
-            raise PackingError("No example has any token. Check the data, and --answers.")
-        outlooks = [
-            _outlook(lengths, each, args.batch_size) for each in args.capacity or usual_capacities(lengths.max())
-        ]
-        say("Looking for shared prefixes")
-        tree = source.prefix_tree(np.arange(len(lengths)), 0, lengths, seed=0)
-        sharings = [found for each in outlooks if (found := sharing(tree, each.capacity))]
-        is_chosen = _is_chosen(source)
-        job = forecast(source.tokens_of, lengths, Job(args.batch_size, args.accumulation), sides_of(is_chosen))
-    result = summary(lengths, outlooks, args.batch_size, read.description, args.tokenizer, sharings)
-    result |= {"sides": _sides(lengths, is_chosen), "job": job.to_dict()}
+        capacities = args.capacity or usual_capacities(source.lengths.max(initial=1))
+        say("Planning rows, and looking for shared prefixes")
+        stats = stats_of(source, capacities, Job(args.batch_size, args.accumulation), args.strategy, args.overflow)
+    result, lengths = stats.to_dict(read.description, args.tokenizer), stats.lengths
     if args.json:
         print(json.dumps(result, indent=1))
         return 0
@@ -61,35 +50,15 @@ def run(args: Namespace) -> int:
     for name, side in result["sides"].items():
         print(f"  {name}: {count(side['examples'], 'example')}, {side['tokens']:,} tokens; {_listed(side['lengths'])}")
     print(_histogram(lengths))
-    print(_table(outlooks, sharings))
+    print(_table(stats.outlooks, stats.sharings))
     print(
         f"\nA step is {args.batch_size} examples when padded and {args.batch_size} rows when packed. "
         "Gains count token slots;\n"
-        "`packing bench` measures them. Examples over capacity are left out of the other lines."
+        f"`packing bench` measures them. Examples over capacity count as under --overflow {args.overflow}."
     )
-    print(_advice(sharings))
-    print(_job(job))
+    print(_advice(stats.sharings))
+    print(_job(stats.job))
     return 0
-
-
-def _outlook(lengths: np.ndarray, capacity: int, batch_size: int) -> Outlook:
-    fitting = lengths[(lengths > 0) & (lengths <= capacity)]
-    if not len(fitting):
-        raise PackingError(f"No example fits a capacity of {capacity:,}: they have up to {lengths.max():,} tokens.")
-    return outlook(fitting, plan_rows(fitting, capacity), int((lengths > capacity).sum()), batch_size)
-
-
-def _is_chosen(source: Source) -> np.ndarray:
-    column = source.columns.get("chosen")
-    if not isinstance(column, ExampleColumn):
-        return np.ones(len(source.lengths), bool)
-    return column.take(np.arange(len(source.lengths))).to_numpy(zero_copy_only=False)
-
-
-def _sides(lengths: np.ndarray, is_chosen: np.ndarray) -> dict[str, Any]:
-    """The chosen and the rejected answers apart, if there are any rejected ones."""
-    sides = {} if is_chosen.all() else {"chosen": lengths[is_chosen], "rejected": lengths[~is_chosen]}
-    return {name: sizes(lengths) for name, lengths in sides.items() if len(lengths)}
 
 
 def _listed(numbers: dict[str, int]) -> str:

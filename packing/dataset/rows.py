@@ -59,6 +59,7 @@ class Rows:
         )
         self.tokens = int(self._length.sum())
         self.plan = self._plan()
+        self._kept = bytearray()  # for each row that has been made, whether it was written
 
         position_type = np.int16 if settings.capacity < 2**15 else np.int32
         positions = pa.array(np.arange(self._length.max(initial=1), dtype=position_type))
@@ -83,6 +84,20 @@ class Rows:
         self._tally.distinct_tokens += distinct
         return plan
 
+    def as_written(self) -> tuple[Plan, NDArray, NDArray, NDArray]:
+        """The plan of the rows that `batches` gives, and the example, start and length of each segment in it.
+
+        It makes every row, and so completes the tally.
+        """
+        deque(self.batches(), maxlen=0)
+        rows = [row for row, is_kept in zip(self.plan, self._kept, strict=True) if is_kept]
+        segments = np.sort(np.concatenate([np.zeros(0, int), *rows]))
+        indices = np.searchsorted(segments, np.concatenate([np.zeros(0, int), *rows]))
+        offsets = np.cumsum([0, *map(len, rows)])
+        bound = max(self.plan.lower_bound - self._tally.rows_without_targets, min(len(rows), 1))
+        plan = Plan((indices, offsets), None, self.plan.capacity, self._tally.distinct_tokens, bound)
+        return plan, self._example[segments], self._start[segments], self._length[segments]
+
     def batches(self) -> Iterator[pa.RecordBatch]:
         step = max(1, _TOKENS_PER_BATCH * len(self.plan) // max(self.tokens, 1))
         with ThreadPoolExecutor(_THREADS) as threads:
@@ -98,6 +113,7 @@ class Rows:
         """Leave out rows with no target: a batch of only such rows has a loss of 0 / 0."""
         tally = self._tally
         tally.without_targets += segments_without_targets
+        self._kept += (has_target | self._settings.keep_rows_without_targets).tobytes()
         if not has_target.all() and not self._settings.keep_rows_without_targets:
             left_out = batch.filter(pa.array(~has_target))
             tally.leave_out_rows(left_out["seq_lengths"].to_pylist(), self._distinct_tokens(left_out))

@@ -9,7 +9,7 @@ Tokens are read through a function, a few at a time, so they need not be in memo
 """
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -60,14 +60,6 @@ class PrefixTree:
     def distinct_tokens(self) -> int:
         """If all the examples were in one row."""
         return self.tokens - int(self.shared.sum())
-
-    def only(self, wanted: NDArray[np.bool_]) -> "PrefixTree":
-        """The tree of some of the examples, given by a flag for each. They keep their indices."""
-        places = np.flatnonzero(wanted[self.order])
-        shared = np.zeros(len(places), np.int64)
-        if len(places) > 1:  # two examples share the least that any neighbours between them share
-            shared[1:] = np.minimum.reduceat(self.shared[: places[-1] + 1], places[:-1] + 1)
-        return replace(self, order=self.order[places], shared=shared)
 
     def common_prefixes(self, ones: NDArray, others: NDArray, known: NDArray) -> NDArray[np.int64]:
         """How many tokens each pair of examples begins with alike, given that it is at least `known`."""

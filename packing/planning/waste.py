@@ -9,8 +9,6 @@ from numpy.typing import NDArray
 
 from .bounds import divide_up
 from .plan import Plan
-from .prefixes import PrefixTree
-from .sharing import plan_sharing
 
 BATCH_SIZE = 8
 WORTH_SHARING = 1.05  # a smaller gain from shared prefixes counts as none
@@ -83,19 +81,6 @@ class Sharing:
     @property
     def is_worth_it(self) -> bool:
         return self.gain >= WORTH_SHARING
-
-
-def sharing(tree: PrefixTree, capacity: int) -> Sharing | None:
-    """None if no example fits. One tree serves any number of capacities.
-
-    >>> sharing(PrefixTree.of([[1, 2, 3, 4], [1, 2, 3, 5]]), capacity=8)
-    Sharing(capacity=8, rows=1, distinct_tokens=5, gain=1.6)
-    """
-    fitting = tree.only((tree.lengths > 0) & (tree.lengths <= capacity))
-    if not len(fitting.order):
-        return None
-    plan, distinct = plan_sharing(fitting, capacity)
-    return Sharing(capacity, len(plan), distinct, fitting.tokens / distinct)
 
 
 def summary(

@@ -32,9 +32,11 @@ def test_a_link_restores_every_setting_that_it_can_hold():
         **{"attention": "positions_4d_mask", "flips": "16.4", "shifts": (1, -1), "challenge": "mend", "seed": 7},
         **{"reset_positions": False, "boundary_labels": False, "timed": "chosen", "effort": "quick"},
         **{"neighbours": "shuffled", "checkpoint": "tiny:mamba", "recipes": ("naive",)},
+        **{"encoding": "cp1252", "sheet": "A & B", "header_line": 0, "control_tokens": "text", "answers": "both"},
+        **{"batch_size": 2, "accumulation": 16, "trainer": "dpo", "raced": "job"},
     )
     untested = {name for name, value in asdict(given).items() if value == getattr(Settings(), name)}
-    assert untested == {"file", "own_checkpoint", "own_uploads", "checked", "uploads"}
+    assert untested == {"file", "own_checkpoint", "own_uploads", "checked", "uploads", "report"}
     link, left_out = links.encode(given, LOCAL)
     assert restored(link) == (given, []) and not left_out and "<" not in link
 

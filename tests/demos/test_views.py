@@ -77,7 +77,7 @@ def test_users_text_stays_text_and_figures_are_valid(section):
         ("editor", {"flips": "3.3"}, "diagonal"),
         ("editor", {"flips": "a"}, "cannot be read"),
         ("editor", {"shifts": [10]}, "onto or past"),
-        ("pack", {"capacity": None}, "whole number"),
+        ("pack", {"capacity": "many"}, "whole number"),
         ("pack", {"capacity": 2.5}, "whole number"),
         ("pack", {"text": "a" * 1_000_001}, "Upload a file"),
         ("pack", {"model": "/etc"}, "Unknown model"),
@@ -177,7 +177,7 @@ def test_pickers_come_from_the_files_columns_and_the_preview_glues_nothing():
 
 def test_both_sides_of_a_pair_are_shown_and_what_is_not_used_is_named():
     panel = shown("pack", text='{"prompt": "Hi?", "chosen": " Yes", "rejected": " No", "remark": "odd"}')
-    assert panel["data"]["row"]["titles"] == ["Example 1, chosen", "Example 2, rejected"]
+    assert panel["data"]["row"]["titles"] == ["Example 1, chosen", "Example 1, rejected"]
     assert "'remark' is not used" in words(panel)
 
 
@@ -191,7 +191,7 @@ def test_both_sides_of_a_pair_are_shown_and_what_is_not_used_is_named():
     ],
 )
 def test_the_librarys_advice_is_put_in_the_pages_terms(text, advice):
-    said = words(shown("pack", text=text))
+    said = words(shown("pack", text=text)).partition("The same figures on the command line")[0]
     assert advice in said and not re.search(r"--[a-z]|\w=\S", said), said
 
 

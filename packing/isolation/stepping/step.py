@@ -11,6 +11,7 @@ from ...batch import PER_EXAMPLE
 from ...batch.labels import LABEL_NAMES
 from ...errors import PackingError
 from ...models import sharding
+from ...models.anatomy import embeddings_of
 from ...models.hooks import code_of
 from ...models.state import overridden
 from ...models.trees import tensors
@@ -166,7 +167,7 @@ class Step:
         if wanted := {id(tensor) for tensor in tensors(asked).values()}:
             for body in (stream.body.request.module for stream in self._streams.values() if stream.body.trains):
                 # The embeddings may be the head's weights too, whose gradient a fused loss takes in this way.
-                if wanted & ({*map(id, body.parameters())} - {*map(id, body.get_input_embeddings().parameters())}):
+                if wanted & ({*map(id, body.parameters())} - {*map(id, embeddings_of(body).parameters())}):
                     raise PackingError(_PRUNED)
         return function(*args, **kwargs)
 

@@ -11,7 +11,6 @@ import packing
 from packing import PackingError, plan_rows
 from packing.planning.prefixes import PrefixTree
 from packing.planning.sharing import plan_sharing
-from packing.planning.waste import sharing
 
 
 def distinct(examples):
@@ -78,9 +77,9 @@ def test_the_answers_to_one_prompt_stay_together():
 
 def test_the_gain_is_nothing_when_nothing_is_shared():
     examples = random_examples(500, [[]], np.random.default_rng(0))
-    found = sharing(PrefixTree.of(examples), 256)
-    assert not found.is_worth_it and found.rows == len(plan_rows([len(example) for example in examples], 256))
-    assert sharing(PrefixTree.of(examples), 5) is None
+    plan, computed = plan_sharing(PrefixTree.of(examples), 256)
+    lengths = [len(example) for example in examples]
+    assert sum(lengths) < 1.05 * computed and len(plan) == len(plan_rows(lengths, 256))
 
 
 def test_with_per_turn_a_conversation_costs_about_its_distinct_tokens(tokenizer):
@@ -98,14 +97,14 @@ def test_with_per_turn_a_conversation_costs_about_its_distinct_tokens(tokenizer)
     ids = [
         each["input_ids"] for each in packing.tokenize(conversations, tokenizer, chat_template=template, per_turn=True)
     ]
-    found = sharing(PrefixTree.of(ids), 2048)
-    assert len(ids) == 360 and found.gain > 2 and found.distinct_tokens < 1.05 * distinct(ids)
+    _, computed = plan_sharing(PrefixTree.of(ids), 2048)
+    assert len(ids) == 360 and sum(map(len, ids)) > 2 * computed and computed < 1.05 * distinct(ids)
 
 
 def test_the_public_agent_traces_take_five_rows(public_data, tokenizer):
     with warnings.catch_warnings(action="ignore"):
         features = packing.tokenize(packing.read_examples(public_data / "sft/openai_agent_retail.jsonl"), tokenizer)
-    assert sharing(PrefixTree.of(each["input_ids"] for each in features), 16_384).rows <= 5
+    assert len(plan_sharing(PrefixTree.of(each["input_ids"] for each in features), 16_384)[0]) <= 5
 
 
 @pytest.mark.parametrize(

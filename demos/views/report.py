@@ -1,0 +1,91 @@
+"""A detector's report on the page: its measured mask, and a report that a visitor brings from `packing check`."""
+
+import json
+from collections.abc import Iterator
+
+from markupsafe import Markup
+from pydantic import TypeAdapter
+
+from packing import PackingError
+from packing.detector import Report
+from packing.detector.masks import MeasuredMask
+from packing.detector.render import mask_svg
+from packing.detector.report import FORMAT, SCOPE, VERDICTS, VERSION, details
+
+from ..server.hosting import Hosting
+from ..state.settings import Settings
+from ..ui.markup import code, colour, figure, join, lead, origin, setter, side_by_side, tag, verdict
+from ..ui.panels import Panel, Section
+
+_MOST_TOKENS = 4096  # that are spelled out above the masks
+
+
+def measured_mask(report: Report) -> Markup:
+    """Beside the right one. measured.js links them to the tokens."""
+    if "mask" not in report.measurements:
+        return Markup()
+    mask = TypeAdapter(MeasuredMask).validate_python(report.measurements["mask"])
+    owners = [(example + 1, word) for example, words in zip(mask.examples, mask.tokens, strict=True) for word in words]
+    tokens = (
+        tag(
+            "span.token", word.replace("\n", "↵"), data_place=place, data_example=number, style=f"--c: {colour(number)}"
+        )
+        for place, (number, word) in enumerate(owners[:_MOST_TOKENS])
+    )
+    blocks = [
+        [each.readers.start, each.readers.stop, each.read.start, each.read.stop, each.is_leak]
+        for each in mask.blocks(True)
+    ]
+    sides = {"As measured": True, "As it should be": False}
+    return tag(
+        "div.measured",
+        tag("p.which-row", f"{mask.caption} Red is a leak."),
+        tag(
+            "div.tokens", *tokens, tabindex=0, role="group", aria_label="Tokens. Arrow keys show what each depends on."
+        ),
+        tag("p.reach", "Point at a token or a mask to see what it depends on.", aria_live="polite"),
+        side_by_side(
+            *(tag("div.cell", tag("h4", title), Markup(mask_svg(mask, side))) for title, side in sides.items())
+        ),
+        data_blocks=json.dumps(blocks),
+        data_causal=int(mask.is_causal),
+    )
+
+
+def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+    if (file := settings.report) is None:
+        yield Panel(Markup())
+        return
+    close = setter("Close this report", report=None)
+    try:
+        if file.stored_size() > hosting.data_bytes:
+            raise ValueError("it is far too large")
+        shown = [_shown(name or file.name, report) for name, report in _reports_in(json.loads(file.read())).items()]
+    except PackingError:
+        raise
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
+        said = f"{file.name} is no report of the detector, or is damaged. "
+        said += "Make one with: packing check -o report.json -- COMMAND"
+        yield Panel(tag("p.problem", said, close, role="alert"), failed=True)
+        return
+    yield Panel(join([tag("p.which-row", f"From {file.name}. No model was run here.", close), *shown]))
+
+
+def _reports_in(stored: dict) -> dict[str, Report]:
+    by_name = stored["reports"] if stored["format"] == "packing-lab/survey" else {"": stored}
+    if not by_name or any(each["format"] != FORMAT for each in by_name.values()):
+        raise ValueError("another format")
+    if stored["version"] > VERSION:
+        raise PackingError("This report is from a newer version of Packing Lab. Update the app.")
+    return {name: Report.from_dict(each) for name, each in by_name.items()}
+
+
+def _shown(name: str, report: Report) -> Markup:
+    lines = tag("ul.findings", *(tag("li", line) for line in [*map(str, report.findings), *details(report)]))
+    fix = join([tag("p", "This fix was applied, and checked again:"), code(report.fix)]) if report.fix else None
+    said = lead(verdict(report.verdict), ". ", VERDICTS[report.verdict])
+    where = origin(" · ".join(f"{key} {value}" for key, value in report.environment.items()), ". ", SCOPE)
+    return figure("report", name, report.environment.get("command", ""), said, measured_mask(report), lines, fix, where)
+
+
+SECTION = Section("report", show, ("report",), at_once=2)
