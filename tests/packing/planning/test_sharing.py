@@ -31,15 +31,13 @@ def related_examples(draw):
 
 
 @settings(max_examples=200)
-@given(related_examples(), st.integers(0, 3), st.randoms())
-def test_the_tree_knows_each_common_prefix_and_the_distinct_tokens(examples, seed, random):
-    wanted = np.array([random.random() < 0.6 for _ in examples])
+@given(related_examples(), st.integers(0, 3))
+def test_the_tree_knows_each_common_prefix_and_the_distinct_tokens(examples, seed):
     tree = PrefixTree.of(examples, seed)
     assert sorted(tree.order) == list(range(len(examples)))
-    for part in (tree, tree.only(wanted)):
-        in_order = [examples[index] for index in part.order]
-        assert part.shared[1:].tolist() == [len(commonprefix(pair)) for pair in pairwise(in_order)]
-        assert part.distinct_tokens == distinct(in_order)
+    in_order = [examples[index] for index in tree.order]
+    assert tree.shared[1:].tolist() == [len(commonprefix(pair)) for pair in pairwise(in_order)]
+    assert tree.distinct_tokens == distinct(in_order)
 
 
 @settings(max_examples=200)
