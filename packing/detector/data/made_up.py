@@ -25,6 +25,7 @@ class MadeUpProbes:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._bos = [] if vocabulary.bos is None else [vocabulary.bos]
         tokens = self._draw([*_SHORT, *_TINY])
         self._short, self._tiny = tokens[: len(_SHORT)], tokens[len(_SHORT) :]
         self._rows = _alternating(self._short)
@@ -46,7 +47,7 @@ class MadeUpProbes:
         """For faults that depend on the tokens, and on where boundaries fall."""
         aligned = _alternating(self._draw(_ALIGNED))
         blocks = Case("probes of 32, 64 and 17 tokens", [aligned[index] for index in (0, 1, 2, 1, 0, 3)])
-        return [self._edges(), self._conversations(), self._unfinished(), blocks]
+        return [*map(_twice_over, (self._edges(), self._conversations(), self._unfinished())), blocks]
 
     def many(self, tokens: int) -> Case | None:
         """Many examples, for bugs that count them."""
@@ -65,18 +66,15 @@ class MadeUpProbes:
     def _edges(self) -> Case:
         vocabulary, (first, second, *_) = self._vocabulary, self._short
         odd = [*vocabulary.edges, *([] if vocabulary.pad is None else [vocabulary.pad])]
-        rows = [
-            _row([*first[:2], *odd, *_with_turn(first[-5:])]),
-            self._rows[2],
-            _row([*odd, *second[-4:]], prompt=len(odd)),
-        ]
+        inside, at_the_start = [*first[:2], *odd, *_with_turn(first[-5:])], [*odd, *second[-4:]]
+        rows = [_row(inside), self._rows[2], _row(at_the_start, prompt=len(odd))]
         return Case("probes with the lowest and highest token ids, and that of padding", rows)
 
     def _conversations(self) -> Case:
         first, _, third, _, fifth = self._short
         answers = [label for ids in (third, fifth) for label in _row(ids, prompt=2).examples[0].labels]
         two_answers = Row.of([*third, *fifth], answers)
-        rows = [_row([*self._bos, *first[2:]], prompt=3), _row(self._turns()), two_answers, two_answers]
+        rows = [_row([*self._bos, *first[2:]], prompt=3), _row(self._turns()), two_answers]
         return Case("probes with special tokens inside", rows)
 
     def _unfinished(self) -> Case:
@@ -84,13 +82,8 @@ class MadeUpProbes:
         # They differ, because a token that reads a copy of itself may come out just as it does alone.
         one_token = [_row([token]) for token in first[:4]]
         no_target = _row(second[:-1], prompt=len(second))
-        # Several of each, so that they are also neighbours when a collator deals them out to several rows.
-        rows = [_row(self._turns()[:-1]), no_target, *[_row(fourth[:-1])] * 3, *one_token, *[self._rows[2]] * 3]
+        rows = [_row(self._turns()[:-1]), no_target, _row(fourth[:-1]), *one_token, self._rows[2]]
         return Case("probes with no final EOS, with one token or with no target", rows)
-
-    @property
-    def _bos(self) -> Tokens:
-        return [] if self._vocabulary.bos is None else [self._vocabulary.bos]
 
     def _turns(self) -> Tokens:
         third, fifth, other_ends = self._short[2], self._short[4], self._vocabulary.ends[1:]
@@ -102,6 +95,11 @@ class MadeUpProbes:
         tokens = np.random.default_rng(list(lengths)).choice(pool, total, replace=total > len(pool))
         parts = [part.tolist() for part in np.split(tokens, np.cumsum(lengths)[:-1])]
         return parts if eos is None else [[*ids[:-1], eos] for ids in parts]
+
+
+def _twice_over(case: Case) -> Case:
+    """So that each example has a neighbour on either side, also if a collator sorts them or deals them out to rows."""
+    return Case(case.name, [*case.rows, *case.rows[1:], case.rows[0]])
 
 
 def _row(ids: Tokens, prompt: int = 0) -> Row:
