@@ -6,8 +6,8 @@ from typing import Any
 
 from .. import batch as batching
 from ..errors import PackingError, require_choice
-from ..examples.labels import PER_TOKEN
 from ..isolation import is_isolated
+from ..labels import PER_TOKEN
 from ..models.anatomy import model_inside
 from ..models.state import undisturbed
 from ..recipes import RECIPES

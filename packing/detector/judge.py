@@ -99,4 +99,4 @@ class Judge:
         model = trial.subject.model
         by_segment = is_isolated(model) and explain(model).per_segment
         passes = len(trial.examples) if by_segment else len(set(trial.examples))
-        return trial.case.tokens + self.limits.call * passes <= self.limits.backward
+        return trial.case.tokens <= self.limits.backward and passes <= self.limits.passes

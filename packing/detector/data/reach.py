@@ -42,8 +42,8 @@ class Limits:
 
     row: int  # the longest probe row
     threshold: int  # the longest probe that is made to cross a threshold
-    backward: int  # the largest batch whose gradients are compared, with `call` more for each pass that it takes
-    call: int  # what one more pass through the model costs
+    backward: int  # the largest batch whose gradients are compared
+    passes: float  # how many backward passes there is time for; each costs a CPU as much as 130 tokens
     wanted: float  # the row that the user asked for, or else the model's context; infinite if it has none
 
 
@@ -54,7 +54,7 @@ def limits(model: Any, max_length: int | None, capacity: int | None, set_ups: in
     possible = min(capacity or float("inf"), float("inf") if _is_rotary(config_of(model)) else context)
     if max_length:
         row = int(min(max_length, possible))
-        return Limits(row, row, 2 * max(row, NEAR), 0, row)
+        return Limits(row, row, 2 * max(row, NEAR), float("inf"), row)
     device = input_device(model)
     by_memory = max(_tokens_in_memory(model, device), NEAR)
     if sharding.is_sharded(model.modules()):  # every rank must run the same cases
@@ -63,7 +63,7 @@ def limits(model: Any, max_length: int | None, capacity: int | None, set_ups: in
     row = int(min(_ROW.get(device.type, _ROW["cpu"]), max(by_time / set_ups, NEAR), by_memory, possible, context))
     threshold = int(min(_FARTHEST_THRESHOLD, max(2 * by_time, 2 * NEAR), by_memory, possible))
     backward = int(min(by_time / 6, by_memory, 2 * _FARTHEST_THRESHOLD if device.type == "cuda" else 3 * row))
-    return Limits(row, threshold, backward, 130 if device.type == "cpu" else 0, min(possible, context))
+    return Limits(row, threshold, backward, by_time / 6 / 130, min(possible, context))
 
 
 def _tokens_in_memory(model: Any, device: torch.device) -> int:

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from ...batch import BOUNDARY_NAMES
 from ...batch.contents import read_contents
 from ...errors import PackingError
-from ...examples.labels import PER_TOKEN, masked_labels
+from ...labels import PER_TOKEN, masked_labels
 from ...models.anatomy import is_plain
 from ...segments import IGNORE
 

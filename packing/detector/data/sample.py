@@ -7,7 +7,7 @@ from os.path import commonprefix
 from typing import Any
 
 from ...errors import count
-from ...examples.labels import MASKS
+from ...labels import MASKS
 from ...models.vocabulary import Vocabulary
 from ..catalogue import finding
 from ..results import Result
