@@ -5,7 +5,8 @@ name that option in their own way.
 """
 
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
@@ -83,6 +84,16 @@ class PackingError(_WithMessage, ValueError):
 
 class PackingWarning(_WithMessage, UserWarning):
     """The work was done, but something was cut, rewritten or done in a slower way."""
+
+
+@contextmanager
+def errors_at(place: str) -> Iterator[None]:
+    """Put the place, such as "Line 3", in front of any error of ours that is raised inside."""
+    try:
+        yield
+    except PackingError as error:
+        error.args = (error.message.at(place),)
+        raise
 
 
 def warn(message: str) -> None:

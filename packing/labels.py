@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError
-from ..segments import IGNORE
+from .errors import PackingError
+from .segments import IGNORE
 
 Feature = Mapping[str, Any]  # a tokenised example or a packed row: `input_ids`, and any other columns
 

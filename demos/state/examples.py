@@ -38,15 +38,12 @@ class Data:
     columns: Sequence[str]  # the source's own names
     sides: dict[int, str]  # "chosen" or "rejected", by the index of the example, for preference data
     origins: Origins
+    numbers: list[int]  # of each example's record in the source, from 1; the two sides of a pair have the same
     options: dict[str, Any]  # of `tokenize`
     has_conversations: bool
 
-    def number(self, index: int) -> int:
-        """Of its record in the source. The two sides of a pair have the same."""
-        return index + 1 if self.origins.numbers is None else int(self.origins.numbers[index])
-
     def title(self, index: int) -> str:
-        return f"Example {self.number(index)}" + (f", {self.sides[index]}" if index in self.sides else "")
+        return f"Example {self.numbers[index]}" + (f", {self.sides[index]}" if index in self.sides else "")
 
     @cached_property
     def lengths(self) -> np.ndarray:
@@ -55,12 +52,9 @@ class Data:
     @cached_property
     def source(self) -> Source:
         """As the library's packer and its statistics take them."""
-        columns: dict[str, Any] = {
-            name: [feature[name] for feature in self.features] for name in ("input_ids", "labels")
-        }
-        columns |= (
-            {"chosen": [self.sides[index] == "chosen" for index in range(len(self.features))]} if self.sides else {}
-        )
+        columns = {name: [feature[name] for feature in self.features] for name in ("input_ids", "labels")}
+        if self.sides:
+            columns["chosen"] = [side == "chosen" for side in self.sides.values()]
         return replace(from_table(pa.table(columns), None, 0, {}), origins=self.origins)
 
     def text(self, ids: Iterable[int]) -> str:
@@ -147,12 +141,12 @@ def _tokenised(request: _Request) -> Data:
         "control_tokens": settings.choice("control_tokens") or None,
     }
     features: list[Feature] = []
-    sides, placed = {}, []
+    sides, numbers = {}, []
     try:
         for number, feature in Tokenizing(tokenizer, **options).numbered(examples, notes.append):
             if "chosen" in feature:
                 sides[len(features)] = "chosen" if feature["chosen"] else "rejected"
-            placed.append((f"Example {number}", examples[number - 1]))
+            numbers.append(number)
             features.append({name: np.asarray(feature[name]) for name in ("input_ids", "labels")})
     except BaseException as error:
         if type(error).__name__ != "PanicException":  # Rust's, which has no name to import and is no Exception
@@ -164,17 +158,9 @@ def _tokenised(request: _Request) -> Data:
         raise PackingError(f"Example {empty[0]} has no tokens. Remove it.")
     if not features:
         raise PackingError("Every answer is labelled as bad, so there is nothing to train on.")
-    return Data(
-        features,
-        examples.description,
-        notes,
-        tokenizer,
-        examples.columns,
-        sides,
-        Origins.of(placed),
-        options,
-        has_turns,
-    )
+    origins = Origins.of([examples[number - 1] for number in numbers])
+    description, columns = examples.description, examples.columns
+    return Data(features, description, notes, tokenizer, columns, sides, origins, numbers, options, has_turns)
 
 
 _from_browser = lru_cache(24)(_tokenised)

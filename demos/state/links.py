@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
 from packing import PackingError
+from packing.cli.column_names import parse_columns
 from packing.errors import require_choice
-from packing.examples.reading import parse_columns
 
 from ..checkpoints.checkpoint import OFFERED
 from ..server.hosting import CAPACITY, LINK_BYTES, Hosting

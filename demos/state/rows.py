@@ -140,5 +140,5 @@ def _packed(data: Data, settings: PackSettings) -> Packed:
         raise OverCapacity(data, settings.capacity)
     if not len(plan):
         raise PackingError("No example has a token to train on, so there is no row. Check the answers and the labels.")
-    numbers = np.array([data.number(example) for example in examples])
+    numbers = np.array([data.numbers[example] for example in examples])
     return Packed(plan, examples, starts, lengths, tally.losses(), tally.distinct_tokens, numbers)

@@ -19,7 +19,7 @@ def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting
     warnings = notes(for_the_page(note, hosting) for note in data.notes)
     if not packed.left_out:
         return warnings
-    too_long = [data.number(index) for index, length in enumerate(data.lengths) if length > packed.plan.capacity]
+    too_long = [data.numbers[index] for index, length in enumerate(data.lengths) if length > packed.plan.capacity]
     if not too_long:
         return join([warnings, notes([packed.left_out])])
     others = {name: title for name, title in CHOICES["overflow"].items() if name != settings.overflow}

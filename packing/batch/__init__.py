@@ -1,6 +1,6 @@
 """Examples or packed rows -> model inputs (`collating`), and from a batch back to its examples (`contents`)."""
 
-from ..examples.labels import Feature
+from ..labels import Feature
 from .collating import BOUNDARY_NAMES, PER_EXAMPLE, Batch, boundary_inputs, collate, pad, to_device
 from .contents import unpack
 

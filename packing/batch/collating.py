@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from ..errors import PackingError
-from ..examples.labels import Feature
+from ..labels import Feature
 from ..segments import IGNORE, Segments
 from .features import Columns, read_columns
 

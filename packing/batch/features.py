@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from ..errors import PackingError
-from ..examples.labels import PER_TOKEN, Feature, token_labels
+from ..labels import PER_TOKEN, Feature, token_labels
 from ..segments import Segments, ramps
 
 _MODEL_COLUMNS = ("token_type_ids", "shift_labels")  # models read these, so they must have a value for each token

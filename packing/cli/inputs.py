@@ -11,10 +11,11 @@ from tqdm import tqdm
 
 from ..errors import warn
 from ..examples.formats import Options
-from ..examples.labels import Feature
-from ..examples.reading import Examples, parse_columns, read_path
+from ..examples.reading import Examples, read_path
 from ..examples.tokenizing import Tokenizing
+from ..labels import Feature
 from ..models.checkpoints import load_model, load_tokenizer
+from .column_names import parse_columns
 
 
 def say(text: str) -> None:
@@ -63,7 +64,8 @@ def examples_of(args: Namespace) -> Examples:
 def features_of(examples: list[Any], args: Namespace, tokenizer: str) -> Iterator[Feature]:
     needed = not all("input_ids" in example for example in examples)
     tokenizing = tokenizing_of(args, tokenizer if needed else None)
-    yield from tokenizing.run(progress(examples, desc="Tokenising", unit=" examples"), warn)
+    for _, feature in tokenizing.numbered(progress(examples, desc="Tokenising", unit=" examples"), warn):
+        yield feature
 
 
 def model_of(args: Namespace, **options: Any) -> Any:

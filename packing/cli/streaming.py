@@ -27,10 +27,10 @@ import pyarrow as pa
 from ..dataset.origins import Origins
 from ..dataset.spill import TOKEN_COLUMNS, Spill
 from ..errors import PackingError, brief, warn
-from ..examples.labels import Feature
 from ..examples.notes import Notes
 from ..examples.reading import Inventory, open_records
 from ..examples.tokenizing import BATCH, Tokenizing
+from ..labels import Feature
 from .inputs import options_of, progress, say, tokenizing_of
 
 _PART_BYTES = 1 << 18
@@ -62,10 +62,12 @@ def tokenize_into(spill: Spill, args: Namespace) -> Read:
     is_pipe = Path(args.data).expanduser().is_fifo()  # which can be read only once, and so is checked afterwards
     if args.keep and not is_pipe:
         with open_records(args.data, args.split, tokenizing.options) as records:
-            tokenizing.without_tokenizer.require_kept(records.items, tokenizing.options)
+            Inventory(tokenizing.options).require_kept(records.items)
     with (
         open_records(args.data, args.split, tokenizing.options) as records,
-        progress(desc="Tokenising", total=records.size, unit=records.unit, unit_scale=True) as bar,
+        progress(
+            desc="Tokenising", total=records.size, unit="B" if records.position else " rows", unit_scale=True
+        ) as bar,
         closing(_results(tokenizing, _parts(records.items), args.workers or _cores())) as results,
     ):
         for result in results:
@@ -74,11 +76,11 @@ def tokenize_into(spill: Spill, args: Namespace) -> Read:
             total.inventory.merge(result.inventory)
             total.notes.merge(result.notes)
             total.used_tokenizer |= result.used_tokenizer
-            bar.update(max(records.position() - bar.n, 0))
+            done = records.position() if records.position else total.inventory.schemas.total()
+            bar.update(max(done - bar.n, 0))
     description = total.inventory.describe(records)
     say(description)
-    if is_pipe:
-        tokenizing.without_tokenizer.refuse_unknown(total.inventory.columns)
+    total.inventory.require_kept()
     for sentence in records.notes + total.inventory.notes.sentences() + total.notes.sentences():
         warn(sentence)
     return Read(description, args.tokenizer if total.used_tokenizer else None)
@@ -89,19 +91,19 @@ class _PartTokenizing:
 
     def __init__(self, args: Namespace) -> None:
         self.options = options_of(args)
-        self.without_tokenizer = tokenizing_of(args, None)
+        self._without_tokenizer = tokenizing_of(args, None)
         self._args = args
         self._with_tokenizer: Tokenizing | None = None
 
     def __call__(self, part: list[bytes]) -> _Result:
         result = _Result([], Inventory(self.options), Notes())
         records = map(pickle.loads, part)
-        examples = ((place, each) for place, record in records for each in result.inventory.examples(place, record))
+        examples = (each for place, record in records for each in result.inventory.examples(place, record))
         while some := list(islice(examples, BATCH)):
-            if not all("input_ids" in example for _, example in some):
+            if not all("input_ids" in example for example in some):
                 self._with_tokenizer = self._with_tokenizer or tokenizing_of(self._args, self._args.tokenizer)
                 result.used_tokenizer = True
-            made = list((self._with_tokenizer or self.without_tokenizer).features(some, result.notes))
+            made = list((self._with_tokenizer or self._without_tokenizer).features(some, result.notes))
             if made:
                 result.batches.append(_as_batch([feature for _, feature in made]))
                 result.origins.append(Origins.of([some[index] for index, _ in made]))

@@ -1,6 +1,6 @@
 """Where each example came from: so that messages number it as its file does, and a preference pair stays whole."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
@@ -16,11 +16,11 @@ class Origins:
     unit: str = "line"
 
     @classmethod
-    def of(cls, placed: Sequence[tuple[str, Mapping[str, Any]]]) -> "Origins":
-        """From the place, such as "Line 3", and the record of each example."""
-        joins = [False, *(before is own and "chosen" in own for (_, before), (_, own) in pairwise(placed))]
-        numbers = np.array([int(place.split()[1]) for place, _ in placed], np.uint32)
-        return cls(np.array(joins), numbers, placed[0][0].split()[0].lower())
+    def of(cls, examples: Sequence[Any]) -> "Origins":
+        """From the recognised example of each result, which has a `place` such as "Line 3"."""
+        joins = [False, *(before is own and "chosen" in own for before, own in pairwise(examples))]
+        numbers = np.array([int(example.place.split()[1]) for example in examples], np.uint32)
+        return cls(np.array(joins), numbers, examples[0].place.split()[0].lower())
 
     @classmethod
     def joined(cls, parts: Sequence["Origins"]) -> "Origins | None":

@@ -17,7 +17,7 @@ import pyarrow as pa
 from datasets.fingerprint import Hasher, get_temporary_cache_files_directory
 
 from ..errors import PackingError, brief, warn
-from ..examples.labels import MASKS
+from ..labels import MASKS
 from .overflow import Tally
 from .rows import PackSettings, Rows
 from .source import from_table

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from ..errors import PackingError, Remedy, require_choice
-from ..examples.labels import MASKS, PER_TOKEN, masked_labels
+from ..labels import MASKS, PER_TOKEN, masked_labels
 from ..planning.plan import Plan, flat, plan_rows
 from ..planning.prefixes import PrefixTree
 from ..planning.sharing import plan_sharing, row_token_limit

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from ..errors import PackingError
-from ..examples.labels import PER_TOKEN
+from ..labels import PER_TOKEN
 from ..planning.prefixes import PrefixTree
 from .columns import ExampleColumn, TokenColumn, is_list, list_lengths, token_column
 from .origins import Origins

@@ -3,7 +3,6 @@
 import inspect
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -12,7 +11,7 @@ from .columns import is_blank, is_metadata
 from .controls import GUARD
 from .messages import REASONING_KEYS, Message, is_trained
 from .notes import Note, OnNote
-from .spans import Found, Mark, Span, SpanFinder
+from .spans import Draft, Found, Mark, Span, SpanFinder
 from .templates import Template
 
 _DETAILS = ("train_detail", "training_detail")  # Axolotl's marks on ranges of a turn's characters
@@ -33,20 +32,6 @@ _OTHER_PROMPT = Note(
 )
 
 
-@dataclass(frozen=True)
-class Conversation:
-    messages: list[Message]
-    tools: list[Any] | None
-    variables: Mapping[str, Any]  # its chat_template_kwargs
-
-
-@dataclass(frozen=True)
-class Rendered:
-    text: str
-    spans: list[Span]
-    last_message: Message
-
-
 class ChatRenderer:
     def __init__(self, tokenizer: Any, source: str | None, variables: Mapping[str, Any], per_turn: bool) -> None:
         if not isinstance(variables, Mapping):
@@ -54,23 +39,33 @@ class ChatRenderer:
         self._tokenizer, self._source, self._variables, self._per_turn = tokenizer, source, variables, per_turn
         self._prepared = lru_cache(32)(self._prepare)
 
-    def render(self, conversation: Conversation, on_note: OnNote) -> list[Rendered]:
+    def render(self, example: Mapping[str, Any], on_note: OnNote) -> list[Draft]:
         """One text, or with `per_turn` as many as it takes to train on each turn as it is generated."""
-        variables = {**self._variables, **conversation.variables}
-        template, finder = self._prepared(json.dumps(variables, default=str), bool(conversation.tools))
+        variables = {**self._variables, **example.get("chat_template_kwargs", {})}
+        template, finder = self._prepared(json.dumps(variables, default=str), bool(example.get("tools")))
         for name in variables:
             if name not in template.source:
                 on_note(Note(f"The chat template does not use {name!r:.60} of chat_template_kwargs"))
-        messages, tools = template.adapted(conversation.messages, conversation.tools, on_note)
+        messages, tools = template.adapted(example["messages"], example.get("tools"), on_note)
         found = finder.find(messages, tools)
-        _require_every_message(found, messages)
+        for mark in found.dropped:
+            if mark.message not in found.shown and _loss(mark, message := messages[mark.message]) is _TEXT_DROPPED:
+                cause = f"the chat template leaves out message {mark.message + 1} ({message['role']})"
+                raise PackingError(f"{cause}. Use a template that knows this role, or merge it into another turn")
         _note_unused_keys(template, found.text, messages, tools, on_note)
         if self._per_turn and found.spans and (template.rewrites_history or found.dropped):
-            return _by_turn(template, finder, messages, tools, on_note)
+            return [self._draft(*each) for each in _by_turn(template, finder, messages, tools, on_note)]
         for mark in found.dropped:
             if loss := _loss(mark, messages[mark.message]):
                 on_note(_HISTORY_REWRITTEN if _per_turn_restores(template, mark, messages) else loss)
-        return [Rendered(found.text, _trained_parts(found, messages), messages[-1])]
+        return [self._draft(found.text, _trained_parts(found, messages), is_trained(messages[-1]))]
+
+    def _draft(self, text: str, spans: list[Span], ends_with_an_answer: bool = True) -> Draft:
+        """The last answer is trained to end with an EOS: the template's own, if it writes one."""
+        eos, needs_eos = self._tokenizer.eos_token, bool(spans) and ends_with_an_answer
+        if needs_eos and (at := text.find(eos, spans[-1][0])) >= 0:
+            spans, needs_eos = [*spans, (at, at + len(eos))], False
+        return Draft(text, spans, templated=True, needs_eos=needs_eos)
 
     def _prepare(self, variables_json: str, with_tools: bool) -> tuple[Template, SpanFinder]:
         if not (self._source or self._tokenizer.chat_template):
@@ -107,16 +102,6 @@ def _trained_parts(found: Found, messages: list[Message], only: int | None = Non
         edges = [start, *(min(max(at + edge, start), end) for pair in skipped for edge in pair), end]
         spans += [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b or not skipped]
     return spans
-
-
-def _require_every_message(found: Found, messages: list[Message]) -> None:
-    for mark in found.dropped:
-        message = messages[mark.message]
-        if mark.message not in found.shown and _loss(mark, message) is _TEXT_DROPPED:
-            raise PackingError(
-                f"the chat template leaves out message {mark.message + 1} ({message['role']}). "
-                "Use a template that knows this role, or merge the message into another turn"
-            )
 
 
 def _is_think_block(mark: Mark, message: Message) -> bool:
@@ -166,9 +151,9 @@ def _note_unused_keys(
 
 def _by_turn(
     template: Template, finder: SpanFinder, messages: list[Message], tools: list[Any] | None, on_note: OnNote
-) -> list[Rendered]:
+) -> list[tuple[str, list[Span]]]:
     """Render the conversation up to each trained turn. A text that the next one merely continues is merged into it."""
-    results: list[Rendered] = []
+    results, trained_so_far = list[tuple[str, list[Span]]](), ""
     for index, message in enumerate(messages):
         if not is_trained(message):
             continue
@@ -186,9 +171,10 @@ def _by_turn(
             continue
         if not text.startswith(prompt):
             on_note(_OTHER_PROMPT)
-        if results and text.startswith(results[-1].text[: results[-1].spans[-1][1]]):
-            spans = results.pop().spans + spans
-        results.append(Rendered(text, spans, message))
+        if results and text.startswith(trained_so_far):
+            spans = results.pop()[1] + spans
+        results.append((text, spans))
+        trained_so_far = text[: spans[-1][1]]
     return results
 
 

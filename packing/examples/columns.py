@@ -9,23 +9,17 @@ from typing import Any
 
 from ..errors import PackingError
 
-OnUnused = Callable[[str, Any], None]  # told the name and the value of a part of a record that is not used
-
+OnUnused = Callable[[str, Mapping[str, Any]], None]  # told a part of a record, and those of its keys that are not used
 ANY_PAIR = {"question": "MY_COLUMN", "answer": "MY_COLUMN"}  # to show how columns are named
 
 _OTHER_NAMES = {
-    "system_prompt": "system",
-    "system_instruction": "system",
-    "systeminstruction": "system",
+    **dict.fromkeys(("system_prompt", "system_instruction", "systeminstruction"), "system"),
+    **dict.fromkeys(("preferred_output", "chosen_response", "chosen_messages"), "chosen"),
+    **dict.fromkeys(("non_preferred_output", "rejected_response", "rejected_messages"), "rejected"),
     "functions": "tools",
     "kto_tag": "label",
-    "preferred_output": "chosen",
-    "non_preferred_output": "rejected",
-    "chosen_response": "chosen",
-    "rejected_response": "rejected",
-    "chosen_messages": "chosen",
-    "rejected_messages": "rejected",
 }
+_FLAGS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 # A name that ends in one of these words describes an example, and is not a part of it.
 _METADATA = re.compile(
     r"(^|[\W_])(ids?|idx|index|uid|uuid|hash|key|name|source|origin|dataset|subset|split|category|topic|domain|subject"
@@ -33,10 +27,6 @@ _METADATA = re.compile(
     r"|created|created_at|updated_at|meta|metadata|signature|cache_control|length|count)$",
     re.IGNORECASE,
 )
-_QUOTED = r"""("[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’|`[^`]*`)"""
-_FIELD = r"""["']?\w+["']?\s*="""
-# A comma ends a column's name only where the next FIELD= follows.
-_PAIR = re.compile(rf"[\s,]*({_FIELD})\s*({_QUOTED}|.*?)(?=\s*,[\s,]*{_FIELD}|[\s,]*$)", re.DOTALL)
 
 
 class UnknownColumns(PackingError):
@@ -45,29 +35,6 @@ class UnknownColumns(PackingError):
     def __init__(self, message: str, columns: Iterable[Any] = ()) -> None:
         super().__init__(message)
         self.columns = [str(column) for column in columns]
-
-
-def split_pairs(text: str) -> list[tuple[str, str]]:
-    """
-    >>> split_pairs('Question=Town, country, answer="a=b, c"')
-    [('Question', 'Town, country'), ('answer', 'a=b, c')]
-    """
-    rest = _unquoted(text.strip())
-    pairs = []
-    while rest.strip(", \t\n"):
-        found = _PAIR.match(rest)
-        if not found:
-            raise PackingError(f"{rest.strip()!r:.80} does not say which field it is. Write it as question=COLUMN.")
-        field = _unquoted(found[1].rstrip("= \t"))
-        if not found[2]:
-            raise PackingError(f"{field}= names no column. Write it as {field}=COLUMN.")
-        pairs.append((field, _unquoted(found[2])))
-        rest = rest[found.end() :]
-    return pairs
-
-
-def _unquoted(text: str) -> str:
-    return text[1:-1] if re.fullmatch(_QUOTED, text) else text
 
 
 @lru_cache(1024)
@@ -116,10 +83,7 @@ def as_text(value: Any) -> str:
 
 def as_flag(value: Any) -> bool | None:
     """True or false however a file spells it, or None for any other value."""
-    spelling = str(value).strip().lower()
-    if spelling in ("true", "1", "1.0", "yes"):
-        return True
-    return False if spelling in ("false", "0", "0.0", "no") else None
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def parsed(value: Any) -> Any:

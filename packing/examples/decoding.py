@@ -1,4 +1,4 @@
-"""A binary file -> a stream of text. The file is checked in blocks, so it is never held in memory."""
+"""A binary file -> a stream of text, and the limits on its size. It is read in blocks, and never held in memory."""
 
 import codecs
 import gzip
@@ -12,6 +12,7 @@ from charset_normalizer import from_bytes
 
 from ..errors import Message, PackingError, Remedy
 
+LARGEST_EXAMPLE = 16 << 20  # characters, or about four million tokens; a long agent trace has a tenth of that
 _BLOCK = 1 << 20
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _WIDE_WITHOUT_A_MARK = ["utf_16_le", "utf_16_be"]  # offered for any file, they would win on short ones in UTF-8
@@ -28,27 +29,31 @@ class _TextView(io.TextIOWrapper):
         """Leave the file open, since it belongs to the caller."""
 
 
-def too_large(limit: int) -> PackingError:
-    return PackingError(f"The data is larger than {limit / 2**20:,.0f} MB once unpacked. Use a part of it.")
+def oversized(place: str) -> PackingError:
+    return PackingError(f"{place}: the example has over {LARGEST_EXAMPLE:,} characters. Split it, or remove it.")
+
+
+def require_within(size: int, limit: int | None) -> None:
+    if limit and size > limit:
+        raise PackingError(f"The data is larger than {limit / 2**20:,.0f} MB once unpacked. Use a part of it.")
 
 
 def unzipped(file: IO[bytes], limit: int | None) -> IO[bytes]:
     """The file's content, whether or not it is gzipped. `limit` is the most bytes that it may have."""
     if not next(blocks(file), b"").startswith(b"\x1f\x8b"):
-        if limit and file.seek(0, io.SEEK_END) > limit:
-            raise too_large(limit)
+        require_within(file.seek(0, io.SEEK_END), limit)
         return file
     file.seek(0)
     content: Any = gzip.GzipFile(fileobj=file, mode="rb")
     try:
-        if any(limit and content.tell() > limit for _ in blocks(content)):
-            raise too_large(limit or 0)
+        for _ in blocks(content):
+            require_within(content.tell(), limit)
     except (OSError, EOFError, zlib.error) as error:
         raise PackingError(f"The gzip file is damaged or cut short ({error}). Copy it again.") from error
     return content
 
 
-def decoded(file: IO[bytes], encoding: str | None) -> tuple[IO[str], list[str]]:
+def decoded(file: IO[bytes], encoding: str | None) -> tuple[io.TextIOWrapper, list[str]]:
     """The file as text with its line breaks unchanged, and a note if the encoding was guessed."""
     chosen = encoding or _encoding_of(file)
     _require_text(file, chosen)
@@ -74,18 +79,18 @@ def _encoding_of(file: IO[bytes]) -> str:
 
 
 def _require_text(file: IO[bytes], encoding: str) -> None:
+    line = 1
     try:
         "".encode(encoding)  # also refuses codecs that are not for text, such as hex
-    except (LookupError, ValueError):
-        raise PackingError(f"Unknown encoding {encoding!r}. Use a name such as utf-8 or cp1252.") from None
-    decoder, line = codecs.getincrementaldecoder(encoding)(), 1
-    try:
+        decoder = codecs.getincrementaldecoder(encoding)()
         for block in blocks(file, _BLOCK):
             text, binary, _ = decoder.decode(block).partition("\0")
             line += text.count("\n")
             if binary:
                 raise PackingError(f"Line {line}: the file holds binary data. Give JSON, CSV, Parquet, Excel or text.")
         decoder.decode(b"", final=True)
+    except LookupError:
+        raise PackingError(f"Unknown encoding {encoding!r}. Use a name such as utf-8 or cp1252.") from None
     except UnicodeError as error:
         line += error.object.count(b"\n", 0, error.start) if isinstance(error, UnicodeDecodeError) else 0
         cause = f"Line {line}: the file is not valid {encoding}. Save it as UTF-8."

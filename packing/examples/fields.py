@@ -1,6 +1,5 @@
 """Taking values out of a record. What no schema takes is left over, and is reported."""
 
-import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,9 +18,10 @@ class Fields:
         self.left = values
         self.unused_inside: dict[str, Any] = {}
 
-    def on_unused(self, name: str, value: Any) -> None:
-        if is_blank(self.unused_inside.get(name)):
-            self.unused_inside[name] = value
+    def on_unused(self, part: str, values: Mapping[str, Any]) -> None:
+        for key, value in values.items():
+            if is_blank(self.unused_inside.get(f"{part} {key}")):
+                self.unused_inside[f"{part} {key}"] = value
 
     def has(self, name: str) -> bool:
         """A blank value counts as absent, and as used."""
@@ -40,14 +40,10 @@ class Fields:
 
     def items(self, name: str) -> list[Any]:
         """A list, which a CSV cell or a Parquet column may hold as JSON text."""
-        value = self.left.pop(name)
-        try:
-            value = json.loads(value) if isinstance(value, str) else value
-        except (ValueError, RecursionError) as error:
-            raise PackingError(f"{name!r} must be a list, or a list written as JSON ({error})") from error
+        value = parsed(self.left.pop(name))
         value = value.tolist() if hasattr(value, "tolist") else value
         if not isinstance(value, list | tuple):
-            raise PackingError(f"{name!r} must be a list, not {value!r:.60}")
+            raise PackingError(f"{name!r} must be a list, or a list written as valid JSON, not {value!r:.60}")
         return list(value)
 
     def holds_turns(self, name: str) -> bool:

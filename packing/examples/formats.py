@@ -3,32 +3,19 @@
 A stated format is obeyed. Otherwise the content decides, and the extension settles what the content leaves open.
 """
 
-import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
+from itertools import chain, groupby, islice
 from typing import IO, Any
 
-from ..errors import Message, PackingError, Remedy, count, require_choice
-from .columns import UnknownColumns
-from .csv_records import (
-    SEPARATORS,
-    Header,
-    are_cells,
-    csv_records,
-    find_header,
-    likeliest_header,
-    line_that_names_fields,
-    lines_above,
-    stated_header,
-)
-from .decoding import blocks, decoded, unzipped
+from ..errors import PackingError, require_choice
+from .csv_records import SEPARATORS, csv_records, find_header, header_of
+from .decoding import LARGEST_EXAMPLE, blocks, decoded, oversized, unzipped
 from .json_records import json_records
-from .limits import LARGEST_EXAMPLE, oversized
-from .recognising import checked_columns, unknown_columns
+from .recognising import checked_columns
 from .tables import arrow_records, sheet_lines
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
@@ -53,10 +40,8 @@ class Records:
     format: str
     items: Iterator[tuple[str, Any]]  # ("Line 3", record)
     notes: list[str] = field(default_factory=list)  # may grow while `items` is read
-    # For a progress bar: how far reading has come, of how much.
-    position: Callable[[], int] = int
-    size: int | None = None
-    unit: str = "B"
+    size: int | None = None  # for a progress bar: the bytes of a file, or the rows of a dataset
+    position: Callable[[], int] | None = None  # the bytes that have been read
 
 
 @dataclass(frozen=True)
@@ -77,9 +62,7 @@ class Options:
         if self.format is not None:
             require_choice("format", self.format, FORMATS)
         if self.header_line is not None and (type(self.header_line) is not int or self.header_line < 0):
-            raise PackingError(
-                f"The header's line must be a number from 1 up, or 0 for none; got {self.header_line!r}."
-            )
+            raise PackingError(f"The header's line is a number from 1 up, or 0 for none, not {self.header_line!r}.")
         if self.format == "text" and self.columns:
             raise PackingError("Plain text has no columns to name. Choose another format, or name no columns.")
 
@@ -102,26 +85,31 @@ def from_file(file: IO[bytes], name: str, options: Options) -> Records:
         records = _from_stream(text, name.lower().removesuffix(".gz").rpartition(".")[2], options)
     else:
         records = Records(kind, arrow_records(file, start, options.max_bytes))
-    records.notes += notes + ["Only a workbook has sheets, so the sheet is not used."] * bool(
-        options.sheet and kind != "Excel"
-    )
+    if options.sheet and kind != "Excel":
+        notes.append("Only a workbook has sheets, so the sheet is not used.")
+    records.notes += notes
     return records
 
 
 def from_text(text: str, options: Options) -> Records:
     if options.format == "parquet":
         raise PackingError("Parquet cannot be pasted. Give the file, or choose another format.")
-    return _from_stream(io.StringIO(text, newline=""), "paste", options)
+    return _from_stream(_as_stream(text), "paste", options)
 
 
-def _from_stream(stream: IO[str], suffix: str, options: Options) -> Records:
+def _as_stream(text: str) -> io.TextIOWrapper:
+    return io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogatepass")), "utf-8", "surrogatepass", newline="")
+
+
+def _from_stream(stream: io.TextIOWrapper, suffix: str, options: Options) -> Records:
     head = stream.read(_HEAD).lstrip("\ufeff")
-    if options.format != "text" and head.lstrip().startswith("```"):
-        stream = io.StringIO(_unfenced(head + stream.read()), newline="")
+    has_fence = options.format != "text" and head.lstrip().startswith("```")  # as copied from a chat or a README
+    if has_fence and (fenced := _FENCED.fullmatch((head + stream.read()).rstrip())):
+        stream = _as_stream(re.sub(r"[^\r\n]", "", fenced[1]) + fenced[2])  # with its line numbers as they were
         head = stream.read(_HEAD)
     if options.format in ("json", "jsonl") or (options.format is None and _is_json(head, suffix)):
         several = re.search(r"[}\]]\s*[\r\n]\s*[{\[]", head)
-        return Records("JSON Lines" if several else "JSON", json_records(partial(_json_reader, stream)))
+        return Records("JSON Lines" if several else "JSON", json_records(stream))
     return _from_lines(_lines(stream), suffix, options)
 
 
@@ -136,29 +124,17 @@ def _lines(stream: IO[str]) -> Iterator[str]:
 def _from_lines(lines: Iterator[str], suffix: str, options: Options) -> Records:
     first_lines = list(islice(lines, 200 + (options.header_line or 0)))
     lines = chain(first_lines, lines)
-    if (
-        options.format != "text"
-        and any(map(str.strip, first_lines))
-        and (header := _header(first_lines, suffix, options))
-    ):
-        notes = []
-        if above := lines_above(header, first_lines):
-            first = first_lines[above[0].line - 1].strip()
-            notes.append(f"Skipped {count(len(above), 'line')} above the header on line {header.line}: {first!r:.80}.")
+    kind, may_be_a_table = options.format or suffix, options.format != "text" and any(map(str.strip, first_lines))
+    if may_be_a_table and (header := header_of(first_lines, kind, options.columns, options.header_line)):
+        notes = header.notes(first_lines)
         rows = csv_records(islice(lines, header.line, None), header, notes, suffix in ("paste", "xlsx"))
         return Records("Excel" if suffix == "xlsx" else SEPARATORS[header.separator], rows, notes)
-
-    texts = (line.rstrip("\r\n") for line in lines)
+    texts: Iterator[tuple[int, str]] = enumerate((line.rstrip("\r\n") for line in lines), 1)
     if options.paragraphs:
-        return Records("one example per paragraph", _paragraphs(texts))
-    items = ((f"Line {number}", text) for number, text in enumerate(texts, 1) if text.strip())
-    return Records("one example per line", items)
-
-
-def _unfenced(text: str) -> str:
-    """Without the code fence that comes along from a chat or a README. Line numbers stay as they were."""
-    fenced = _FENCED.fullmatch(text.rstrip())
-    return re.sub(r"[^\r\n]", "", fenced[1]) + fenced[2] if fenced else text
+        runs = (list(run) for _, run in groupby(texts, lambda each: bool(each[1].strip())))
+        texts = ((run[0][0], "\n".join(text for _, text in run)) for run in runs)
+    items = ((f"Line {number}", text) for number, text in texts if text.strip())
+    return Records("one example per paragraph" if options.paragraphs else "one example per line", items)
 
 
 def _is_json(head: str, suffix: str) -> bool:
@@ -173,49 +149,3 @@ def _is_json(head: str, suffix: str) -> bool:
     if suffix in _JSON_SUFFIXES and lines[0].lstrip().startswith('"'):
         return True
     return 2 * sum(bool(_OBJECT_LINE.match(line)) for line in lines) >= len(lines)
-
-
-def _json_reader(stream: IO[str]) -> Callable[[int], str]:
-    """A `read` from the start, with every line break as a line feed."""
-    stream.seek(0)
-    line_breaks = io.IncrementalNewlineDecoder(None, translate=True)
-    unread = [stream.read(1).lstrip("\ufeff")]
-
-    def read(size: int) -> str:
-        text = (unread.pop() if unread else "") + stream.read(max(size, 2))
-        return line_breaks.decode(text.rstrip("\x1a"), final=not text)
-
-    return read
-
-
-def _header(lines: list[str], suffix: str, options: Options) -> Header | None:
-    kind = options.format or suffix
-    is_table = kind in ("csv", "tsv", "xlsx") or bool(options.columns) or (kind == "paste" and are_cells(lines))
-    separators = {"xlsx": "\t", "tsv": "\t,;|", "paste": "\t,;|" if are_cells(lines) else ",\t;|"}.get(kind, ",\t;|")
-    try:
-        if options.header_line is not None:
-            return stated_header(lines, separators, options.header_line, options.columns)
-        header = find_header(lines, separators, options.columns, is_table)
-        if header or not is_table:
-            return header
-        header = likeliest_header(lines, separators)
-    except csv.Error as error:
-        raise PackingError(f"The first lines cannot be read as a table ({error}).", Remedy("format")) from None
-    remedies = [Remedy("header_line", when="If the header is on another line, or on none (0)")]
-    if not options.columns and (other := line_that_names_fields(lines, header.separator)):
-        remedies = [
-            Remedy("header_line", other, f"The header is ambiguous, as line {other} names fields. If it is that")
-        ]
-    remedies += [Remedy("format", "text", "If this is plain text")] * (kind == "paste")
-    message = Message(unknown_columns(header.names, options.columns), *remedies)
-    raise UnknownColumns(message.at(f"Line {header.line}"), header.names)
-
-
-def _paragraphs(lines: Iterable[str]) -> Iterator[tuple[str, str]]:
-    held: list[str] = []
-    for number, line in enumerate(chain(lines, [""]), 1):
-        if line.strip():
-            held.append(line)
-        elif held:
-            yield f"Line {number - len(held)}", "\n".join(held)
-            held = []

@@ -4,8 +4,8 @@ OpenAI's and ShareGPT's turns are read, and the typed parts of Anthropic, Gemini
 Errors are phrased to follow "message 2 ".
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..errors import PackingError
 from .columns import OnUnused, as_flag, as_text, is_missing, parsed, tidy
 
 Message = dict[str, Any]
+_Parts = defaultdict[str, list[Any]]  # what the parts of a turn hold, by kind, and their loss marks under "weight"
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each is read by some templates
 _ROLES = {
@@ -23,15 +24,13 @@ _ROLES = {
 }
 _ROLE_OF = {alias: role for role, aliases in _ROLES.items() for alias in aliases}
 # For each mark on a turn, the value that means "train on it".
-LOSS_MARKS = dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale"), True) | {
-    "masked": False
-}
-# The keys of an item that is a whole exchange, as XTuner's are.
-_EXCHANGE: dict[str, tuple[str, ...]] = {
+LOSS_MARKS = dict.fromkeys(("weight", "train", "training", "loss", "loss_weight", "loss_scale"), True)
+LOSS_MARKS["masked"] = False
+_EXCHANGE: dict[str, tuple[str, ...]] = {  # the keys of an item that is a whole exchange, as XTuner's are
     "system": ("system",),
     "user": ("input", "human", "user", "question", "instruction", "prompt", "query"),
+    "assistant": ("output", "assistant", "gpt", "bot", "answer", "response", "completion"),
 }
-_EXCHANGE |= {"assistant": ("output", "assistant", "gpt", "bot", "answer", "response", "completion")}
 _PART_KINDS = {
     "text": ("text", "inputtext", "outputtext", "refusal"),
     "reasoning": ("reasoning", "thinking", "think", "reasoningtext"),
@@ -96,26 +95,14 @@ def read_tools(tools: Sequence[Any]) -> list[dict[str, Any]]:
     return result
 
 
-@dataclass
-class _Parts:
-    """What the parts of one turn hold, by kind."""
-
-    texts: list[str] = field(default_factory=list)
-    reasoning: list[str] = field(default_factory=list)
-    calls: list[dict[str, Any]] = field(default_factory=list)
-    results: list[Message] = field(default_factory=list)
-    weights: set[int | None] = field(default_factory=set)
-
-
 def _turns_in(item: Any) -> list[Any]:
     """An item with no role may be a whole exchange. Its other keys, such as a loss mark, belong to the answer."""
     fields = _fields(item) if isinstance(item, Mapping) else {}
     if fields.keys() & {"role", "from"} or not fields.keys() & {*_EXCHANGE["user"], *_EXCHANGE["assistant"]}:
         return [item]
     texts = {role: _pop(fields, *keys) for role, keys in _EXCHANGE.items()}
-    turns = [
-        {"role": role, "content": text} for role, text in texts.items() if text or (text == "" and role != "system")
-    ]
+    texts["system"] = texts["system"] or None
+    turns = [{"role": role, "content": text} for role, text in texts.items() if text is not None]
     return [*turns[:-1], turns[-1] | fields]
 
 
@@ -136,34 +123,32 @@ def _messages(turn: Any, on_unused: OnUnused) -> list[Message]:
         raise PackingError("has no 'content'")
 
     parts = _read_content(content, role, on_unused)
-    if calls:
-        calls = parsed(calls)
-        parts.calls += [_call(call, on_unused) for call in (calls if isinstance(calls, list) else [calls])]
-    responses = fields.pop("tool_responses", [])  # Gemma keeps the results in the turn that made the calls
-    parts.results += [_result(each, on_unused) for each in (responses if isinstance(responses, list) else [responses])]
-    if role != "assistant" and (parts.calls or parts.reasoning):
+    calls, results = parsed(calls or []), fields.pop("tool_responses", [])  # Gemma keeps results beside their calls
+    parts["call"] += [_call(each, on_unused) for each in (calls if isinstance(calls, list) else [calls])]
+    parts["result"] += [_result(each, on_unused) for each in (results if isinstance(results, list) else [results])]
+    if role != "assistant" and (parts["call"] or parts["reasoning"]):
         raise PackingError(f"is a {role} turn with reasoning or a tool call, which only the assistant can have")
 
     weight = _turn_weight(fields, parts)
-    message = {"role": role, "content": "".join(parts.texts), **fields}
+    message = {"role": role, "content": "".join(parts["text"]), **fields}
     if role == "assistant" and weight is not None:
         message["weight"] = weight
     elif weight:
-        on_unused(f"the mark to train on a {role} turn", weight)
-    if parts.reasoning:
+        on_unused("the mark to train on", {f"a {role} turn": weight})
+    if parts["reasoning"]:
         stated = [as_text(message.pop(key)) for key in REASONING_KEYS if message.get(key)]
-        message["reasoning_content"] = "\n\n".join(dict.fromkeys(stated + parts.reasoning))
-    if parts.calls:
-        message["tool_calls"] = parts.calls
-    if role == "assistant" or not parts.results:
-        return [message, *parts.results]
+        message["reasoning_content"] = "\n\n".join(dict.fromkeys(stated + parts["reasoning"]))
+    if parts["call"]:
+        message["tool_calls"] = parts["call"]
+    if role == "assistant" or not parts["result"]:
+        return [message, *parts["result"]]
     if message["content"]:
-        return [*parts.results, message]
-    return [{**fields, **result} for result in parts.results]
+        return [*parts["result"], message]
+    return [{**fields, **result} for result in parts["result"]]
 
 
 def _read_content(content: Any, role: str, on_unused: OnUnused) -> _Parts:
-    parts = _Parts()
+    parts: _Parts = defaultdict(list)
     if isinstance(content, Mapping) and _kind(content) and "type" in content:
         content = [content]
     is_data = role == "tool" and isinstance(content, list) and not any(map(_is_part, content))  # a tool's own JSON
@@ -171,7 +156,7 @@ def _read_content(content: Any, role: str, on_unused: OnUnused) -> _Parts:
         for part in content:
             _add_part(part, parts, on_unused)
     elif content is not None:
-        parts.texts.append(as_text(content))
+        parts["text"].append(as_text(content))
     return parts
 
 
@@ -199,27 +184,19 @@ def _add_part(part: Any, parts: _Parts, on_unused: OnUnused) -> None:
         raise PackingError(f"has a part that is not text, reasoning, a tool call or a tool result: {part!r:.60}")
     fields = _fields(part)
     stated = fields.pop("type", kind)
-    parts.weights.add(_weight(fields))
+    parts["weight"].append(_weight(fields))
     if kind == "hidden":
-        on_unused(f"a part of type {stated}", part)
-        return
+        return on_unused("a part of type", {stated: part})
     own_key = next((key for key in fields if _KIND_OF.get(_letters(key)) == kind), "value")
     if kind in ("text", "reasoning"):
         text = _pop(fields, own_key, "text", "value", "content")
         if not isinstance(text, str):
             raise PackingError(f"has a part of type {stated!r} with no text in it")
-        is_reasoning = fields.pop("thought", False) is True or kind == "reasoning"
-        (parts.reasoning if is_reasoning else parts.texts).append(text)
-    else:
-        if own_key in fields:
-            body = fields.pop(own_key)
-        else:  # the part itself is the call or the result
-            body, fields = fields, {}
-        if kind == "call":
-            parts.calls.append(_call(parsed(body), on_unused))
-        else:
-            parts.results.append(_result(body, on_unused))
-    _report(fields, "a message part's", on_unused)
+        parts["reasoning" if fields.pop("thought", False) is True else kind].append(text)
+    else:  # the call or the result is under a key, or is the part itself
+        body, fields = (fields.pop(own_key), fields) if own_key in fields else (fields, {})
+        parts[kind].append(_call(parsed(body), on_unused) if kind == "call" else _result(body, on_unused))
+    on_unused("a message part's", fields)
 
 
 def _call(call: Any, on_unused: OnUnused) -> dict[str, Any]:
@@ -231,7 +208,7 @@ def _call(call: Any, on_unused: OnUnused) -> dict[str, Any]:
     arguments = parsed(_pop(function, "arguments", "input", "args", "parameters") or {})  # OpenAI writes JSON text
     identity = _pop(outer, "call_id", "id", "toolcallid", "tooluseid")
     outer.pop("type", None)
-    _report({**outer, **function}, "a tool call's", on_unused)
+    on_unused("a tool call's", {**outer, **function})
     result = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return result if identity is None else {"id": identity, **result}
 
@@ -242,22 +219,22 @@ def _result(body: Any, on_unused: OnUnused) -> Message:
     if content is None and not fields.keys() & {"tool_use_id", "tool_call_id"}:
         content, fields = body, {}
     inner = _read_content(content, "tool", on_unused)
-    if inner.calls or inner.results or inner.reasoning:
+    if inner["call"] or inner["result"] or inner["reasoning"]:
         raise PackingError("has a tool result that holds more than text")
-    message = {"role": "tool", "content": "".join(inner.texts)}
+    message = {"role": "tool", "content": "".join(inner["text"])}
     if name := _pop(fields, "name", "toolname"):
         message["name"] = name
     if identity := _pop(fields, "tool_use_id", "tool_call_id", "call_id", "id", "toolcallid", "tooluseid"):
         message["tool_call_id"] = identity
-    _report({key: value for key, value in fields.items() if value is not False}, "a tool result's", on_unused)
+    on_unused("a tool result's", {key: value for key, value in fields.items() if value is not False})
     return message
 
 
 def _turn_weight(fields: dict[str, Any], parts: _Parts) -> int | None:
     own = _weight(fields)
-    if own == 0 or parts.weights <= {None}:
+    if own == 0 or set(parts["weight"]) <= {None}:
         return own
-    weights = {1 if weight is None else weight for weight in parts.weights}
+    weights = {1 if weight is None else weight for weight in parts["weight"]}
     if len(weights) > 1:
         raise PackingError("switches the loss off for only some of its parts; split it into turns, or use 'segments'")
     return weights.pop()
@@ -285,15 +262,7 @@ def _fields(value: Mapping[Any, Any]) -> dict[str, Any]:
 
 def _pop(fields: dict[str, Any], *names: str) -> Any:
     """Take out the first of `names` that is there."""
-    for name in names:
-        if name in fields:
-            return fields.pop(name)
-    return None
-
-
-def _report(fields: Mapping[str, Any], owner: str, on_unused: OnUnused) -> None:
-    for name, value in fields.items():
-        on_unused(f"{owner} {name}", value)
+    return next((fields.pop(name) for name in names if name in fields), None)
 
 
 @lru_cache(256)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..errors import Message, Remedy, count
@@ -18,9 +17,9 @@ class Note(NamedTuple):
 OnNote = Callable[[Note], None]
 
 
-@dataclass
-class Notes:
-    """
+class Notes(dict[Note, tuple[str, int, int]]):
+    """For each note: the first place, the number of examples, and how often it was given.
+
     >>> notes = Notes()
     >>> for place in ("Line 2", "Line 7"):
     ...     notes.add([Note("The answer is empty", "Write one.")], place)
@@ -28,23 +27,19 @@ class Notes:
     ['The answer is empty: 2 examples, first at line 2. Write one.']
     """
 
-    counts: Counter[Note] = field(default_factory=Counter)  # of examples
-    times: Counter[Note] = field(default_factory=Counter)
-    first: dict[Note, str] = field(default_factory=dict)
-
     def add(self, notes: list[Note], place: str) -> None:
         """Count the notes on one example."""
-        self.merge(Notes(Counter(dict.fromkeys(notes, 1)), Counter(notes), dict.fromkeys(notes, place)))
+        self.merge({note: (place, 1, times) for note, times in Counter(notes).items()})
 
-    def merge(self, later: "Notes") -> None:
-        self.counts.update(later.counts)
-        self.times.update(later.times)
-        self.first = later.first | self.first
+    def merge(self, later: dict[Note, tuple[str, int, int]]) -> None:
+        for note, (place, examples, times) in later.items():
+            first, examples_before, times_before = self.get(note, (place, 0, 0))
+            self[note] = (first, examples_before + examples, times_before + times)
 
     def sentences(self) -> list[str]:
         messages: list[str] = []
-        for note, number in self.counts.items():
-            how_many = f"{count(self.times[note], note.unit)} in " * bool(note.unit) + count(number, "example")
-            cause = f"{note.what}: {how_many}, first at {self.first[note].lower()}. {note.advice}"
+        for note, (place, examples, times) in self.items():
+            of_units = f"{count(times, note.unit)} in " if note.unit else ""
+            cause = f"{note.what}: {of_units}{count(examples, 'example')}, first at {place.lower()}. {note.advice}"
             messages.append(Message(cause.strip(), *note.remedies))
         return messages

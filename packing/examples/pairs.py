@@ -72,8 +72,6 @@ def _prompt_turns(fields: Fields) -> list[Message]:
         if fields.has(name):
             return take_history(fields) + fields.messages(name, "user")
     if not any(fields.has(name) for name in QUESTIONS):
-        raise PackingError(
-            "its preference pair has no prompt. Add a 'prompt'",
-            Remedy("columns", {"prompt": "MY_COLUMN"}, "If it has another name"),
-        )
+        remedy = Remedy("columns", {"prompt": "MY_COLUMN"}, "If it has another name")
+        raise PackingError("its preference pair has no prompt. Add a 'prompt'", remedy)
     return [*take_history(fields), {"role": "user", "content": fields.joined(*QUESTIONS)}]

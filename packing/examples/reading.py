@@ -12,11 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import PackingError, brief, count, require_choice, warn
-from .columns import UnknownColumns, is_blank, is_metadata, split_pairs, tidy
+from ..errors import PackingError, brief, count, errors_at, require_choice, warn
+from .columns import UnknownColumns, is_blank, is_metadata, tidy
 from .formats import Options, Records, from_file, from_text
 from .notes import Note, Notes
-from .recognising import SourcedExample, checked_columns, recognise, unknown_columns
+from .recognising import SourcedExample, recognise, unknown_columns
 from .schemas import PAIR
 
 _DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx|gz)$", re.IGNORECASE)
@@ -58,9 +58,8 @@ def read_examples(
         sheet: the name of a workbook's sheet. By default the first.
         header_line: the line of a table that names its columns, or 0 if none does. By default it is looked for.
     """
-    return read_path(
-        path, split, Options(columns, paragraphs, encoding, format=format, sheet=sheet, header_line=header_line)
-    )
+    options = Options(columns, paragraphs, encoding, format=format, sheet=sheet, header_line=header_line)
+    return read_path(path, split, options)
 
 
 def read_path(path: str | os.PathLike[str], split: str | None, options: Options) -> Examples:
@@ -79,19 +78,6 @@ def read_paste(text: str, options: Options) -> Examples:
     return _collect(from_text(text, options), options)
 
 
-def parse_columns(texts: Iterable[str]) -> dict[str, str] | None:
-    """
-    >>> parse_columns(['Question=query, answer="reply, short"'])
-    {'question': 'query', 'answer': 'reply, short'}
-    """
-    pairs = [pair for text in texts for pair in split_pairs(text)]
-    columns = dict(pairs)
-    if len(columns) < len(pairs):
-        [(repeated, _)] = Counter(name for name, _ in pairs).most_common(1)
-        raise PackingError(f"The field {repeated} is named twice. Name one column for it.")
-    return checked_columns(columns)
-
-
 @dataclass
 class Inventory:
     """What the records held. Inventories of the parts of a file can be merged, in order."""
@@ -103,37 +89,41 @@ class Inventory:
     bad_answers: int = 0
     notes: Notes = field(default_factory=Notes)
 
-    @property
-    def pairs(self) -> int:
-        return self.schemas[PAIR]
-
     def examples(self, place: str, record: Any) -> Iterator[SourcedExample]:
-        """Recognise a record's examples, and count them."""
-        try:
-            for found in recognise(record, self.options.columns):
-                self.schemas[found.schema] += 1
-                self.bad_answers += found.example.get("label") is False
-                if not isinstance(record, str) and len(self.columns) < _MOST_NAMES:
-                    self.columns.update(dict.fromkeys(map(str, found.example.columns)))
-                if found.unused:
-                    self._add_unused(found.unused, place)
-                found.example.place = place
-                yield found.example
-        except PackingError as error:
-            error.args = (error.message.at(place),)
-            raise
+        """Recognise a record's examples, and count them. One that was read before keeps its place."""
+        with errors_at(place := getattr(record, "place", place)):
+            for example in recognise(record, self.options.columns):
+                example.place = place
+                self.schemas[example.schema] += 1
+                self.bad_answers += example.get("label") is False
+                if len(self.columns) < _MOST_NAMES and (self.options.keep or not isinstance(record, str)):
+                    self.columns.update(dict.fromkeys(map(str, example.columns)))
+                self._add_unused(example.unused, place)
+                yield example
+
+    def lacks(self, names: Iterable[str]) -> list[str]:
+        """Those that no example so far has as a column."""
+        seen = {*map(tidy, self.columns)}
+        return [name for name in names if self.schemas and len(seen) < _MOST_NAMES and tidy(name) not in seen]
+
+    def require_kept(self, records: Iterable[tuple[str, Any]] = ()) -> None:
+        """Refuse a column to keep that no example has. It reads `records` only until it has seen them all."""
+        for place, record in records if self.options.keep else ():
+            if list(self.examples(place, record)) and not self.lacks(self.options.keep):
+                return
+        for name in self.lacks(self.options.keep):
+            raise PackingError(f"No example has the column {name!r} to keep. They have {', '.join(self.columns):.300}.")
 
     def _add_unused(self, unused: Mapping[str, Any], place: str) -> None:
-        kept = [tidy(name) for name in self.options.keep]
         for name, value in unused.items():
-            if tidy(name) in kept:
+            if tidy(name) in map(tidy, self.options.keep):
                 continue
             if len(self.unused) < _MOST_NAMES:
                 self.unused[name] = None
             if is_metadata(name, value) or is_blank(value):
                 continue
             note = Note(f"{name!r:.80} is not used, and does not reach the model")
-            if note not in self.notes.counts and len(self.notes.counts) >= _MOST_UNUSED_NOTES:
+            if note not in self.notes and len(self.notes) >= _MOST_UNUSED_NOTES:
                 note = Note("Further columns are not used")
             self.notes.add([note], place)
 
@@ -150,7 +140,7 @@ class Inventory:
         if not self.schemas:
             raise PackingError("There are no examples. Give one per line, as plain text or as JSON.")
         named = self.options.columns or {}
-        if len(self.columns) < _MOST_NAMES and {*map(tidy, named.values())} - {*map(tidy, self.columns)}:
+        if self.lacks(named.values()):
             raise UnknownColumns(unknown_columns(self.columns, named).at("The data cannot be read"), self.columns)
         kinds = [f"{name} ({number:,})" if len(self.schemas) > 1 else name for name, number in self.schemas.items()]
         description = f"{count(self.schemas.total(), 'example')}: {', '.join(kinds)}, {records.format}."
@@ -167,7 +157,7 @@ def _collect(records: Records, options: Options) -> Examples:
     examples.description = inventory.describe(records)
     examples.notes = records.notes + inventory.notes.sentences()
     examples.columns = list(inventory.columns)
-    examples.pairs = inventory.pairs
+    examples.pairs = inventory.schemas[PAIR]
     return examples
 
 
@@ -211,17 +201,10 @@ def _dataset(path: Path, split: str | None) -> Records:
         split = split or (next(iter(loaded)) if len(loaded) == 1 else "train")
         require_choice("split", split, list(loaded))
         loaded = loaded[split]
-    rows_read = 0
-
-    def items() -> Iterator[tuple[str, Any]]:
-        nonlocal rows_read
-        for record in loaded.with_format(None):
-            rows_read += 1
-            yield f"Row {rows_read}", record
-
+    rows = ((f"Row {number}", record) for number, record in enumerate(loaded.with_format(None), 1))
     kind = f"a dataset (split {split})" if split else "a dataset"
     notes = [] if saved or not path.is_dir() else _unread(path, split)
-    return Records(kind, items(), notes, lambda: rows_read, len(loaded), " rows")
+    return Records(kind, rows, notes, len(loaded))
 
 
 def _unread(folder: Path, split: str | None) -> list[str]:

@@ -1,14 +1,13 @@
 """Finding the schema of a record, or saying why it has none. Errors are phrased to follow "Line 3: "."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from ..errors import Message, PackingError, Remedy, require_choice
+from ..errors import Message, PackingError, Remedy, errors_at, require_choice
+from ..labels import PER_TOKEN
 from .columns import ANY_PAIR, UnknownColumns, field_name, is_missing, tidy
 from .fields import Fields
-from .labels import PER_TOKEN
 from .messages import is_turn
 from .schemas import FIELDS, SCHEMAS, Schema
 
@@ -16,18 +15,13 @@ _MOST_LEVELS = 8  # of records inside records
 
 
 class SourcedExample(dict[str, Any]):
-    """An example that remembers the record's own columns, so that `tokenize` can keep some."""
+    """An example that remembers where it came from."""
 
-    __slots__ = ("columns", "place")
+    __slots__ = ("columns", "place", "schema", "unused")
     place: str  # such as "Line 3"
-    columns: Mapping[Any, Any]
-
-
-@dataclass(slots=True)
-class Recognised:
-    example: SourcedExample
+    columns: Mapping[Any, Any]  # the record's own, so that `tokenize` can keep some
     schema: str
-    unused: dict[str, Any]  # what is left over, at any depth: its name -> its value
+    unused: dict[str, Any]  # what is left over of the record, at any depth: its name -> its value
 
 
 def checked_columns(columns: Mapping[str, str] | None) -> dict[str, str] | None:
@@ -58,7 +52,7 @@ def find_schema(fields: Iterable[str], columns: Mapping[str, str] | None = None)
     return next((schema for schema in _schemas_for(columns) if present.issuperset(schema.required)), None)
 
 
-def recognise(record: Any, columns: Mapping[str, str] | None = None, level: int = 0) -> Iterator[Recognised]:
+def recognise(record: Any, columns: Mapping[str, str] | None = None, level: int = 0) -> Iterator[SourcedExample]:
     """The examples in a record: one, unless it holds a list of records."""
     record = _as_mapping(record)
     names = _field_names(record, columns)
@@ -68,9 +62,11 @@ def recognise(record: Any, columns: Mapping[str, str] | None = None, level: int 
         return
     fields = Fields({name: record[column] for name, column in names.items()})
     example = SourcedExample(schema.build(fields))
-    example.columns = {column: None if column in PER_TOKEN else value for column, value in record.items()}
-    unused = {str(names.get(name, name)): value for name, value in fields.left.items()}
-    yield Recognised(example, schema.name, unused | fields.unused_inside)
+    example.schema, example.columns = schema.name, {key: None if key in PER_TOKEN else record[key] for key in record}
+    if isinstance(record, SourcedExample):  # it was read before
+        example.columns = {**record.columns, **{key: record[key] for key in record if key not in example}}
+    example.unused = {str(names.get(name, name)): value for name, value in fields.left.items()} | fields.unused_inside
+    yield example
 
 
 def _as_mapping(record: Any) -> Mapping[Any, Any]:
@@ -104,7 +100,7 @@ def _field_names(record: Mapping[Any, Any], columns: Mapping[str, str] | None) -
 
 def _recognise_inside(
     record: Mapping[Any, Any], names: dict[str, Any], columns: Mapping[str, str] | None, level: int
-) -> Iterator[Recognised]:
+) -> Iterator[SourcedExample]:
     """A record with one list of objects stands for each of them, joined with the record's other columns."""
     lists = [key for key, value in record.items() if isinstance(value, list) and value and isinstance(value[0], dict)]
     lists = [key for key in lists if field_name(key, columns) != "tools"]
@@ -114,7 +110,7 @@ def _recognise_inside(
     outer = {column: value for column, value in record.items() if column != key}
     inner_records = [{"messages": record[key]}] if is_turn(record[key][0]) else record[key]
     for number, inner in enumerate(inner_records, 1):
-        try:
+        with errors_at(f"item {number} of {key!r:.60}"):
             inner = {column: value for column, value in _as_mapping(inner).items() if not is_missing(value)}
             joined = {f"outer {column}" if column in inner else column: value for column, value in outer.items()}
             for found in recognise(joined | inner, columns, level + 1):
@@ -123,9 +119,6 @@ def _recognise_inside(
                     cause = f"it reads as {found.schema}, which has no place for the {lost[0]!r} beside {key!r}"
                     raise UnknownColumns(Message(cause, Remedy("columns", ANY_PAIR)), joined | inner)
                 yield found
-        except PackingError as error:
-            error.args = (error.message.at(f"item {number} of {key!r:.60}"),)
-            raise
 
 
 def unknown_columns(found: Iterable[Any], columns: Mapping[str, str] | None) -> Message:
@@ -135,9 +128,7 @@ def unknown_columns(found: Iterable[Any], columns: Mapping[str, str] | None) -> 
     for field, column in (columns or {}).items():
         if tidy(column) not in map(tidy, names):
             similar = "".join(f" Did you mean {name!r}?" for name in get_close_matches(column, names, 1))
-            return Message(
-                f"{listed} do not include {column!r}, which was named as the {field}.{similar} Check the name"
-            )
+            return Message(f"{listed} do not include {column!r}, which was named as the {field}.{similar} Check it")
     present = {field_name(name, columns) for name in names}
     begun = [schema for schema in _schemas_for(columns) if present & {*schema.required}]
     if begun:
@@ -148,13 +139,7 @@ def unknown_columns(found: Iterable[Any], columns: Mapping[str, str] | None) -> 
             f"{listed} match no known format: {have!r} needs {' or '.join(map(repr, missing))} beside it. Add it",
             Remedy("columns", {next(iter(missing)): "MY_COLUMN"}, "If it has another name"),
         )
+    usual = "Use 'text', 'prompt' and 'completion', 'question' and 'answer', 'chosen' and 'rejected', or 'messages'"
     if columns and not _schemas_for(columns):
-        return Message(
-            f"{listed} were named as {' and '.join(columns)}, which no format has together. "
-            "Use question and answer, prompt and completion, or chosen and rejected"
-        )
-    return Message(
-        f"{listed} match no known format. Use 'text', 'prompt' and 'completion', 'question' and 'answer', "
-        "or 'messages'",
-        Remedy("columns", ANY_PAIR, "To keep your own names"),
-    )
+        return Message(f"{listed} were named as {' and '.join(columns)}, which no format has together. {usual}")
+    return Message(f"{listed} match no known format. {usual}", Remedy("columns", ANY_PAIR, "To keep your own names"))

@@ -19,9 +19,9 @@ from typing import Any
 import numpy as np
 
 from ..errors import PackingError
+from ..labels import PER_TOKEN, token_labels
 from .columns import as_flag, tidy
 from .fields import Fields, take_extras, take_history, take_system
-from .labels import PER_TOKEN, token_labels
 from .messages import as_context
 from .pairs import CONVERSATIONS, QUESTIONS, take_pair
 
@@ -61,8 +61,7 @@ def _segments(fields: Fields) -> dict[str, Any]:
         if not isinstance(text, str) or label is None:
             raise PackingError(f"segment {number} needs a 'text', and a 'label' that is true to train on it or false")
         segments.append({"text": text, "label": label})
-        for name, value in own.items():
-            fields.on_unused(f"a segment's {name}", value)
+        fields.on_unused("a segment's", own)
     return {"segments": segments}
 
 

@@ -9,7 +9,7 @@ rewrite earlier turns, or put a tool's result inside the assistant's turn, as Ge
 """
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import groupby
 from os.path import commonprefix
@@ -32,6 +32,16 @@ _ENDING_WITH = {
 }
 
 
+@dataclass(slots=True)
+class Draft:
+    """One text to train on, before the tokenizer has seen it."""
+
+    text: str
+    spans: list[Span] | None = None  # the characters that carry loss; None for all
+    templated: bool = False  # the text has its special tokens already
+    needs_eos: bool = True
+
+
 class Mark(NamedTuple):
     message: int
     kind: str  # "start" or "end" of the content, "reasoning", or "call"
@@ -39,12 +49,11 @@ class Mark(NamedTuple):
     outside: str = ""  # the spaces and tags of the content that lie before a start, or after an end
 
 
-@dataclass
-class Found:
+class Found(NamedTuple):
     text: str
-    spans: list[tuple[int, Span]] = field(default_factory=list)  # a message's index, and characters that carry loss
-    dropped: list[Mark] = field(default_factory=list)  # the pieces that are not in the text
-    shown: set[int] = field(default_factory=set)  # the messages of which some piece is in the text
+    spans: list[tuple[int, Span]]  # a message's index, and characters that carry loss
+    dropped: list[Mark]  # the pieces that are not in the text
+    shown: set[int]  # the messages of which some piece is in the text
 
 
 class SpanFinder:
@@ -60,9 +69,7 @@ class SpanFinder:
     def find(self, messages: list[Message], tools: list[Any] | None) -> Found:
         marks = [mark for index, message in enumerate(messages) for mark in _marks_for(index, message)]
         text, places = self._text_and_places(messages, tools, marks)
-        found = Found(text)
-        found.dropped = [mark for mark in marks if mark not in places]
-        found.shown = {mark.message for mark in places}
+        found = Found(text, [], [mark for mark in marks if mark not in places], {mark.message for mark in places})
 
         # A block is a run of marks from one message. A message has two if the template puts another inside it.
         in_order = sorted(places, key=places.__getitem__)
@@ -201,8 +208,7 @@ def _marks_for(index: int, message: Message) -> list[Mark]:
 
 
 def _match(pattern: re.Pattern[str], text: str) -> str:
-    found = pattern.match(text)
-    return found[0] if found else ""
+    return found[0] if (found := pattern.match(text)) else ""
 
 
 def _marked(messages: list[Message], marks: list[Mark], stem: str) -> list[Message]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from ..errors import Message, PackingError, Remedy, brief, require_choice
-from .decoding import too_large
+from .decoding import require_within
 
 
 def arrow_records(source: IO[bytes], start: bytes, limit: int | None) -> Iterator[tuple[str, Any]]:
@@ -19,19 +19,17 @@ def arrow_records(source: IO[bytes], start: bytes, limit: int | None) -> Iterato
     try:
         if start.startswith(b"PAR1"):
             file = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            if limit and sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)) > limit:
-                raise too_large(limit)
+            require_within(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), limit)
             batches = file.iter_batches(16 if limit else 256, use_threads=False)
         elif start.startswith(b"ARROW1"):
             file = pa.ipc.open_file(source)
             batches = map(file.get_batch, range(file.num_record_batches))
+        elif start.startswith(b"FEA1"):
+            batches = feather.read_table(source).to_batches()
         else:
-            batches = (
-                feather.read_table(source).to_batches() if start.startswith(b"FEA1") else pa.ipc.open_stream(source)
-            )
+            batches = pa.ipc.open_stream(source)
         for batch in batches:
-            if (size := size + batch.nbytes) > (limit or size):
-                raise too_large(limit or 0)
+            require_within(size := size + batch.nbytes, limit)
             for record in (record for at in range(0, len(batch), 256) for record in batch[at : at + 256].to_pylist()):
                 yield f"Row {(number := number + 1)}", record
     except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -43,8 +41,7 @@ def sheet_lines(file: IO[bytes], sheet: str | None, limit: int | None, notes: li
     import openpyxl
 
     try:
-        if limit and sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > limit:
-            raise too_large(limit)
+        require_within(sum(part.file_size for part in zipfile.ZipFile(file).infolist()), limit)
         workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
         names = [each.title for each in workbook.worksheets]
         require_choice("sheet", sheet or names[0], names)

@@ -16,11 +16,9 @@ SYSTEM: Message = {"role": "system", "content": "Zsystem"}
 QUESTION: Message = {"role": "user", "content": "Zquestion"}
 ANSWER: Message = {"role": "assistant", "content": "Zanswer"}
 FUNCTION, CALL_ID, ARGUMENT = "Zfunction", "Zcall1234", "Zargument"
-CALL: Message = {
-    "role": "assistant",
-    "content": "",
-    "tool_calls": [{"id": CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": {"a": ARGUMENT}}}],
-}
+_BARE_CALL = {"type": "function", "function": {"name": FUNCTION, "arguments": {"a": ARGUMENT}}}
+CALL: Message = {"role": "assistant", "content": "", "tool_calls": [{"id": CALL_ID, **_BARE_CALL}]}
+_TWO_CALLS = [*CALL["tool_calls"], {"id": "Zcall5678", **_BARE_CALL, "function": {"name": "Zsecond", "arguments": {}}}]
 RESULT: Message = {"role": "tool", "name": FUNCTION, "tool_call_id": CALL_ID, "content": "Zresult"}
 REASONING = {"reasoning_content": "Zreasoning"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
@@ -28,9 +26,7 @@ _TOOLS = [{"type": "function", "function": {"name": "Ztool", "description": "A t
 
 _AS_JSON = "The chat template has no place for {}, so they were written as JSON text in the {} turn"
 _ONE_CALL = Note("The chat template takes one tool call a turn, so turns with several were split")
-_TEXT_AS_REASONING = Note(
-    "The chat template has no place for text beside reasoning and a call, so it joined the reasoning"
-)
+_AS_REASONING = Note("The chat template has no place for text beside reasoning and a call, so it joined the reasoning")
 
 
 class Template:
@@ -44,6 +40,12 @@ class Template:
             self._content_in_parts = True
             self._content_in_parts = self._shows([QUESTION, ANSWER], "Zquestion", "Zanswer")
         self.has_calls = self._learn_calls()
+        self.has_reasoning = any(self._shows([QUESTION, turn | REASONING], "Zreasoning") for turn in (ANSWER, CALL))
+        self._has_tools = self._shows([QUESTION, ANSWER], "Ztool")
+        self._has_parallel_calls = self._shows([QUESTION, CALL | {"tool_calls": _TWO_CALLS}], FUNCTION, "Zsecond")
+        self._has_text_with_reasoning = bool(self.sample([QUESTION, CALL | REASONING | {"content": "Zanswer"}]))
+        # DeepSeek R1's knows reasoning only as a <think> block at the start of the text.
+        self._reasoning_in_content = "think>" in source and not self.has_reasoning and "reasoning_content" not in source
 
     def text(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
@@ -85,7 +87,7 @@ class Template:
             messages = [_calls_into_content(message) for message in messages]
         elif callers:
             if any(each["content"] and reasoning_of(each) for each in callers) and not self._has_text_with_reasoning:
-                on_note(_TEXT_AS_REASONING)
+                on_note(_AS_REASONING)
                 messages = [_content_into_reasoning(message) for message in messages]
             if any(len(each["tool_calls"]) > 1 for each in callers) and not self._has_parallel_calls:
                 on_note(_ONE_CALL)
@@ -98,10 +100,6 @@ class Template:
         return messages, tools
 
     @cached_property
-    def has_reasoning(self) -> bool:
-        return any(self._shows([QUESTION, turn | REASONING], "Zreasoning") for turn in (ANSWER, CALL))
-
-    @cached_property
     def rewrites_history(self) -> bool:
         """Whether a turn can look different once others follow it."""
         inline = {"content": "<think>\nZreasoning\n</think>\n\nZanswer"}
@@ -111,24 +109,6 @@ class Template:
             pairs.append(([QUESTION, CALL | REASONING], [QUESTION, CALL | REASONING, RESULT, ANSWER, QUESTION, ANSWER]))
         return not all(self.sample(longer).startswith(self.sample(shorter)) for shorter, longer in pairs)
 
-    @cached_property
-    def _reasoning_in_content(self) -> bool:
-        """As DeepSeek R1's, which knows reasoning only as a <think> block at the start of the text."""
-        return "think>" in self.source and not self.has_reasoning and "reasoning_content" not in self.source
-
-    @cached_property
-    def _has_tools(self) -> bool:
-        return self._shows([QUESTION, ANSWER], "Ztool")
-
-    @cached_property
-    def _has_parallel_calls(self) -> bool:
-        second = {"id": "Zcall5678", "type": "function", "function": {"name": "Zsecond", "arguments": {}}}
-        return self._shows([QUESTION, CALL | {"tool_calls": [*CALL["tool_calls"], second]}], FUNCTION, "Zsecond")
-
-    @cached_property
-    def _has_text_with_reasoning(self) -> bool:
-        return bool(self.sample([QUESTION, CALL | REASONING | {"content": "Zanswer"}]))
-
     def _learn_calls(self) -> bool:
         """Find the way of writing a tool call that this template renders, if there is one."""
         as_python = str({"a": ARGUMENT})  # what a template writes if it takes the object for JSON text
@@ -136,11 +116,9 @@ class Template:
             text = self.sample([QUESTION, CALL])
             if FUNCTION in text and ARGUMENT in text and as_python not in text:
                 # Ids let a template match results to calls. Made-up ones are written out only if it insists.
-                call = {key: value for key, value in CALL["tool_calls"][0].items() if key != "id"}
-                without_ids = [QUESTION, CALL | {"tool_calls": [call]}, {"role": "tool", "content": "Zresult"}]
-                self._add_call_ids = CALL_ID not in self.sample([QUESTION, CALL, RESULT]) or not self.sample(
-                    without_ids
-                )
+                without_ids = [QUESTION, CALL | {"tool_calls": [_BARE_CALL]}, {"role": "tool", "content": "Zresult"}]
+                shows_ids = CALL_ID in self.sample([QUESTION, CALL, RESULT])
+                self._add_call_ids = not shows_ids or not self.sample(without_ids)
                 return True
         self._arguments_as_text = False
         return False

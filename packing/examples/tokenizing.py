@@ -1,47 +1,40 @@
 """Examples -> token ids and labels."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import accumulate, islice
+from dataclasses import dataclass
+from itertools import groupby, islice
 from os.path import commonprefix
 from typing import Any
 
-from ..errors import PackingError, Remedy, require_choice, warn
+from ..errors import PackingError, Remedy, errors_at, require_choice, warn
+from ..labels import PER_TOKEN, Feature
 from ..segments import IGNORE
-from .chat import ChatRenderer, Conversation
+from .chat import ChatRenderer
 from .columns import ANY_PAIR, is_missing, tidy
 from .controls import GUARD, Controls
+from .decoding import LARGEST_EXAMPLE
 from .formats import Options
-from .labels import PER_TOKEN, Feature
-from .limits import LARGEST_EXAMPLE
 from .messages import as_context, is_trained, reasoning_of
 from .notes import Note, Notes, OnNote
 from .reading import Inventory
 from .recognising import SourcedExample
-from .spans import Span
+from .spans import Draft
 
 ANSWERS = ("chosen", "rejected", "both")
+CONTROL_TOKENS = ("text", "tokens")
 BATCH = 512  # examples handed to the tokenizer at once
 _LEFT_OUT = Note(
     "A rejected or badly labelled answer was left out",
-    remedies=(
-        Remedy("answers", "both", "To train on such answers too"),
-        Remedy("answers", "chosen", "To silence this"),
-    ),
+    remedies=(Remedy("answers", "both", "To train on these too"), Remedy("answers", "chosen", "To silence this")),
 )
 _GLUED = Note(
     "The prompt runs into the completion, so that a word or a token spans both",
     "End the prompt with a space or a line break.",
-    (
-        Remedy("columns", ANY_PAIR, "To read them as a question and its answer"),
-        Remedy("chat", True, "To make them two turns"),
-    ),
+    (Remedy("columns", ANY_PAIR, "To read a question and its answer"), Remedy("chat", True, "To make them two turns")),
 )
-_NOT_CHAT = Note(
-    "Tools and chat_template_kwargs are not used without a chat template", remedies=(Remedy("chat", True),)
-)
-CONTROL_TOKENS = ("text", "tokens")
+_NOT_CHAT = Note("Tools and chat_template_kwargs are not used without a chat template", "", (Remedy("chat", True),))
 _KEPT_AS_TEXT = Note(
     "Control tokens that are typed in a conversation were encoded as ordinary text",
     remedies=(Remedy("control_tokens", "tokens", "If they are meant as tokens"),),
@@ -88,19 +81,7 @@ def tokenize(
             By default as text in a conversation and as tokens elsewhere, with a warning.
     """
     options = (chat, chat_template, chat_template_kwargs, per_turn, answers, keep, control_tokens)
-    return list(Tokenizing(tokenizer, *options).run(examples, warn))
-
-
-@dataclass(slots=True)
-class _Draft:
-    """One result, before the tokenizer has seen it."""
-
-    text: str = ""
-    spans: list[Span] | None = None  # the characters that carry loss; None for all
-    templated: bool = False  # the text has its special tokens already
-    needs_eos: bool = True
-    feature: dict[str, Any] | None = None  # the result, if the example came tokenised
-    columns: dict[str, Any] = field(default_factory=dict)  # to add to the result
+    return [feature for _, feature in Tokenizing(tokenizer, *options).numbered(examples, warn)]
 
 
 @dataclass
@@ -128,140 +109,98 @@ class Tokenizing:
         if tokenizer is None:
             return
         if getattr(tokenizer, "eos_token_id", None) is None:
-            raise PackingError(
-                "The tokenizer has no EOS token to end examples with.",
-                Remedy("tokenizer.eos_token"),
-                Remedy("tokenizer", when="To use another tokenizer"),
-            )
-        self._eos, self._eos_id = tokenizer.eos_token, tokenizer.eos_token_id
+            remedies = Remedy("tokenizer.eos_token"), Remedy("tokenizer", when="To use another tokenizer")
+            raise PackingError("The tokenizer has no EOS token to end examples with.", *remedies)
         self._renderer = ChatRenderer(tokenizer, self.chat_template, self.chat_template_kwargs or {}, self.per_turn)
         self._controls = Controls(tokenizer, str(self.chat_template or tokenizer.chat_template))
         plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
         self._bos_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
-
-    def run(self, examples: Iterable[Any], on_note: Callable[[str], None]) -> Iterator[Feature]:
-        for _, feature in self.numbered(examples, on_note):
-            yield feature
+        self._eos_ids = [tokenizer.eos_token_id]
 
     def numbered(self, examples: Iterable[Any], on_note: Callable[[str], None]) -> Iterator[tuple[int, Feature]]:
         """Each result with the number of its example, from 1. An example can give several results, or none."""
         if isinstance(examples, str | Mapping):
             raise PackingError("tokenize takes a list of examples. Put a single one in a list.")
-        inventory, notes, seen = Inventory(Options(keep=self.keep)), Notes(), dict[Any, Any]()
+        inventory, notes = Inventory(Options(keep=self.keep)), Notes()
         if isinstance(examples, Sequence):
-            self.require_kept((f"Example {number}", each) for number, each in enumerate(examples, 1))
-        records = enumerate(examples, 1)
-        while chunk := list(islice(records, BATCH)):
-            numbers, placed = [], []
-            for number, record in chunk:
-                place = getattr(record, "place", f"Example {number}")
-                for example in inventory.examples(place, record):
-                    if isinstance(record, SourcedExample):
-                        example.columns = {**record.columns, **{k: v for k, v in record.items() if k not in example}}
-                    numbers.append(number)
-                    placed.append((place, example))
-                    seen = {**seen, **example.columns} if self.keep else seen
-            for index, feature in self.features(placed, notes):
-                yield numbers[index], feature
-        self.refuse_unknown(seen if inventory.schemas else self.keep)
+            Inventory(inventory.options).require_kept((f"Example {n}", each) for n, each in enumerate(examples, 1))
+        found = (
+            (n, each) for n, record in enumerate(examples, 1) for each in inventory.examples(f"Example {n}", record)
+        )
+        while some := list(islice(found, BATCH)):
+            for index, feature in self.features([example for _, example in some], notes):
+                yield some[index][0], feature
+        inventory.require_kept()
         for sentence in inventory.notes.sentences() + notes.sentences():
             on_note(sentence)
 
-    def require_kept(self, records: Iterable[tuple[str, Any]], options: Options | None = None) -> None:
-        """Refuse a column to keep that no example has. It reads only until it has seen them all."""
-        inventory, seen = Inventory(options or Options()), dict[Any, Any]()
-        for place, record in records if self.keep else ():
-            for example in inventory.examples(place, record):
-                seen |= {**getattr(record, "columns", {}), **example.columns}
-            if {*map(tidy, self.keep)} <= {tidy(str(column)) for column in seen}:
-                return
-        self.refuse_unknown(seen if inventory.schemas else self.keep)
-
-    def refuse_unknown(self, columns: Iterable[Any]) -> None:
-        names = [str(column) for column in columns]
-        for name in (name for name in self.keep if tidy(name) not in map(tidy, names)):
-            raise PackingError(f"No example has the column {name!r} to keep. The columns are: {', '.join(names):.300}.")
-
-    def features(self, examples: Sequence[tuple[str, SourcedExample]], notes: Notes) -> Iterator[tuple[int, Feature]]:
-        """Tokenise recognised examples, each given with its place. Each result comes with its example's index."""
+    def features(self, examples: Sequence[SourcedExample], notes: Notes) -> Iterator[tuple[int, Feature]]:
+        """Tokenise recognised examples. Each result comes with its example's index."""
         said: list[list[Note]] = [[] for _ in examples]
-        drafts: list[tuple[int, _Draft]] = []
-        for index, (place, example) in enumerate(examples):
-            try:
-                drafts += [(index, draft) for draft in self._drafts(example, said[index].append)]
-            except PackingError as error:
-                raise PackingError(error.message.at(place)) from error
-        texts = [draft.text for _, draft in drafts if draft.feature is None]
+        drafts: list[tuple[int, Draft, dict[str, Any]]] = []
+        for index, example in enumerate(examples):
+            with errors_at(example.place):
+                drafts += [(index, *each) for each in self._drafts(example, said[index].append)]
+        texts = [draft.text for _, draft, columns in drafts if "input_ids" not in columns]
         encodings, dropped = iter(self._encode(texts)), self._controls.dropped("".join(texts)) if texts else set()
-        for index, draft in drafts:
-            feature = draft.feature or self._labelled(draft, next(encodings), said[index].append)
+        for index, draft, feature in drafts:
+            if "input_ids" not in feature:
+                feature = self._labelled(draft, next(encodings), said[index].append) | feature
             said[index] += [_DROPPED] * sum(map(draft.text.count, dropped))
             labels = feature["labels"]
             if len(labels) < 2 or (labels[-1] == IGNORE and max(labels[1:]) == IGNORE):
                 said[index].append(_NO_TARGET)
-            yield index, feature | draft.columns
-        for (place, _), own in zip(examples, said, strict=True):
+            yield index, feature
+        for example, own in zip(examples, said, strict=True):
             if own:
-                notes.add(own, place)
+                notes.add(own, example.place)
 
-    def _drafts(self, example: SourcedExample, on_note: OnNote) -> Iterator[_Draft]:
-        columns = {name: _column(example, name) for name in self.keep}
+    def _drafts(self, example: SourcedExample, on_note: OnNote) -> Iterator[tuple[Draft, dict[str, Any]]]:
+        """Each with the columns that its result has already: those to keep, and all if it came tokenised."""
+        kept = {name: _column(example, name) for name in self.keep}
         for side, is_chosen in _sides(example):
             if self.answers is None and not is_chosen:
                 on_note(_LEFT_OUT)
             if self.answers != "both" and is_chosen == (self.answers == "rejected"):
                 continue
-            for draft in self._side_drafts(side, on_note):
-                _require_fit_text(draft.text)
-                draft.columns = {**columns, "chosen": is_chosen} if self.answers == "both" else columns
-                yield draft
+            columns = {**kept, "chosen": is_chosen} if self.answers == "both" else kept
+            if "input_ids" in side:
+                yield Draft(""), {**side, **columns}
+            else:
+                yield from ((_checked(draft), columns) for draft in self._side_drafts(side, on_note))
 
-    def _side_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[_Draft]:
-        if "input_ids" in example:
-            return [_Draft(feature=dict(example))]
+    def _side_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[Draft]:
         if self.tokenizer is None:
             raise PackingError("it is not tokenised, and there is no tokenizer")
+        if self.chat and "prompt" in example:
+            question = {"role": "user", "content": example["prompt"].removesuffix("\n")}
+            extras = {key: value for key, value in example.items() if key not in ("prompt", "completion")}
+            example = {"messages": [question, {"role": "assistant", "content": example["completion"]}], **extras}
         example = self._guarded(example, on_note)
         answers = [each for each in example.get("messages", []) if is_trained(each) and not each.get("tool_calls")]
         for text in [example.get("completion", "-"), *(each["content"] + reasoning_of(each) for each in answers)]:
             if not text.strip():
                 on_note(_EMPTY)
         if "text" in example:
-            return [_Draft(example["text"])]
+            return [Draft(example["text"])]
         if "segments" in example:
             return [_segments_draft(example["segments"])]
-        if "messages" in example or self.chat:
-            return self._chat_drafts(example, on_note)
+        if "messages" in example:
+            return self._renderer.render(example, on_note)
         if example.get("tools") or example.get("chat_template_kwargs"):
             on_note(_NOT_CHAT)
         text = example["prompt"] + example["completion"]
-        return [_Draft(text, [(len(example["prompt"]), len(text))])]
+        return [Draft(text, [(len(example["prompt"]), len(text))])]
 
     def _guarded(self, example: Mapping[str, Any], on_note: OnNote) -> Mapping[str, Any]:
         typed: list[str] = []
         guarded = self._controls.guarded(dict(example), typed)
-        is_templated = "messages" in example or (self.chat and "prompt" in example)
-        as_text = self.control_tokens == "text" or (self.control_tokens is None and is_templated)
+        as_text = self.control_tokens == "text" or (self.control_tokens is None and "messages" in example)
         if typed and as_text and not hasattr(self.tokenizer, "backend_tokenizer"):
             raise PackingError(f"only a fast tokenizer can encode its {typed[0]} as text", *_KEPT_AS_TEXT.remedies)
         for _ in typed if self.control_tokens is None else ():
             on_note(_KEPT_AS_TEXT if as_text else _KEPT_AS_TOKENS)
         return guarded if as_text else example
-
-    def _chat_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[_Draft]:
-        messages = example.get("messages") or [
-            {"role": "user", "content": example["prompt"].removesuffix("\n")},
-            {"role": "assistant", "content": example["completion"]},
-        ]
-        conversation = Conversation(messages, example.get("tools"), example.get("chat_template_kwargs", {}))
-        drafts = []
-        for rendered in self._renderer.render(conversation, on_note):
-            text, spans = rendered.text, rendered.spans
-            needs_eos = bool(spans) and is_trained(rendered.last_message)
-            if needs_eos and (at := text.find(self._eos, spans[-1][0])) >= 0:
-                spans, needs_eos = [*spans, (at, at + len(self._eos))], False
-            drafts.append(_Draft(text, spans, templated=True, needs_eos=needs_eos))
-        return drafts
 
     def _encode(self, texts: list[str]) -> list[tuple[list[int], Any]]:
         """For each text, its ids and a fast tokenizer's `Encoding`, which knows where the tokens are."""
@@ -277,7 +216,7 @@ class Tokenizing:
                 results[index] = encoding.ids, encoding
         return results
 
-    def _labelled(self, draft: _Draft, encoded: tuple[list[int], Any], on_note: OnNote) -> dict[str, Any]:
+    def _labelled(self, draft: Draft, encoded: tuple[list[int], Any], on_note: OnNote) -> dict[str, Any]:
         ids, encoding = encoded
         labels = list(ids) if draft.spans is None else [IGNORE] * len(ids)
         for start, end in draft.spans or ():
@@ -288,8 +227,8 @@ class Tokenizing:
         if not draft.templated and ids[: len(self._bos_ids)] != self._bos_ids:
             bos_labels = self._bos_ids if draft.spans is None else [IGNORE] * len(self._bos_ids)
             ids, labels = self._bos_ids + ids, bos_labels + labels
-        if draft.needs_eos and labels[-1:] != [self._eos_id]:
-            ids, labels = [*ids, self._eos_id], [*labels, self._eos_id]
+        if draft.needs_eos and labels[-1:] != self._eos_ids:
+            ids, labels = ids + self._eos_ids, labels + self._eos_ids
         return {"input_ids": ids, "labels": labels}
 
     def _tokens_of(self, text: str, ids: list[int], encoding: Any, start: int, end: int) -> tuple[int, int, int]:
@@ -299,18 +238,10 @@ class Tokenizing:
             first = len(commonprefix([before, ids]))
             straddles = first < len(before) and not text[start - 1].isspace()
             return first, min(len(through), len(ids)), start - straddles
-
-        def first_character(token: int) -> int:
-            return encoding.token_to_chars(token)[0]
-
-        def last_character(token: int) -> int:
-            begins, ends = encoding.token_to_chars(token)
-            return max(begins, ends - 1)
-
-        tokens = range(len(ids))
-        first = bisect_left(tokens, start, key=last_character)
-        last = len(ids) if end == len(text) else bisect_left(tokens, end, first, key=first_character)
-        return first, last, first_character(first) if first < last else start
+        tokens, place = range(len(ids)), encoding.token_to_chars  # `offsets` would build them all, which is slow
+        first = bisect_left(tokens, start, key=lambda token: max(place(token)[0], place(token)[1] - 1))
+        last = len(ids) if end == len(text) else bisect_left(tokens, end, first, key=lambda token: place(token)[0])
+        return first, last, place(first)[0] if first < last else start
 
 
 def _sides(example: SourcedExample) -> list[tuple[Mapping[str, Any], bool]]:
@@ -318,33 +249,25 @@ def _sides(example: SourcedExample) -> list[tuple[Mapping[str, Any], bool]]:
     if "chosen" not in example:
         return [(example, example.get("label", True))]
     extras = {key: value for key, value in example.items() if key not in ("prompt", "chosen", "rejected")}
-    prompt = example["prompt"]
-    sides: list[tuple[Mapping[str, Any], bool]] = []
-    for side in ("chosen", "rejected"):
-        if isinstance(prompt, str):
-            sides.append(({"prompt": prompt, "completion": example[side], **extras}, side == "chosen"))
-        else:
-            sides.append(({"messages": as_context(prompt) + example[side], **extras}, side == "chosen"))
-    return sides
+    prompt, answers = example["prompt"], [(example["chosen"], True), (example["rejected"], False)]
+    if isinstance(prompt, str):
+        return [({"prompt": prompt, "completion": answer, **extras}, is_good) for answer, is_good in answers]
+    return [({"messages": as_context(prompt) + answer, **extras}, is_good) for answer, is_good in answers]
 
 
-def _segments_draft(segments: list[dict[str, Any]]) -> _Draft:
-    ends = list(accumulate(len(segment["text"]) for segment in segments))
-    spans: list[Span] = []
-    for segment, end in zip(segments, ends, strict=True):
-        if segment["label"] and segment["text"]:
-            start = end - len(segment["text"])
-            spans.append((spans.pop()[0] if spans and spans[-1][1] == start else start, end))
-    text = "".join(segment["text"] for segment in segments)
-    return _Draft(text, spans, needs_eos=bool(segments) and segments[-1]["label"])
+def _segments_draft(segments: list[dict[str, Any]]) -> Draft:
+    text, spans = "", []
+    for has_loss, run in groupby((each for each in segments if each["text"]), lambda each: each["label"]):
+        start, text = len(text), text + "".join(each["text"] for each in run)
+        if has_loss:
+            spans.append((start, len(text)))
+    return Draft(text, spans, needs_eos=bool(segments) and segments[-1]["label"])
 
 
 def _column(example: SourcedExample, name: str) -> Any:
     """A column of the example's record, in any letter case. None where this record lacks it."""
     value = next((value for column, value in example.columns.items() if tidy(str(column)) == tidy(name)), None)
-    if is_missing(value):
-        return None
-    return float(value) if isinstance(value, float) else value
+    return None if is_missing(value) else float(value) if isinstance(value, float) else value
 
 
 def _is_glued(text: str, first_character: int, start: int) -> bool:
@@ -353,10 +276,9 @@ def _is_glued(text: str, first_character: int, start: int) -> bool:
     return bool(text[first_character:start].strip()) or (len(around) == 2 and around.isascii() and around.isalnum())
 
 
-def _require_fit_text(text: str) -> None:
-    if len(text) > LARGEST_EXAMPLE:
+def _checked(draft: Draft) -> Draft:
+    if len(draft.text) > LARGEST_EXAMPLE:
         raise PackingError(f"it has over {LARGEST_EXAMPLE:,} characters. Split it, or remove it")
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise PackingError(f"it holds half of a surrogate pair, {text[error.start]!a}. Remove it") from None
+    if half := re.search("[\ud800-\udfff]", draft.text):
+        raise PackingError(f"it holds half of a surrogate pair, {half[0]!a}. Remove it")
+    return draft

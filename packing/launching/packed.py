@@ -52,7 +52,7 @@ def _autopack(what: Any, request: dict[str, Any], capacity: int | None) -> bool:
 
     Path(request["folder"], "packed").touch()
     if request["capacity"] and not capacity:
-        warn("--capacity is for a Trainer. In a plain loop each batch is packed by itself.")
+        warn("A capacity is for a Trainer. In a plain loop each batch is packed by itself.")
     try:
         autopack(what, capacity=capacity)
     except PackingError as error:

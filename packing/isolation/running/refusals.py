@@ -7,7 +7,7 @@ from ...batch import BOUNDARY_NAMES
 from ...batch.contents import HostCopies, read_contents, stated_offsets, tokens_of
 from ...batch.features import is_media
 from ...errors import PackingError
-from ...examples.labels import MASKS
+from ...labels import MASKS
 from ...models import internals
 from .call import Call
 from .head import NoCache

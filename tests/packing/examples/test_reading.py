@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from packing import PackingError, PackingWarning, read_examples
+from packing.cli.column_names import parse_columns
 from packing.examples.columns import UnknownColumns
 from packing.examples.formats import Options
-from packing.examples.reading import parse_columns, read_bytes, read_paste
+from packing.examples.reading import read_bytes, read_paste
 from packing.examples.schemas import FIELDS
 
 PAIRS = [{"prompt": "Café, or\ntea?", "completion": "007"}, {"prompt": 'Say "NA"', "completion": "1.50"}]

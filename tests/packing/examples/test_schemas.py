@@ -242,7 +242,10 @@ def test_a_part_added_at_any_depth_is_used_or_named(tokenizer, record, data):
     at(record, data.draw(st.sampled_from(objects)))["remark"] = "Zebra."
     examples = read(record)
     said = list(examples.notes)
-    features = list(Tokenizing(tokenizer, chat_template=TEMPLATE, answers="both").run(examples, said.append))
+    features = [
+        each
+        for _, each in Tokenizing(tokenizer, chat_template=TEMPLATE, answers="both").numbered(examples, said.append)
+    ]
     assert "remark" in " ".join(said) or any("Zebra." in tokenizer.decode(each["input_ids"]) for each in features)
 
 
@@ -254,7 +257,8 @@ def test_any_value_in_any_place_gives_features_or_a_clear_error(tokenizer, recor
     odd = [None, "", " ", 0, 1.5, True, [], {}, [[]], [None], [{}], {"a": None}, ["a"], "[{}]", float("nan"), "\ud800"]
     at(record, path[:-1])[path[-1]] = data.draw(st.sampled_from(odd))
     with contextlib.suppress(PackingError):
-        features = Tokenizing(tokenizer, chat_template=TEMPLATE, answers="both").run(read(record), print)
+        numbered = Tokenizing(tokenizer, chat_template=TEMPLATE, answers="both").numbered(read(record), print)
+        features = [feature for _, feature in numbered]
         assert all(len(each["input_ids"]) == len(each["labels"]) for each in features)
 
 

@@ -13,8 +13,8 @@ from pyarrow import feather
 
 from packing import PackingError
 from packing.examples import json_records
+from packing.examples.decoding import LARGEST_EXAMPLE
 from packing.examples.formats import Options, from_file
-from packing.examples.limits import LARGEST_EXAMPLE
 from packing.examples.reading import read_bytes, read_paste
 
 ROWS = [{"question": 'Two\nlines, "quoted"', "answer": "1.50"}, {"question": '"Hi" she said', "answer": "é"}]
