@@ -17,7 +17,7 @@ const typeChecked = {
 };
 
 export default [
-  { ignores: [".venv/", "build/", ...OLDER.split(" ").map((name) => `assets/scripts/${name}.js`)] },
+  { ignores: [".venv/", "build/", "assets/vendor/", ...OLDER.split(" ").map((name) => `assets/scripts/${name}.js`)] },
   js.configs.recommended,
   {
     languageOptions: { globals: globals.browser },

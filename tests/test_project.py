@@ -24,3 +24,9 @@ def test_requirements_agree_with_pyproject_and_the_pins_satisfy_them():
 def test_a_space_gets_a_torch_that_zero_gpu_supports():
     released = ["2.7.1", "2.8.0", "2.9.0", "2.9.1", "2.10.0", "2.11.0", "2.12.0", "2.13.0", "2.16.0"]
     assert [*listed("requirements.txt")["torch"].specifier.filter(released)] == ["2.8.0", "2.9.1", "2.10.0", "2.11.0"]
+
+
+def test_the_app_serves_gradios_client_as_it_is_published():
+    """After a change of its version in package.json, copy the file again."""
+    published = ROOT / "node_modules/@gradio/client/dist/browser.js"
+    assert (ROOT / "assets/vendor/gradio-client.js").read_bytes() == published.read_bytes()

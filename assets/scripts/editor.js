@@ -115,7 +115,7 @@ on("click", "#undo-edit", () => earlier.length && store.change(earlier.pop().edi
 
 on("click", "#mask-grid [data-cell]", (cell) => toggle(tool, ...placeOf(cell)));
 on("pointerover", "#mask-grid [data-cell]", (cell) => describe(...placeOf(cell)));
-on("click", "#mask-grid .line", ({ dataset }) => store.change({ token: Number(dataset.line) }));
+on("click", "#mask-grid .line", ({ dataset }) => tokens.choose(panel, Number(dataset.line)));
 on("click", "#mask-grid .column", ({ dataset }) => toggle("column", data().row.captions.length - 1, Number(dataset.column)));
 on("change", "[name=tool]", ({ value }) => (tool = value));
 
@@ -126,7 +126,7 @@ on("keydown", "#mask-grid", (_, event) => {
   cursor ??= [tokens.chosen(panel), 0];
   if (step) cursor = cursor.map((index, axis) => clamp(index + step[axis], 0, data().row.captions.length - 1));
   if (event.key === " ") toggle(tool, ...cursor);
-  if (event.key === "Enter") store.change({ token: cursor[0] });
+  if (event.key === "Enter") tokens.choose(panel, cursor[0]);
   paint();
 });
 

@@ -1,7 +1,10 @@
 // All that the scripts know of Gradio: where the page goes, its dark theme, its queue and its uploads.
 // 0-gradio.css does the same for the styles.
 
-const API = new URL("../../gradio_api/", import.meta.url);
+import { Client } from "../vendor/gradio-client.js";
+
+const APP = new URL("../../", import.meta.url);
+const AWAY = /parse server response|not found|currently busy|stopped unexpectedly/i; // restarting, or its queue is full
 
 export class Unreachable extends Error {}
 
@@ -22,20 +25,21 @@ export function onThemeChange(listener) {
 
 /** Run one of the events of demos/ui/page.py, and yield its results. Aborting the signal cancels it. */
 export async function* call(name, argument, signal) {
-  const address = new URL(`call/page_${name}`, API);
-  const headers = { "content-type": "application/json", "x-gradio-user": "app", ...(await quotaHeaders()) };
-  const body = JSON.stringify({ data: [JSON.stringify(argument)] });
-  const queued = await (await request(address, { method: "POST", headers, body, signal })).json();
-  const stream = await request(`${address}/${queued.event_id}`, { signal });
-  let previous;
-  for await (const { event, data } of serverEvents(stream, signal)) {
-    if (event === "error") break;
-    if (event === "heartbeat") continue;
-    if (data !== previous) yield JSON.parse(JSON.parse(data)[0]); // "complete" repeats the last result
-    if (event === "complete") return;
-    previous = data;
+  // A client for each call, because closing its stream is what makes the server stop the work.
+  const client = await Client.connect(APP.href);
+  signal?.addEventListener("abort", () => client.close());
+  try {
+    signal?.throwIfAborted();
+    let previous;
+    const events = client.submit(`/page_${name}`, [JSON.stringify(argument)], null, null, true, { "x-gradio-user": "app" });
+    for await (const { type, data, stage, broken, message } of events) {
+      signal?.throwIfAborted();
+      if (stage === "error") throw broken || AWAY.test(message) ? new Unreachable() : new Error(message);
+      if (type === "data" && data[0] !== previous) yield JSON.parse((previous = data[0])); // the last one comes twice
+    }
+  } finally {
+    client.close();
   }
-  throw new Unreachable();
 }
 
 /** The last result of an event. */
@@ -49,43 +53,9 @@ export async function ask(name, argument) {
 export async function upload(file) {
   const body = new FormData();
   body.append("files", file);
-  const [path] = await (await request(new URL("upload", API), { method: "POST", body })).json();
-  return path.split(/[/\\]/).slice(-2).join("/");
-}
-
-async function request(address, options) {
-  const response = await fetch(address, options).catch((error) => {
-    throw options.signal?.aborted ? error : new Unreachable();
-  });
-  if (response.ok) return response;
-  if (response.status >= 500 || response.status === 404) throw new Unreachable(); // restarting, or its queue is full
-  const refusal = await response.json().catch(() => ({}));
-  throw new Error(refusal.error ?? `The server refused the request (${response.status}).`);
-}
-
-async function* serverEvents(response, signal) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  let unread = "";
-  for (;;) {
-    const { value, done } = await reader.read().catch((error) => {
-      throw signal?.aborted ? error : new Unreachable();
-    });
-    if (done) return;
-    const messages = (unread + value).split("\n\n");
-    unread = messages.pop();
-    for (const message of messages) {
-      const [, event, data] = message.match(/^event: (\w+)\ndata: (.*)$/s);
-      yield { event, data };
-    }
-  }
-}
-
-/** On ZeroGPU the Hub's page around this one tells whose quota to use. Gradio's own client asks it the same way. */
-function quotaHeaders() {
-  if (window.parent === window || !window.supports_zerogpu_headers) return {};
-  return new Promise((resolve) => {
-    const { port1, port2 } = new MessageChannel();
-    port1.onmessage = ({ data }) => resolve(data);
-    window.parent.postMessage("zerogpu-headers", "*", [port2]);
-  });
+  const response = await fetch(new URL("gradio_api/upload", APP), { method: "POST", body }).catch(() => null);
+  if (!response || response.status >= 500 || response.status === 404) throw new Unreachable();
+  const answer = await response.json().catch(() => ({}));
+  if (!response.ok) throw new Error(answer.error ?? `The server refused the request (${response.status}).`);
+  return answer[0].split(/[/\\]/).slice(-2).join("/");
 }

@@ -1,6 +1,6 @@
 // Runs a lesson's card against the live panel: starts it, veils it until the reader has predicted, and quotes it.
 
-import { all, byId, download, isSame, make, on } from "./dom.js";
+import { all, button, byId, download, isSame, make, on } from "./dom.js";
 import * as panels from "./panels.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
@@ -108,10 +108,17 @@ function markProgress() {
     link.classList.toggle("done", isDone);
     const steps = store.config.course[number - 1].map((_, at) => at + 1);
     const left = steps.filter((step) => !storage.read(progressKey({ number, step }))?.done);
+    if (number === open?.place.number) saySkipped(left.filter((step) => step < open.place.step));
     link.title = left.length && left.length < steps.length ? `Still to do: step ${left.join(", ")}` : "";
     link.ariaDescription = isDone ? "Done" : null;
     link.ariaCurrent = number === open?.place.number ? "step" : null;
   }
+}
+
+/** On a lesson's last card: the steps that still keep it from its tick. */
+function saySkipped(steps) {
+  const buttons = steps.map((step) => button(`Step ${step}`, () => store.enter({ number: open.place.number, step })));
+  card().querySelector(".skipped")?.replaceChildren(...(steps.length ? ["Still to do in this lesson: ", ...buttons] : []));
 }
 
 function move(by) {
@@ -153,9 +160,15 @@ function toggleFold() {
 on("click", ".card .fold", toggleFold);
 
 // On a phone the figure is below the card. Folded, the card stays at the top of the screen, with its Next button.
+// On a wide screen the button shows only to the keyboard, and saves the way through all the controls.
 on("click", ".card .to-figure", () => {
-  toggleFold();
-  (open.panel.body.querySelector(`[data-figure=${open.figure}]`) ?? open.panel.root).scrollIntoView();
+  const figure = open.panel.body.querySelector(`[data-figure=${open.figure}]`) ?? open.panel.root;
+  if (matchMedia("(max-width: 799px)").matches) {
+    toggleFold();
+    figure.scrollIntoView();
+  }
+  figure.tabIndex = -1;
+  figure.focus();
 });
 
 on("click", "[data-choice]", (button) => {

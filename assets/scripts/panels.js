@@ -176,7 +176,7 @@ function differencesOf(before, now) {
     .filter((name) => !isSame(before[name], now[name]))
     .map((name) => {
       const value = before[name];
-      if (typeof value === "number") return `${titles[name]} was ${value}`;
+      if (typeof value === "number" && !name.startsWith("own_")) return `${titles[name]} was ${value}`;
       const isNameable = typeof value === "string" && name !== "text" && !name.startsWith("own_");
       if (isNameable) return `${titles[name]} was “${choices[name]?.[value] ?? (value || "the default")}”`;
       return `${titles[name]} changed`;

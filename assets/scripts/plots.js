@@ -69,16 +69,24 @@ async function draw(plot) {
   const style = getComputedStyle(plot);
   const size = { width: plot.clientWidth, height: plot.clientHeight };
   const layout = { ...plot.figure.layout, ...size, dragmode: false, template: { layout: THEME } };
-  const config = {
-    displaylogo: false,
-    modeBarButtons: [["toImage"]],
-    toImageButtonOptions: { filename: plot.dataset.plot, scale: 3 },
-  };
-  const text = JSON.stringify({ data: plot.figure.data, layout, config });
-  await Plotly.react(plot, JSON.parse(text.replace(/var\((--[\w-]+)\)/g, (_, name) => style.getPropertyValue(name))));
+  const text = JSON.stringify({ data: plot.figure.data, layout });
+  const themed = text.replace(/var\((--[\w-]+)\)/g, (_, name) => style.getPropertyValue(name));
+  const download = { name: "Download this figure", icon: Plotly.Icons.camera, click: () => save(plot, JSON.parse(themed)) };
+  await Plotly.react(plot, { ...JSON.parse(themed), config: { displaylogo: false, modeBarButtons: [[download]] } });
   // Plotly names its patterns by the page's address, which changes with each view and each step of a lesson.
   for (const node of all("[style*='url('], [clip-path]", plot)) {
     for (const found of node.attributes) found.value = found.value.replace(/url\((["']?)[^#]*#/, "url($1#");
   }
   if (!plot.hasCursor) cursors.add(plot);
+}
+
+/** On the page the title stands beside the plot, and a narrow plot wraps its legend. A file gets room for both. */
+function save(plot, { data, layout }) {
+  const headings = [plot.closest("figure").querySelector("h3"), plot.parentNode.querySelector("h4")];
+  const [text, subtitle] = headings.map((heading) => heading?.innerHTML.replace(/<[^>]*>/g, "") ?? "");
+  const title = { text, subtitle: { text: subtitle }, x: 0.02, y: 1, yanchor: "top", pad: { t: 16 }, font: { size: 15 } };
+  const width = Math.max(layout.width, 720);
+  const height = (plot.figure.layout.height ?? width) + 100;
+  const titled = { ...layout, title, width, height, margin: { ...layout.margin, t: 100 } };
+  Plotly.downloadImage({ data, layout: titled }, { format: "png", filename: plot.dataset.plot, width, height, scale: 3 });
 }

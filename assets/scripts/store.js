@@ -12,7 +12,7 @@ export const drafts = new Map();
 export let lesson = null; // { number, step } while one is open
 
 const TIED_TO_THE_ROW = ["token", "flips", "shifts", "challenge", "layer", "head"];
-const KEPT_AFTER_A_LESSON = ["checked", "checkpoint", "uploads", "own_checkpoint", "own_uploads"];
+const KEPT_AFTER_A_LESSON = ["checked", "checkpoint", "uploads", "own_checkpoint", "own_uploads", "own_saved"];
 const listeners = [];
 let own;
 let borrowed = null;

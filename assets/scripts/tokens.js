@@ -31,9 +31,17 @@ export function attach(panel) {
 
 /** The token whose predictions are shown: the visitor's choice, or else the server's. */
 export function chosen(panel) {
-  const suggested = Number(panel.body.querySelector("[data-selected]")?.dataset.selected ?? 0);
-  return clamp(store.settings().token ?? suggested, 0, rowOf(panel).captions.length - 1);
+  return indexOfChoice(rowOf(panel)) ?? Number(panel.body.querySelector("[data-selected]")?.dataset.selected ?? 0);
 }
+
+/** The setting is a place in the whole row, and a view may run only some of the row. Null if it lacks that token. */
+function indexOfChoice({ places, captions }) {
+  const { token } = store.settings();
+  const index = token === null ? -1 : places ? places.indexOf(token) : token;
+  return index >= 0 && index < captions.length ? index : null;
+}
+
+export const choose = (panel, index) => store.change({ token: rowOf(panel).places?.[index] ?? index });
 
 function build(panel, strip) {
   const total = rowOf(panel).captions.length;
@@ -141,7 +149,7 @@ function reveal(panel, strip, index) {
 
 /** A click, a tap or an arrow key. It keeps what pointing shows for a moment. */
 export function pick(panel, index) {
-  if (panel.body.querySelector("[data-selected]")) store.change({ token: index });
+  if (panel.body.querySelector("[data-selected]")) choose(panel, index);
   else panel.pinned = index;
   for (const strip of stripsOf(panel)) reveal(panel, strip, index);
   light(panel, index);
@@ -202,8 +210,9 @@ function showChosen(panel) {
   }
   const { row, runs } = panel.shown.data;
   if (!runs) return;
+  const isLacking = store.settings().token !== null && indexOfChoice(row) === null;
   const columns = Object.entries(runs).map(([name, run]) => predictions(name, run, index));
-  panel.body.querySelector(".predictions").replaceChildren(make("p", "", `After ${named(row, index)}:`), ...columns);
+  panel.body.querySelector(".predictions").replaceChildren(make("p", "", `${isLacking ? "Your token is past the part that this view runs. " : ""}After ${named(row, index)}:`), ...columns);
 }
 
 function predictions(name, run, index) {

@@ -58,6 +58,7 @@ def _card(number: int, at: int) -> Markup:
         tag("p.waiting-for", aria_live="polite"),
         code(step.code.strip()) if step.code else None,
         tag("pre.prints", step.prints.strip(), aria_label="What it prints") if step.prints else None,
+        tag("p.skipped") if at == len(lesson.steps) else None,
         tag("button.small.to-figure", "See the picture ↓"),
     )
     after_the_lesson = "Next lesson" if number < len(course()) else "Summary"

@@ -66,6 +66,7 @@ class Row:
     packed: Packed
     number: int  # from 1
     features: list[Feature]
+    places: list[int] | None = None  # of its tokens in the whole row, if it is shortened
 
     @property
     def segment_indices(self) -> np.ndarray:
@@ -74,6 +75,10 @@ class Row:
     @cached_property
     def examples(self) -> list[int]:
         return self.packed.numbers(self.segment_indices)
+
+    @cached_property
+    def titles(self) -> list[str]:
+        return [self.data.title(self.packed.examples[segment]) for segment in self.segment_indices]
 
     @cached_property
     def segments(self) -> Segments:
@@ -87,6 +92,11 @@ class Row:
     def ids(self) -> list[int]:
         return np.concatenate([feature["input_ids"] for feature in self.features]).tolist()
 
+    def index_of(self, place: int | None) -> int | None:
+        """Of the token that has this place in the whole row. None if it is not among these."""
+        places = self.places or range(self.segments.total)
+        return places.index(place) if place is not None and place in places else None
+
     def to_dict(self) -> dict[str, Any]:
         batch = collate(self.features)
         return {
@@ -96,8 +106,9 @@ class Row:
             "tokens": self.data.words(self.ids),
             "captions": self.data.captions(self.ids),
             "eos": self.data.tokenizer.eos_token,
-            "titles": [self.data.title(self.packed.examples[segment]) for segment in self.segment_indices],
+            "titles": self.titles,
             "cu_seqlens": batch["cu_seq_lens_q"].tolist(),
+            "places": self.places,
         }
 
 

@@ -31,7 +31,7 @@ SOURCE = (
     "control_tokens",
     "answers",
 )
-TOKENS = (*SOURCE, "model", "own_checkpoint", "own_uploads")
+TOKENS = (*SOURCE, "model", "own_checkpoint", "own_uploads", "own_saved")
 PLAN = (*TOKENS, "capacity", "strategy", "overflow")
 ROW = (*PLAN, "row")
 JOB = ("batch_size", "accumulation")
@@ -49,7 +49,7 @@ CHOICES = {
     "attention": {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"},
     "challenge": {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"},
     "timed": {"small": "A small random Llama", "chosen": "The chosen model"},
-    "raced": {"rows": "Ways to pack rows", "job": "My batch size and accumulation"},
+    "raced": {"rows": "All ways to fill rows", "masks": "Only the masks", "job": "My batch size and accumulation"},
     "trainer": {"": "To suit the data", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "loop": "A plain loop"},
     "effort": {"quick": "Quick, about 15 s", "full": "Full, up to a minute"},
     "neighbours": {"related": "Related neighbours", "shuffled": "Shuffled neighbours"},
@@ -81,6 +81,7 @@ class Settings:
     model: str = ""  # blank for the app's default
     own_checkpoint: str = ""
     own_uploads: tuple[Upload, ...] = ()
+    own_saved: float = 0.0  # when its folder was saved, so that no result of earlier weights is taken for the present
 
     capacity: Any = samples()["secret"].capacity  # None to fit the examples
     strategy: str = "optimal"
@@ -88,7 +89,7 @@ class Settings:
     share_prefixes: bool = False
     row: Any = 1
 
-    token: Any = None  # its place in the row; None for the one that shows a leak best
+    token: Any = None  # its place in the whole row; None for the one that shows a leak best
     attention: str = "naive"
     layer: Any = None  # None for the highest in the ranking
     head: Any = None

@@ -25,6 +25,7 @@ TITLES = {
     "model": "Model",
     "own_checkpoint": "Model",
     "own_uploads": "Model",
+    "own_saved": "Model",
     "capacity": "Capacity",
     "strategy": "Strategy",
     "overflow": "Too long",

@@ -48,8 +48,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     whole_row, checkpoint = row_of(settings, hosting), chosen(settings, hosting)
     row, said = shortened(whole_row, MOST_TOKENS)
     choice = {name: whole_or_none(name, getattr(settings, name), 0, 10**6) for name in ("token", "layer", "head")}
-    if choice["token"] is not None:
-        choice["token"] = min(choice["token"], row.segments.total - 1)
+    choice["token"] = row.index_of(choice["token"])
     recipe, row_tokens = settings.choice("attention"), whole_row.segments.total
     found, made_on = _trace.result(checkpoint, row.features, row_tokens, recipe, choice, notes=said)
 
@@ -64,6 +63,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             "Which heads carry it",
             f"Choose the token whose prediction to trace. {_RULE}",
             tag("div.tokens", data_tokens="choose", data_selected=found.token),
+            tag("p.only-in-lessons", tag("b", _prediction(row, found))),
             side_by_side(
                 plot("weights", "Attention weights", f"Layer {found.layer}, head {found.head}: red crosses a boundary"),
                 tag("div.cell", tag("h4", "The heads that raise it most"), _ranking(row, found)),
@@ -103,18 +103,24 @@ def _facts(row: Row, found: Attention) -> dict[str, str]:
     }
 
 
+def _prediction(row: Row, found: Attention) -> Markup:
+    lead_up = tag("bdi", lead_up_to(row, found.token))
+    return join(["After “", lead_up, "” the model says ", quoted(row, found.predicted), ". "])
+
+
 def _lead(row: Row, found: Attention) -> Markup:
-    prediction = join(
-        ["After “", tag("bdi", lead_up_to(row, found.token)), "” the model says ", quoted(row, found.predicted), ". "]
-    )
+    prediction = _prediction(row, found)
     if not found.ranking(1):
         return lead(prediction, "No head brings that in from another example.")
     layer, head = found.ranking(1)[0]
+    own_choice = f" The map shows your choice, layer {found.layer}, head {found.head}. "
+    back = join([own_choice, setter("Show the strongest", layer=None, head=None)])
     return lead(
         prediction,
         f"Layer {layer}, head {head} does most for it, giving {found.source_weights[layer, head]:.0%} to ",
         tag("b.leaks", _source(row, found.sources[layer, head])),
         ".",
+        None if (layer, head) == (found.layer, found.head) else back,
     )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, replace
+from datetime import datetime
 from typing import Any
 
 from markupsafe import Markup
@@ -103,6 +104,8 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
 
 def _files_used(checkpoint: Checkpoint) -> Markup:
     names = [upload.name for upload in checkpoint.uploads if is_wanted(upload.name)]
+    if checkpoint.modified:
+        names = [f"the folder as it was saved on {datetime.fromtimestamp(checkpoint.modified):%Y-%m-%d at %H:%M:%S}"]
     return tag("p.which-row", f"Made from {', '.join(names)}.") if names else Markup()
 
 
@@ -113,7 +116,8 @@ def _adoption(checkpoint: Checkpoint) -> Markup:
     except PackingError:
         return Markup()
     uploads = [asdict(upload) for upload in checkpoint.uploads]
-    own = {"own_checkpoint": "" if uploads else checkpoint.name, "own_uploads": uploads}
+    own: dict[str, Any] = {"own_checkpoint": "" if uploads else checkpoint.name, "own_uploads": uploads}
+    own |= {"own_saved": checkpoint.modified}
     return tag("p", setter("Use this checkpoint in the other views", "button", model=OWN, view="leak", **own))
 
 

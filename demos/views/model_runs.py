@@ -35,7 +35,8 @@ def shortened(row: Row, most_tokens: int) -> tuple[Row, list[str]]:
     cut: list[Feature] = [{name: values[:most] for name, values in feature.items()} for feature in features]
     which = "each example" if len(cut) == len(row.features) else f"the first {len(cut)} examples"
     note = f"To stay quick, this view runs {most_tokens} tokens at most: here up to {most} from the start of {which}."
-    return replace(row, features=cut), [note]
+    places = [place for own in row.segments.slices[: len(cut)] for place in range(own.start, own.stop)[:most]]
+    return replace(row, features=cut, places=places), [note]
 
 
 def require_runnable(model: Any, features: list[Feature], row_tokens: int) -> None:

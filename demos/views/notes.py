@@ -41,14 +41,18 @@ def on_row(row: Row, context: int | None) -> Markup:
     plan = row.packed.plan
     here = row.packed.numbers(plan[row.number - 1])
     said = f"Row {row.number:,} of {len(plan):,}, with {listed(here)}."
+    in_order = None
+    if here != sorted(here):
+        said += " The plan has changed their order, and a token reads only those before it."
+        in_order = setter("Keep them in order", strategy="sequential", row=1)
     elsewhere = set(row.packed.records.tolist()) - set(here)
     if not elsewhere:
-        return tag("p.which-row", said)
+        return tag("p.which-row", said, in_order)
     said += f" In other rows, out of its reach: {listed(sorted(elsewhere))}."
     tokens, most = int(row.data.lengths.sum()), min(CAPACITY, context or CAPACITY)
     enough = min(capacity_for(tokens), most)
     offer = setter(f"Hold them all: capacity {enough:,}", capacity=enough, row=1) if tokens <= most else None
-    return tag("p.which-row", said, offer)
+    return tag("p.which-row", said, in_order, offer)
 
 
 def on_lone_example(row: Row) -> Markup:

@@ -101,6 +101,8 @@ def _facts(row: Row, data: dict[str, Any]) -> dict[str, str]:
     facts = {name: f"{data[name]:,}" for name in ("examples", "tokens", "rows", "lower_bound", "capacity")}
     facts |= {f"waste_{name}": f"{min(share, 0.99):.0%}" for name, share in data["waste"].items()}
     return facts | {
+        "shortest": f"{row.packed.lengths.min():,}",
+        "longest": f"{row.packed.lengths.max():,}",
         "fewer_rows": f"{data['examples'] / data['rows']:.1f}×",
         "gain_over_longest": f"{1 / (1 - data['waste']['padded_to_longest']):.1f}×",
         "row_examples": f"{len(segments):,}",

@@ -34,18 +34,23 @@ _ROUND_COST = 10  # one round of all arms, in passes over the same tokens withou
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}  # short rows share a step, or its fixed cost is all that would be timed
 _LONGEST_SECONDS = 300
 _MOST_EXAMPLES = 2048
-_ARMS = tuple(dict.fromkeys([*MAIN_ARMS, "autopack"]))
+_ARMS = {
+    "rows": tuple(dict.fromkeys([*MAIN_ARMS, "autopack"])),
+    "masks": ("padded_to_longest", "naive", "dense_mask", "isolate"),
+}
 _HEAD = ["", "Correct", "Tokens a second", "Waste", "Predicted", "Measured", "Memory"]
 _CORRECT = {True: ("exact", "yes"), False: ("leaks", "no"), None: ("inconclusive", "cannot tell")}
 
 
-def _gpu_seconds(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str) -> int:
+def _gpu_seconds(checkpoint: Checkpoint | None, examples: list[np.ndarray], work: Any, effort: str, *_: Any) -> int:
     loading = 30 if checkpoint and checkpoint.is_copy else 15
     return loading + SECONDS["cuda"][effort]
 
 
 @model_work(_gpu_seconds)
-def _race(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str) -> Iterator[Race]:
+def _race(
+    checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: int, effort: str, arms: tuple[str, ...]
+) -> Iterator[Race]:
     device = pick_device()
     seconds = SECONDS[device.type][effort]
     model = holding.for_training(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
@@ -64,11 +69,11 @@ def _race(checkpoint: Checkpoint | None, examples: list[np.ndarray], capacity: i
     rounds = min(max(int(passes / steps) - 1, 2), 12)
     features = _features(model, examples, capacity, steps * rows_per_step)
     yield from map(
-        copy.deepcopy, race(model, features, capacity, arms=_ARMS, rounds=rounds, rows_per_step=rows_per_step)
+        copy.deepcopy, race(model, features, capacity, arms=arms, rounds=rounds, rows_per_step=rows_per_step)
     )
 
 
-@model_work(lambda checkpoint, examples, job, effort: _gpu_seconds(checkpoint, examples, 0, effort))
+@model_work(_gpu_seconds)
 def _race_a_job(checkpoint: Checkpoint | None, examples: list[np.ndarray], job: Job, effort: str) -> Iterator[Race]:
     device, longest = pick_device(), max(map(len, examples))
     model = holding.for_training(checkpoint).model if checkpoint else small_llama(device, pick_dtype("auto", device))
@@ -86,9 +91,9 @@ def _race_a_job(checkpoint: Checkpoint | None, examples: list[np.ndarray], job: 
 
 
 def _races(row: Row, checkpoint: Checkpoint | None, settings: Settings, said: list[str]) -> Iterator[Race]:
-    if settings.choice("raced") == "rows":
+    if arms := _ARMS.get(settings.choice("raced")):
         said += ["Only the first pairs are timed, so that both sides of each stay together."] * bool(row.data.sides)
-        return _race.run(checkpoint, _drawn(row), row.packed.plan.capacity, settings.choice("effort"), notes=said)
+        return _race.run(checkpoint, _drawn(row), row.packed.plan.capacity, settings.choice("effort"), arms, notes=said)
     features = [{**each, "chosen": row.data.sides.get(n) != "rejected"} for n, each in enumerate(row.data.features)]
     drawn, job = draw_for(job_of(settings), features, steps=1)
     return _race_a_job.run(
@@ -198,7 +203,6 @@ def _line(found: Race, timing: Timing) -> list[Any]:
     ]
 
 
-_READS = tuple(
-    name for name in (*PLAN, *JOB, "timed", "effort", "raced") if name != "strategy"
-)  # the timed rows are always full
+# The timed rows are always full, whatever the strategy.
+_READS = tuple(name for name in (*PLAN, *JOB, "timed", "effort", "raced") if name != "strategy")
 SECTION = Section("speed", show, _READS, at_once=2, on_demand=True)

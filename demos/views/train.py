@@ -62,6 +62,7 @@ def _facts(curves: Curves) -> dict[str, str]:
         facts[f"{way}_early"] = f"{np.mean(values[5:15]):.2f}"
         facts[f"{way}_final"] = f"{np.mean(values[-10:]):.3f}"
     apart = np.abs(np.subtract(curves.losses["padded"], curves.losses["correct"])).max()
+    facts |= {"teams": str(LABELS), "names": f"{KEYS:,}"}
     return facts | {"apart": np.format_float_positional(apart, 1, fractional=False, trim="-")}
 
 

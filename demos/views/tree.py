@@ -101,7 +101,8 @@ def _drawn(row: Row) -> Markup:
             text = f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
         numbers = [row.examples[segment] for segment in branch.segments]
         tone = colour(numbers[0]) if len(numbers) == 1 else "var(--edge)"
-        about = tag("small", f"{count(len(branch.tokens), 'token')} of {listed(numbers)}")
+        whose = row.titles[branch.segments[0]].lower() if len(numbers) == 1 else listed(numbers)
+        about = tag("small", f"{count(len(branch.tokens), 'token')} of {whose}")
         return tag("li", tag("div", tag("bdi", text), about, style=f"--c: {tone}"), level(branch.children))
 
     def level(branches: list[_Branch]) -> Markup:

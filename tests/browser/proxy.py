@@ -7,10 +7,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 ROOT_PATH = "/some/lab"
 # As on the Hub, the link's query and fragment go on to the frame, and the page answers for the visitor's quota.
-_FRAME = """<!doctype html><body style="margin: 0"><iframe style="width: 100vw; height: 100vh; border: 0"></iframe>
+FRAME = """<!doctype html><body style="margin: 0"><iframe style="width: 100vw; height: 100vh; border: 0"></iframe>
 <script>
 document.querySelector("iframe").src = "APP/" + location.search + location.hash;
-onmessage = ({ data, ports }) => data === "zerogpu-headers" && ports[0].postMessage({ "x-ip-token": "framed" });
+onmessage = ({ data, ports, source }) => {
+  if (data === "supports-zerogpu-headers") source.postMessage(data, "*");
+  if (data === "zerogpu-headers") ports[0].postMessage({ "x-ip-token": "framed" });
+};
 </script>"""
 
 
@@ -20,7 +23,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(200)
             self.send_header("Content-Type", "text/html")
             self.end_headers()
-            self.wfile.write(_FRAME.replace("APP", self.server.app_address).encode())
+            self.wfile.write(FRAME.replace("APP", self.server.app_address).encode())
             return
         upstream = http.client.HTTPConnection("127.0.0.1", self.server.app_port)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))

@@ -3,6 +3,7 @@ import json
 import pytest
 from playwright.sync_api import expect
 
+from tests.browser.proxy import FRAME
 from tests.browser.support import (
     current,
     downloaded,
@@ -13,6 +14,7 @@ from tests.browser.support import (
     open_view,
     place_in,
     press,
+    ready,
     upload,
 )
 from tests.demos.support import NASTY
@@ -142,10 +144,25 @@ def test_users_text_stays_text_through_a_link_and_every_view(visit):
 
 
 @pytest.mark.system
-@pytest.mark.parametrize("place", ["hosted"])
-def test_in_a_frame_requests_carry_what_the_outer_page_says_of_the_quota(visit):
-    app = visit()
-    app.evaluate("window.supports_zerogpu_headers = true")  # Gradio sets it on a message from the Hub
-    with app.page.expect_request("**/page_stats") as event:
+def test_in_a_space_requests_carry_what_the_outer_page_says_of_the_quota(browser, server):
+    """Gradio's client knows the Hub by its address. So both addresses are answered here, and no request leaves."""
+    space, page = "https://lab.hf.space", browser.new_page()
+
+    def from_the_app(route):
+        headers = route.request.headers | {"x-forwarded-host": "lab.hf.space", "x-forwarded-proto": "https"}
+        route.fulfill(response=route.fetch(url=route.request.url.replace(space, server.address), headers=headers))
+
+    page.route("**", lambda route: route.abort())
+    page.route(f"{space}/**", from_the_app)
+    page.route(
+        "https://huggingface.co/",
+        lambda route: route.fulfill(body=FRAME.replace("APP", space), content_type="text/html"),
+    )
+    page.goto("https://huggingface.co/")
+    app = ready(page)
+    with page.expect_request("**/queue/join*") as event:
         open_view(app, "Stats")
     assert event.value.headers["x-ip-token"] == "framed"
+    expect(lead(app, "stats")).to_contain_text("2 rows")
+    page.unroute_all(behavior="ignoreErrors")
+    page.close()

@@ -3,13 +3,18 @@ import json
 import re
 import shutil
 import uuid
+from functools import cache
 from pathlib import Path
 
 from gradio.utils import get_upload_folder
 
+import packing
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from demos.views import SECTIONS
+from packing.detector import render
+from packing.models.tiny import tiny_model
+from packing.recipes import RECIPES
 
 LOCAL, PUBLIC = Hosting(), Hosting(public=True)
 NASTY = "<script>window.hacked=1</script> ${1+1} </b> =1+1 <img src=x onerror=window.hacked=1> {{7*7}}"
@@ -57,3 +62,9 @@ def assert_holds(step, facts):
         else:
             assert wanted[0] <= float(re.sub("[,%×]", "", facts[name])) <= wanted[1], (step.title, name, facts[name])
     assert set(re.findall(r"\{(\w+)\}", step.text + step.reveal)) <= facts.keys(), step.title
+
+
+@cache
+def leaking_report():
+    """The bytes of a JSON report on a job that only joins its examples."""
+    return render.as_json(packing.check(tiny_model("llama"), RECIPES["naive"].collate)).encode()

@@ -6,6 +6,7 @@ import pytest
 
 from demos.lessons.course import course, glossary, summary_text
 from demos.lessons.prose import terms_in
+from tests.demos.support import assert_holds, settings_of, shown
 
 STEPS = [step for lesson in course() for step in lesson.steps]
 
@@ -40,3 +41,16 @@ def test_each_wrong_choice_has_a_reason():
         right = step.holds[step.answer] if isinstance(step.answer, str) else step.answer
         wrong = [choice for number, choice in enumerate(step.choices, 1) if choice.get("when", number) != right]
         assert len(wrong) == len(step.choices) - 1 and all(choice["why"] for choice in wrong), step.title
+
+
+def test_each_number_that_a_card_quotes_has_a_holds():
+    """But for timings, which belong to the machine, and the detector's causes, which are words."""
+    for step in STEPS:
+        quoted = set(re.findall(r"\{(\w+)\}", step.text + step.reveal)) - {"autopack_gain"}
+        assert {name for name in quoted if not name.endswith(("_rate", "_cause"))} <= step.holds.keys(), step.title
+
+
+@pytest.mark.parametrize("step", [step for step in STEPS if step.section in ("pack", "stats")], ids=lambda s: s.title)
+def test_what_a_step_says_of_rows_and_tokens_holds(step):
+    """The steps that run a model are checked in the browser."""
+    assert_holds(step, shown(step.section, **settings_of(step))["facts"])

@@ -67,7 +67,7 @@ class MadeUpProbes:
         vocabulary, (first, second, *_) = self._vocabulary, self._short
         odd = [*vocabulary.edges, *([] if vocabulary.pad is None else [vocabulary.pad])]
         inside, at_the_start = [*first[:2], *odd, *_with_turn(first[-5:])], [*odd, *second[-4:]]
-        rows = [_row(inside), self._rows[1], _row(at_the_start, prompt=len(odd)), self._rows[4]]  # longer, and shorter
+        rows = [_row(inside), _row(at_the_start, prompt=len(odd)), self._rows[1], self._rows[4]]  # longer, and shorter
         return Case("probes with the lowest and highest token ids, and that of padding", rows)
 
     def _conversations(self) -> Case:
