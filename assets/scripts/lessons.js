@@ -190,5 +190,5 @@ on("click", "[data-term]", (button) => {
 on("click", "#keep-summary", () => {
   const style = "body { max-width: 46em; margin: 2em auto; font: 14px/1.4 system-ui; } button { display: none; }";
   const head = `<!doctype html><meta charset="utf-8"><title>Packing Lab</title><style>${style}</style>`;
-  download("summary.html", head + byId("summary").innerHTML);
+  download("summary.html", head + byId("summary").innerHTML.replace("<details>", "<details open>"));
 });

@@ -47,7 +47,7 @@ def rates(race: Race) -> Figure:
 def _arm_colour(timing: Timing) -> str:
     if timing.correct is False:
         return LEAK
-    return ACCENT if timing.arm in ("isolate", "autopack") else MUTED
+    return ACCENT if timing.arm in ("isolate", "autopack", "whole_step") else MUTED
 
 
 def losses(curves: Mapping[str, Sequence[float]], titles: Mapping[str, str], steps: int) -> Figure:

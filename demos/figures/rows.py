@@ -36,4 +36,4 @@ def _bar(segment: int, packed: Packed) -> Markup:
     number, share = int(packed.examples[segment]) + 1, packed.lengths[segment] / packed.plan.capacity
     wide_enough = share > 0.02 * len(str(number))
     style = f"width: {share:.3%}; background: {colour(number)}"
-    return tag("i", number if wide_enough else None, style=style, data_segment=segment)
+    return tag("i", style=style, data_segment=segment, data_number=number if wide_enough else None)

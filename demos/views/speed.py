@@ -183,9 +183,10 @@ def _lead(found: Race) -> Markup:
     if fastest != found.baseline.title:
         sentences += [", at ", tag("b", f"{gains[fastest]:.2f}×"), f" the speed of “{found.baseline.title}”"]
     facts = _facts(found)
-    if "isolate_gain" in facts:
-        predicted = f"token counts predict {facts['isolate_predicted']}"
-        sentences.append(f". With isolate the gain is {facts['isolate_gain']}, and {predicted}")
+    arm, call = ("whole_step", "autopack(trainer)") if found.job else ("isolate", "isolate")
+    if f"{arm}_gain" in facts:
+        predicted = f"token counts predict {facts[f'{arm}_predicted']}"
+        sentences.append(f". With {call} the gain is {facts[f'{arm}_gain']}, and {predicted}")
     return lead(*sentences, ".")
 
 

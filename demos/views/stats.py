@@ -86,8 +86,9 @@ def _whole_step(found: Forecast) -> tuple[Markup, dict[str, str]]:
         "packed": ("Packed", found.packed),
         "batch": ("Prefixes shared in a batch", found.shared_in_batches),
         "step": ("Prefixes shared in a whole step", found.shared_in_steps),
-        "room": (f"The same, with room for {found.ample_capacity:,} tokens", found.shared_with_room),
     }
+    if found.shared_with_room < found.shared_in_steps:
+        ways["room"] = (f"The same, with room for {found.ample_capacity:,} tokens", found.shared_with_room)
     facts = {f"{name}_gain": f"{found.gain(tokens):.2f}×" for name, (_, tokens) in ways.items()}
     lines = [[title, f"{tokens:,}", tag("b", facts[f"{name}_gain"])] for name, (title, tokens) in ways.items()]
     caption = f"The tokens that go through the model in one shuffled epoch, with {found.job.batch_size} in a batch and "

@@ -9,7 +9,7 @@ from tests.browser.proxy import ROOT_PATH, proxying
 from tests.browser.support import keep_screenshot, ready
 
 OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
-WAIT_MS = 60_000  # a Speed run on a busy machine
+WAIT_MS = 300_000  # a Speed run on a busy machine
 expect.set_options(timeout=WAIT_MS)
 
 

@@ -28,7 +28,7 @@ def serious_findings(app):
     app.evaluate(AXE)
     found = app.evaluate("axe.run({ resultTypes: ['violations'] })")["violations"]
     serious = (each for each in found if each["impact"] in ("serious", "critical"))
-    return [(each["id"], node["html"][:150], node["failureSummary"]) for each in serious for node in each["nodes"][:4]]
+    return [(each["id"], node["html"][:150], node["failureSummary"]) for each in serious for node in each["nodes"]]
 
 
 @pytest.mark.system
@@ -50,7 +50,7 @@ def test_axe_finds_nothing_serious_in_light_or_dark(visit, view):
         keep_screenshot(app.page, f"{view}-{theme}")
         findings += serious_findings(app)
         app.click("#theme")
-    assert not findings
+    assert not findings, "\n".join(map(str, findings))
 
 
 @pytest.mark.system

@@ -69,10 +69,10 @@ def test_forgetting_deletes_uploads_from_the_server(visit, server):
 def test_the_chosen_token_is_the_same_in_a_view_that_shortens_the_row(visit):
     app = visit("?capacity=128")
     app.fill("#set-text", "word " * 50 + "\nThe otter swims " + "far " * 40)
-    current(app, "pack").locator("[data-tokens=row] .token", has_text="swims").click()
+    current(app, "pack").locator("[data-tokens=row] .token", has_text="swim").click()
     press(app, "See its predictions")
     open_view(app, "Break it yourself")
-    expect(current(app, "editor").locator(".predictions > p")).to_have_text("After “·swims” (example 2):")
+    expect(current(app, "editor").locator(".predictions > p")).to_have_text("After “·swim” (example 2):")
 
 
 def test_an_edit_of_the_mask_is_undone_and_on_a_phone_its_result_is_in_sight(visit):

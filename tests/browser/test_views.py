@@ -118,8 +118,9 @@ def test_the_broken_mask_can_be_mended(visit):
 @pytest.mark.slow
 def test_a_row_of_16000_tokens_keeps_few_of_them_on_the_page(visit):
     """The work of a hover is in proportion to the tokens on the page."""
-    app = visit("?capacity=16384")
+    app = visit()
     upload(app, "long.txt", "one two three four five six seven\n" * 2000)
+    app.fill("#set-capacity", "16384")
     expect(app.locator(".window span").first).to_have_text("Tokens 1 to 256 of 16,000")
     assert app.locator(".token").count() == 512
     app.page.mouse.click(*place_in(app, "naive", 100, 15_000))

@@ -67,4 +67,4 @@ def assert_holds(step, facts):
 @cache
 def leaking_report():
     """The bytes of a JSON report on a job that only joins its examples."""
-    return render.as_json(packing.check(tiny_model("llama"), RECIPES["naive"].collate)).encode()
+    return render.as_json({"job": packing.check(tiny_model("llama"), RECIPES["naive"].collate)}).encode()
