@@ -16,7 +16,7 @@ from .leaks import check_isolation
 
 def check_precision(wide: Trial, narrow: Trial, with_gradients: bool) -> Result:
     """Two trials of one batch, whose run in fp32 was right."""
-    difference = narrow.diff()
+    difference = narrow.diff(measure=True)
     if not (leaks := check_isolation(narrow, difference, explains=True, with_mask=False)).passed:
         return Result("precision", leaks.findings, measured=leaks.measured)
     if difference:

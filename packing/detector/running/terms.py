@@ -38,9 +38,8 @@ class Terms(TorchFunctionMode):
             is_made_of_others = any(each is not None for each in _gradients(operand, operands[:index] + auxiliary))
             if coefficient is not None and not is_made_of_others:
                 terms.append(coefficient * operand)
-        adds_up = (
-            terms and torch.isclose(torch.stack([term.sum() for term in terms]).sum(), graph.loss, equal_nan=True).all()
-        )
+        total = sum(term.sum() for term in terms)  # a mean over no targets is NaN, and counts as 0
+        adds_up = terms and torch.isclose(torch.as_tensor(total).nan_to_num(), graph.loss.nan_to_num()).all()
         return terms if adds_up else [graph.loss]
 
 

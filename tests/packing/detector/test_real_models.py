@@ -30,6 +30,6 @@ def test_smollm_in_bf16(smollm, tokenizer, quick_bf16):
     features = packing.tokenize(["The secret password is banana.", "The secret password is"], tokenizer)
     smollm.bfloat16().requires_grad_(False)
     reports = packing.survey(smollm, recipes=["naive", "isolate"], features=features, max_length=24)
-    assert [report.verdict for report in reports.values()] == ["leaks", "exact"]
+    assert [report.verdict for report in reports.values()] == ["leaks", "exact"], str(reports["isolate"])
     leaking, exact = (report.measurements["impact"]["max_kl"] for report in reports.values())
     assert leaking > 1 and exact < 0.05
