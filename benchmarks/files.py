@@ -25,8 +25,8 @@ CAPACITY = 2048
 _TEXT = Path(__file__).parent.parent / "docs"
 
 
-def write_file(path: Path, megabytes: int, kind: str) -> None:
-    """Examples of some 200 tokens, whose words are drawn from this project's manual."""
+def write_file(path: Path, megabytes: int, kind: str, exchanges: int = 1) -> None:
+    """Questions and answers of some 200 tokens together, whose words are drawn from this project's manual."""
     words = " ".join(page.read_text() for page in sorted(_TEXT.glob("*.md"))).split()
     words = [word for word in words if word.isalpha()]
     chance = random.Random(0)
@@ -36,10 +36,11 @@ def write_file(path: Path, megabytes: int, kind: str) -> None:
 
     with path.open("w") as file:
         while file.tell() < megabytes * 1e6:
-            record: dict[str, Any] = {"question": text(100), "answer": text(250)}
             if kind == "chat":
-                roles = ("user", "assistant")
-                record = {"messages": [{"role": r, "content": t} for r, t in zip(roles, record.values(), strict=True)]}
+                turns = [("user", 100), ("assistant", 250)] * exchanges
+                record: dict[str, Any] = {"messages": [{"role": role, "content": text(most)} for role, most in turns]}
+            else:
+                record = {"question": text(100), "answer": text(250)}
             file.write(json.dumps(record) + "\n")
 
 
@@ -84,6 +85,7 @@ def main() -> None:
     parser = ArgumentParser(description=__doc__)
     parser.add_argument("megabytes", nargs="*", type=int, default=[100], help="1000 needs 6 GB of disk")
     parser.add_argument("--kind", choices=["questions", "chat"], default="questions")
+    parser.add_argument("--exchanges", type=int, default=1, help="questions and answers in one chat")
     parser.add_argument("--no-trl", action="store_true", help="measure only `packing pack`")
     parser.add_argument("--run-trl", nargs=2, help=SUPPRESS)
     args = parser.parse_args()
@@ -94,8 +96,9 @@ def main() -> None:
     for size in args.megabytes:
         with tempfile.TemporaryDirectory() as folder:
             path = f"{folder}/data.jsonl"
-            write_file(Path(path), size, args.kind)
-            ours = measured("packing", "pack", path, "-o", f"{folder}/ours", "--capacity", str(CAPACITY))
+            write_file(Path(path), size, args.kind, args.exchanges)
+            options = ["--capacity", str(CAPACITY), "--overflow", "split"]
+            ours = measured("packing", "pack", path, "-o", f"{folder}/ours", *options)
             rows.append([f"{size:,}", "packing pack", *ours])
             if not args.no_trl:
                 theirs = measured("benchmarks.files", "--run-trl", path, f"{folder}/theirs")

@@ -96,6 +96,20 @@ def errors_at(place: str) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def errors_with(notes: list[str]) -> Iterator[None]:
+    """Add to any error of ours the notes on a choice that may have caused it, such as that of a workbook's sheet."""
+    try:
+        yield
+    except PackingError as error:
+        for note in (each for each in notes if isinstance(each, Message)):
+            offered = {remedy.option for remedy in error.message.remedies}
+            if remedies := [remedy for remedy in note.remedies if remedy.option not in offered]:
+                cause = f"{_with_full_stop(error.message.cause)} {note.cause}"
+                error.args = (Message(cause, *error.message.remedies, *remedies),)
+        raise
+
+
 def warn(message: str) -> None:
     warnings.warn(message, PackingWarning, stacklevel=3)
 

@@ -93,6 +93,7 @@ function judge() {
   const right = isLive ? open.facts?.[open.answer] : String(open.answer);
   for (const button of all(".choice", card())) {
     button.classList.toggle("right", button.dataset.choice === right);
+    button.classList.toggle("wrong", button.dataset.choice === open.choice && ![undefined, open.choice].includes(right));
     button.setAttribute("aria-pressed", button.dataset.choice === open.choice);
   }
   if (right === undefined) return;

@@ -81,8 +81,11 @@ export async function run(panel, delay = 0) {
   } catch (error) {
     if (signal.aborted) return;
     const isUnreachable = error instanceof gradio.Unreachable;
-    const again = panel.onDemand ? "Run it again when it is back." : "Trying again.";
-    const why = isUnreachable ? `The server cannot be reached, or is full. Your work is kept. ${again}` : error.message;
+    const outage = panel.onDemand
+      ? "This run stopped, because the server could not be reached or was full. Your work is kept. Run it again."
+      : "The server cannot be reached, or is full. Your work is kept. Trying again.";
+    const why = isUnreachable ? outage : error.message;
+    sayIfPartial(panel, "This run stopped before it ended.");
     panel.stopped = { inputs, why, willRetry: isUnreachable && !panel.onDemand };
     if (panel.stopped.willRetry) setTimeout(retry, RETRY_MS); // a server that comes back sends no event
   }
@@ -93,6 +96,11 @@ export async function run(panel, delay = 0) {
 function stop(panel) {
   panel.run?.controller.abort();
   panel.run = null;
+}
+
+/** In place of a headline that says the run is under way. */
+function sayIfPartial(panel, words) {
+  if (panel.shown?.status) panel.body.querySelector(".lead")?.replaceChildren(words);
 }
 
 function retry() {
@@ -202,7 +210,7 @@ on("click", "[data-cancel]", ({ dataset }) => {
   const panel = panels.get(dataset.cancel);
   const isPartial = panel.shown?.status;
   stop(panel);
-  if (isPartial) panel.body.querySelector(".lead")?.replaceChildren("This run was cancelled before it ended.");
+  sayIfPartial(panel, "This run was cancelled before it ended.");
   panel.stopped = { inputs: inputsOf(panel), why: isPartial ? "Cancelled. What is shown is incomplete." : "Cancelled." };
   refresh(panel);
 });

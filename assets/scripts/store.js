@@ -52,9 +52,12 @@ export function subscribe(listener) {
   listeners.push(listener);
 }
 
-export function change(changes, { typing = false } = {}) {
+export function change(asked, { typing = false } = {}) {
   const before = settings();
   const target = borrowed ?? own;
+  // A challenge brings its own examples and mask. Leaving it brings back what it replaced.
+  if (asked.challenge) target.beforeChallenge = pick(before, Object.keys(asked));
+  const changes = asked.challenge === "" ? { ...asked, ...target.beforeChallenge } : asked;
   const [toSource, others] = split(changes);
   if (!borrowed) own.capacities = { ...own.capacities, [before.source]: before.capacity };
   Object.assign(target, others);

@@ -92,9 +92,9 @@ def _examples(hosting: Hosting) -> Markup:
         tag(
             "details",
             tag("summary", "How they are read"),
+            tag("div.line", box("header_line", "number", "0 for none", min=0), box("sheet", "text")),
             _panel("reading"),
             select("format"),
-            tag("div.line", box("header_line", "number", "0 for none", min=0), box("sheet", "text")),
             tag("div.line", box("encoding", "text", placeholder="recognise it"), select("answers")),
             select("control_tokens"),
             switch("paragraphs"),

@@ -48,10 +48,11 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         trainer, model, name, commands.reading_arguments(settings), commands.tokenizing_arguments(data), job, **own
     )
     needs = "Install this project" + (" and TRL" if trainer != "loop" else "")
+    how = f"{needs}, put {name} beside the script, and run it. It trains on whole examples, whatever the capacity."
     html = [
         said,
         notes(for_the_page(note, hosting) for note in data.notes),
-        figure("script", "Your script", f"{needs}, put {name} beside the script, and run it.", code(text)),
+        figure("script", "Your script", how, code(text)),
         figure(
             "job",
             "A job that you have already",
@@ -87,10 +88,15 @@ def _for_grpo(data: Data, job: Job, _: str) -> tuple[Job, dict[str, Any], Markup
         raise PackingError("GRPO needs a prompt in every example, and some are all answer. Choose another trainer.")
     size = job.batch_size * job.accumulation
     answers = next((number for number in range(_ANSWERS, 1, -1) if size % number == 0), None)
-    if answers is None or len(prompts) < size // answers:
+    if answers is None:
         raise PackingError(
-            f"GRPO fills a step of {size} with 2 to {_ANSWERS} answers to each of some prompts, which these "
-            f"{len(prompts):,} do not allow. Make the batch size times the accumulation {_ANSWERS}."
+            f"GRPO compares 2 to {_ANSWERS} answers to a prompt, and a step of {job.batch_size} × {job.accumulation} "
+            f"cannot be split into such groups. Set the batch size to {_ANSWERS}."
+        )
+    if len(prompts) < size // answers:
+        raise PackingError(
+            f"One step of {job.batch_size} × {job.accumulation} takes {size // answers:,} prompts, and there are only "
+            f"{len(prompts):,}. Lower the batch size or the accumulation."
         )
     own = data.lengths - prompts
     gain = answers * data.lengths.sum() / (prompts.sum() + answers * own.sum())

@@ -1,12 +1,12 @@
 """Beside the examples: how they were read, a picker for each column's role, and a preview of what is trained on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
 from markupsafe import Markup
 
 from packing import PackingError
-from packing.examples.columns import UnknownColumns
+from packing.examples.columns import UnknownColumns, tidy
 from packing.segments import IGNORE
 
 from ..checkpoints.checkpoint import chosen
@@ -37,14 +37,21 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         data = data_of(settings, chosen(settings, hosting))
     except PackingError as error:  # the open view shows the message
         columns = error.columns if isinstance(error, UnknownColumns) else columns_of(settings, hosting)
-        if settings.columns and is_plain_text(settings, hosting):  # they were picked for other text
-            yield Panel(Markup(), data={"reset": {"columns": {}}}, failed=True)
+        if (kept := _still_there(settings, columns, hosting)) != settings.columns:
+            yield Panel(Markup(), data={"reset": {"columns": kept}}, failed=True)
             return
         html = [tag("p", "They cannot be read yet."), _pickers(columns, settings)]
         yield Panel(join(html), data={"needsAttention": bool(columns)}, failed=True)
         return
     html = [tag("p", data.description), _pickers(data.columns, settings), _preview(data)]
     yield Panel(join(html), data={"needsAttention": False})
+
+
+def _still_there(settings: Settings, columns: Sequence[str], hosting: Hosting) -> Mapping[str, str]:
+    """The picked columns, without those that were picked for other text, another sheet or another header."""
+    if not settings.columns or not (columns or is_plain_text(settings, hosting)):
+        return settings.columns
+    return {role: column for role, column in settings.columns.items() if tidy(column) in map(tidy, columns)}
 
 
 def _pickers(columns: Sequence[str], settings: Settings) -> Markup:

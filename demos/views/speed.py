@@ -137,7 +137,8 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
                 "Training speed",
                 f"Forward and backward on {count(found.examples, 'example')} with the lengths and shared prefixes of "
                 f"yours, {how}. The arms take turns. Gains are "
-                f"over “{found.baseline.title}”, and the prediction counts computed tokens alone.",
+                f"over “{found.baseline.title}”, and the prediction counts computed tokens alone. "
+                "A sample can waste more or less than the whole file, for which Stats has the figures.",
                 plot("rates", "Real tokens a second for each way of batching") if timed else None,
                 table(_HEAD, [_line(found, timing) for timing in found.timings]),
             ),

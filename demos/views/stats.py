@@ -44,9 +44,9 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     step, facts = _whole_step(stats.job)
     html = [
         lead(
-            f"At a capacity of {capacity:,}, the plan has {count(main.rows, 'row')}. Expect a gain of about ",
-            tag("b", f"{main.gain_over_longest:.1f}×"),
-            " over padding each batch to its longest.",
+            f"Packing your job, at {job.batch_size} × {job.accumulation}, would gain ",
+            tag("b", f"{stats.job.gain(stats.job.packed):.1f}×"),
+            f" over padding. At a capacity of {capacity:,}, the plan has {count(main.rows, 'row')}.",
         ),
         on_examples(data, row.packed, settings, hosting),
         _sharing(sharing),
@@ -55,7 +55,9 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             "lengths",
             "Lengths",
             f"{count(len(lengths), 'example')} and {lengths.sum():,} tokens: "
-            f"shortest {lengths.min():,}, median {stored['lengths']['median']:,}, longest {lengths.max():,}.",
+            f"shortest {lengths.min():,}, median {stored['lengths']['median']:,}, longest {lengths.max():,}."
+            + " Each answer of a pair counts as an example."
+            * bool(data.sides),
             plot("lengths", "A histogram of the examples' lengths"),
         ),
         figure(
@@ -63,7 +65,8 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             "At several capacities",
             f"Planned as “{CHOICES['strategy'][settings.strategy]}”. A batch is {job.batch_size} examples when padded "
             f"and {job.batch_size} rows when packed. Gains count computed tokens: padding is computed, and the room "
-            "left in a packed row is not. The Speed view measures them.",
+            "left in a packed row is not. These batches are another shuffle than your job's, of single examples "
+            "that fit the capacity, so the gain over the longest can differ from the job's.",
             side_by_side(
                 plot("waste", "Waste by capacity", "Waste"), plot("steps", "Steps by capacity", "Steps per epoch")
             ),
@@ -92,8 +95,11 @@ def _whole_step(found: Forecast) -> tuple[Markup, dict[str, str]]:
     facts = {f"{name}_gain": f"{found.gain(tokens):.2f}×" for name, (_, tokens) in ways.items()}
     lines = [[title, f"{tokens:,}", tag("b", facts[f"{name}_gain"])] for name, (title, tokens) in ways.items()]
     caption = f"The tokens that go through the model in one shuffled epoch, with {found.job.batch_size} in a batch and "
-    caption += f"an accumulation of {found.job.accumulation}."
+    caption += f"an accumulation of {found.job.accumulation}. Examples stay whole, whatever the capacity."
     caption += " They are estimated from its first steps." * found.is_estimate
+    if "room" in ways:
+        caption += f" By default a pass has room for {found.capacity:,} tokens, as the largest batch needs anyway."
+        caption += " More room takes more memory, and shares more."
     return figure("step", "Your job as it is", caption, table(["Way", "Computed tokens", "Gain"], lines)), facts
 
 

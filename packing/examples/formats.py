@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain, groupby, islice
 from typing import IO, Any
 
-from ..errors import PackingError, require_choice
+from ..errors import PackingError, errors_with, require_choice
 from .csv_records import SEPARATORS, csv_records, find_header, header_of
 from .decoding import LARGEST_EXAMPLE, blocks, decoded, oversized, unzipped
 from .json_records import json_records
@@ -79,7 +79,8 @@ def from_file(file: IO[bytes], name: str, options: Options) -> Records:
         raise PackingError(f"The format is set to {options.format}, but the file is {found}. Leave the format unset.")
     file.seek(0)
     if kind == "Excel":
-        records = _from_lines(sheet_lines(file, options.sheet, options.max_bytes, notes), "xlsx", options)
+        with errors_with(notes):
+            records = _from_lines(sheet_lines(file, options.sheet, options.max_bytes, notes), "xlsx", options)
     elif kind == "text":
         text, notes = decoded(file, options.encoding)
         records = _from_stream(text, name.lower().removesuffix(".gz").rpartition(".")[2], options)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import PackingError, brief, count, errors_at, require_choice, warn
+from ..errors import PackingError, brief, count, errors_at, errors_with, require_choice, warn
 from .columns import UnknownColumns, is_blank, is_metadata, tidy
 from .formats import Options, Records, from_file, from_text
 from .notes import Note, Notes
@@ -71,7 +71,8 @@ def read_path(path: str | os.PathLike[str], split: str | None, options: Options)
 
 
 def read_bytes(data: bytes, name: str, options: Options) -> Examples:
-    return _collect(from_file(io.BytesIO(data), name, options), options)
+    with errors_with((records := from_file(io.BytesIO(data), name, options)).notes):
+        return _collect(records, options)
 
 
 def read_paste(text: str, options: Options) -> Examples:
@@ -156,8 +157,7 @@ def _collect(records: Records, options: Options) -> Examples:
     examples = Examples(example for place, record in records.items for example in inventory.examples(place, record))
     examples.description = inventory.describe(records)
     examples.notes = records.notes + inventory.notes.sentences()
-    examples.columns = list(inventory.columns)
-    examples.pairs = inventory.schemas[PAIR]
+    examples.columns, examples.pairs = list(inventory.columns), inventory.schemas[PAIR]
     return examples
 
 
@@ -181,7 +181,8 @@ def open_records(path: str | os.PathLike[str], split: str | None, options: Optio
                 records = _dataset(source, split)
         except OSError as error:
             raise PackingError(f"{path} cannot be read: {error.strerror or error}.") from error
-        yield records
+        with errors_with(records.notes):
+            yield records
 
 
 def _dataset(path: Path, split: str | None) -> Records:

@@ -72,11 +72,10 @@ class Savings:
         chosen = f"The capacity was {self.capacity:,} tokens{', that of the largest micro-batch' * self._was_chosen}."
         if self._planned_passes == self._steps:
             return f"{chosen} More would gain nothing."
-        return (
-            f"{chosen} With capacity={self._ample:,}, a step would take 1 pass instead of "
-            f"{self._planned_passes / self._steps:.0f}, and {1 - self._least_tokens / self._planned_tokens:.0%} fewer "
-            "tokens."
-        )
+        saved = f"{1 - self._least_tokens / self._planned_tokens:.0%}"
+        tokens = "but compute as many tokens" if saved == "0%" else f"and {saved} fewer tokens"
+        passes = f"1 pass instead of {self._planned_passes / self._steps:.0f}"
+        return f"{chosen} With capacity={self._ample:,}, a step would take {passes}, {tokens}."
 
     def _totals(self) -> Totals:
         return sum((isolation.totals for isolation in self.isolations), Totals())

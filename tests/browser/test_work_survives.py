@@ -6,7 +6,18 @@ import pytest
 from playwright.sync_api import expect
 
 from benchmarks.serving import ROOT
-from tests.browser.support import chosen_source, everywhere, lead, link_of, open_view, press, ready, reloaded, upload
+from tests.browser.support import (
+    chosen_source,
+    current,
+    everywhere,
+    lead,
+    link_of,
+    open_view,
+    press,
+    ready,
+    reloaded,
+    upload,
+)
 from tests.demos.test_links import RELEASED_LINK
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -44,6 +55,27 @@ def test_what_the_released_page_stored_in_the_browser_opens(visit, server):
     expect(app.locator("#set-capacity")).to_have_value("48")
     app.select_option("#source", app.locator("#drafts option", has_text="mine.csv").get_attribute("value"))
     expect(app.locator("#file-in-use")).to_contain_text("mine.csv, 46 bytes")
+
+
+def test_leaving_a_challenge_brings_back_my_examples(visit):
+    app = visit("?view=leak&part=editor&capacity=40")
+    app.fill("#set-text", "One small step.\nOne giant leap.")
+    current(app, "editor")
+    press(app, "Mend a broken mask")
+    expect(app.locator("#source")).to_have_value("secret")
+    press(reloaded(app), "Leave")
+    expect(app.locator("#set-text")).to_have_value("One small step.\nOne giant leap.")
+    expect(app.locator("#set-capacity")).to_have_value("40")
+
+
+def test_a_column_of_another_header_is_let_go(visit):
+    app = visit()
+    upload(app, "a.csv", "left,right\nquestion,answer\nWho?,Me.\n")
+    app.fill("#set-header_line", "1")
+    current(app, "reading").locator("#column-text").select_option("left")
+    expect(lead(app, "pack")).to_contain_text("2 padded rows")
+    app.fill("#set-header_line", "2")
+    expect(current(app, "reading").locator(".preview mark")).to_contain_text("Me.")
 
 
 def test_an_edit_without_a_network_is_marked_and_then_answered(visit):

@@ -15,7 +15,7 @@ from packing import PackingError
 from packing.examples import json_records
 from packing.examples.decoding import LARGEST_EXAMPLE
 from packing.examples.formats import Options, from_file
-from packing.examples.reading import read_bytes, read_paste
+from packing.examples.reading import read_bytes, read_paste, read_path
 
 ROWS = [{"question": 'Two\nlines, "quoted"', "answer": "1.50"}, {"question": '"Hi" she said', "answer": "é"}]
 WANTED = read_paste(json.dumps(ROWS), Options())
@@ -51,6 +51,18 @@ def test_a_workbook_with_a_choice_of_sheet():
     assert read_bytes(data, "a.xlsx", Options(sheet="Second")) == WANTED
     with pytest.raises(PackingError, match=r"Unknown sheet 'Third'.*First, Second"):
         read_bytes(data, "a.xlsx", Options(sheet="Third"))
+
+
+@pytest.mark.parametrize(
+    "cover", [[], [["Author", "Date"], ["Me", "March"]], [["question", "answer"], ["Who?", None], [1]]]
+)
+def test_an_error_in_the_first_sheet_names_the_others(cover, tmp_path):
+    data = workbook(Cover=cover, Data=[["text"], ["Hello"]])
+    (tmp_path / "a.xlsx").write_bytes(data)
+    options = Options({"text": "text"})
+    for read in (lambda: read_bytes(data, "a.xlsx", options), lambda: read_path(tmp_path / "a.xlsx", None, options)):
+        with pytest.raises(PackingError, match=r"and not 'Data'.*set sheet"):
+            read()
 
 
 def test_cells_pasted_from_a_spreadsheet():
