@@ -49,6 +49,15 @@ def time_edits(page: Page) -> None:
     report("The verdict follows an edit of the mask", switch_cell, 10)
 
 
+def time_detector(page: Page) -> None:
+    def check(_: int) -> None:
+        page.click("#run-detector")
+        finished(page, "detector")
+
+    page.click("#tab-view-detector")
+    report("Detector gives every verdict", check, 1)
+
+
 def time_hovers(page: Page, tokens: int) -> None:
     page.click("#tab-view-pack")
     page.fill("#set-capacity", str(tokens))
@@ -73,6 +82,7 @@ def main() -> None:
         page.goto(address)
         finished(page, "pack")
         time_edits(page)
+        time_detector(page)
         for tokens in (16_000, 32_768):
             time_hovers(page, tokens)
 
