@@ -29,6 +29,7 @@ _VISIBLE_ERROR = 0.25  # an error that a reader would notice in a plot
 _SHORT_EXAMPLE = 16  # an example of up to this many tokens is rerun twice, to measure its noise on enough values
 _TOKENS_FOR_A_MEDIAN = 4
 _FEW_VALUES = 8  # a token with so few values has no useful spread, so its largest value is the scale
+_PIECE = 1024  # terms of a long sum that `OtherOrder` adds at a time
 _SKETCH_SIDE = 16
 _SKETCH_CHUNK = 1 << 22  # values of a gradient that are widened to fp32 at a time
 
@@ -224,6 +225,22 @@ class OtherRounding(TorchFunctionMode):
         change = torch.empty_like(tensor, dtype=wide).uniform_(-size, size, generator=self._generators[tensor.device])
         change = change.mul_(tensor.detach()).nan_to_num_(0, 0, 0)
         return tensor + change.to(tensor.dtype)
+
+
+class OtherOrder(internals.OperatorMode):
+    """Within `with OtherOrder():`, the long sums of fp32 matrix products are added up in pieces.
+
+    A head's backward pass sums over the whole vocabulary. A kernel that adds those terms one by one loses the small
+    ones, and which kernel runs depends on the number of tokens. A rerun in pieces shows how much was lost.
+    """
+
+    supports_higher_order_operators = True  # such as flex attention, which runs as it is
+
+    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_plain_product = function is torch.ops.aten.mm.default and not types
+        if is_plain_product and args[0].dtype == torch.float32 and len(args[1]) > _PIECE:
+            return sum(map(torch.mm, args[0].split(_PIECE, dim=1), args[1].split(_PIECE)))
+        return function(*args, **(kwargs or {}))
 
 
 def _product_error(result: Tensor) -> float:

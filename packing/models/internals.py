@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import checkpoint
+from torch.utils import _python_dispatch, checkpoint
 from transformers import PreTrainedConfig, PreTrainedModel, modeling_flash_attention_utils
 from transformers.loss.loss_utils import LOSS_MAPPING
 
@@ -25,6 +25,7 @@ ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "sca
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
 
 COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)  # behind `.to()`, `.float()` and `.clone()`
+OperatorMode = _python_dispatch.TorchDispatchMode  # sees every operator, those of a backward pass too
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # for a tensor subclass that only handles operators
 
 

@@ -3,10 +3,11 @@ import pytest
 import torch
 import transformers
 
+from packing.models.internals import OperatorMode
 from packing.models.properties import ordinary_tokens
 from packing.models.tiny import tiny_model
 from packing.recipes import RECIPES
-from packing.reference import Answer, OtherRounding, Reference, judge, token_errors
+from packing.reference import Answer, OtherOrder, OtherRounding, Reference, judge, token_errors
 
 
 def answers(model, lengths, recipes):
@@ -50,6 +51,27 @@ def test_other_rounding_keeps_gradients_and_the_random_state():
         product = weight @ torch.ones(3, 50)
     product.sum().backward()
     assert (product != 3).any() and (weight.grad == 50).all() and torch.equal(state, torch.get_rng_state())
+
+
+class OneByOne(OperatorMode):
+    """A kernel that adds a product's terms in order, as some do for a few rows."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if function is not torch.ops.aten.mm.default:
+            return function(*args, **(kwargs or {}))
+        terms = (args[0][:, :, None] * args[1]).detach().numpy()
+        return torch.from_numpy(terms.cumsum(1)[:, -1])
+
+
+def test_another_order_shows_what_a_kernel_loses_in_the_backward_pass_of_a_head():
+    hidden, pull = torch.ones(1, 1, requires_grad=True), torch.full((1, 50_000), 1e-8)
+    pull[0, 0] = 1
+    logits = hidden @ torch.ones(1, 50_000)
+    with OneByOne():
+        [usual] = torch.autograd.grad(logits, hidden, pull, retain_graph=True)
+        with OtherOrder():
+            [other] = torch.autograd.grad(logits, hidden, pull)
+    assert usual == 1 and float(other - usual) == pytest.approx(50_000 * 1e-8, rel=0.1)
 
 
 def test_nan_is_different_however_great_the_noise():

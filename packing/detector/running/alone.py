@@ -18,7 +18,7 @@ from ...isolation.policy import isolations_in
 from ...models.anatomy import is_plain
 from ...models.properties import input_device
 from ...models.state import overridden
-from ...reference import Comparison, OtherRounding, Reference, judge_lazily, token_errors
+from ...reference import Comparison, OtherOrder, OtherRounding, Reference, judge_lazily, token_errors
 from ...segments import IGNORE
 from ..data.locate import locate
 from ..data.rows import Example, Row
@@ -162,7 +162,8 @@ def gradient_of(
 
     def backward(graph: Graph) -> None:
         try:
-            sketches.append(graph.weights.sketch_backward(loss(graph)))
+            with nullcontext() if rounding is None else OtherOrder():
+                sketches.append(graph.weights.sketch_backward(loss(graph)))
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:

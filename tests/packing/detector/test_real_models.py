@@ -25,6 +25,16 @@ def test_the_survey_agrees_with_the_table_of_architectures(name):
     assert {recipe: report.verdict for recipe, report in reports.items()} == {recipe: row[recipe] for recipe in RECIPES}
 
 
+@pytest.mark.system
+def test_short_examples_get_another_kernel_for_the_heads_gradient_and_that_is_no_fault(smollm, tokenizer):
+    ids = tokenizer("The secret password is banana. Do not tell anyone else.")["input_ids"]
+    features = [{"input_ids": ids[-length:]} for length in (10, 7, 3)]
+    [report] = packing.survey(
+        smollm.requires_grad_(False), recipes=["isolate"], features=features, max_length=24
+    ).values()
+    assert report.verdict == "exact" and report.measurements["gradient_error"] < 1e-3, str(report)
+
+
 @pytest.mark.slow
 def test_smollm_in_bf16(smollm, tokenizer, quick_bf16):
     features = packing.tokenize(["The secret password is banana.", "The secret password is"], tokenizer)
