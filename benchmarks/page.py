@@ -25,9 +25,11 @@ def report(label: str, action: Callable[[int], Any], times: int) -> None:
     print(f"{label}: median {statistics.median(seconds):.3f} s, worst {max(seconds):.3f} s, of {times}", flush=True)
 
 
-def finished(page: Page, panel: str) -> None:
+def finished(page: Page, panel: str, polling: Any = "raf") -> None:
     selector = f"[data-panel={panel}][aria-busy=false]:not(.stale) figure"
-    page.wait_for_function("selector => document.querySelector(selector)", arg=selector, timeout=600_000)
+    page.wait_for_function(
+        "selector => document.querySelector(selector)", arg=selector, polling=polling, timeout=600_000
+    )
 
 
 def time_edits(page: Page) -> None:
@@ -52,7 +54,7 @@ def time_edits(page: Page) -> None:
 def time_detector(page: Page) -> None:
     def check(_: int) -> None:
         page.click("#run-detector")
-        finished(page, "detector")
+        finished(page, "detector", polling=200)  # a look in every frame would take a core from the model
 
     page.click("#tab-view-detector")
     report("Detector gives every verdict", check, 1)

@@ -1,6 +1,5 @@
 """Keeps the default model loaded, and at most one more. Only a job of the worker may touch a model."""
 
-import gc
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
@@ -12,7 +11,7 @@ import torch
 from packing import PackingError, isolate
 from packing.batch import Feature
 from packing.models.checkpoints import device_name, load_model, load_tokenizer, pick_device, pick_dtype
-from packing.models.state import twin
+from packing.models.state import release_memory, twin
 from packing.models.tiny import tiny_model
 from packing.reference import Reference
 
@@ -75,9 +74,7 @@ def _release_others() -> None:
     for checkpoint, dtype in list(_held):
         if not checkpoint.is_default:
             del _held[checkpoint, dtype]
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
+    release_memory()
 
 
 @model_work()

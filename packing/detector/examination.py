@@ -1,6 +1,5 @@
 """One set-up's examination: which cases it runs, in what order, and what it does when one does not fit."""
 
-import gc
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from ..errors import brief
 from ..models.anatomy import config_of, neftune_strength
 from ..models.lending import is_narrow
 from ..models.properties import input_device, uses_tf32
-from ..models.state import set_training, undisturbed, without_dropout
+from ..models.state import release_memory, set_training, undisturbed, without_dropout
 from .checks.layout import check_layout
 from .checks.leaks import check_isolation
 from .checks.neftune import check_neftune, neftune_at
@@ -165,7 +164,7 @@ class _Examination:
         except (torch.OutOfMemoryError, MemoryError):
             if (smaller := _halved(case)) is None:
                 raise
-        _free_memory()
+        release_memory()
         note = f"The memory is too small for {case.name} whole, so {smaller.tokens:,} tokens of it were run."
         self._add(case, [noted(note)])
         return self._halved_until_it_fits(run, smaller)
@@ -207,7 +206,7 @@ class _Examination:
             why = f"it raises ({brief(error)})"
             self.evidence.unreached += [case.name] * (case.tokens <= NEAR)
         self._add(case, [noted(f"Not run, because {why}: {case.name}.")])
-        _free_memory()
+        release_memory()
         self._first_trial.observe()  # if this raises too, the probe was not to blame, and the check cannot go on
         return False
 
@@ -229,9 +228,3 @@ def _halved(case: Case) -> Case | None:
         rows = [rows[0].resized(rows[0].tokens // 2 + 1)]
     smaller = replace(case, rows=rows, batch=None)
     return smaller if NEAR // 4 < smaller.tokens < case.tokens else None
-
-
-def _free_memory() -> None:
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()

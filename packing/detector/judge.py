@@ -25,14 +25,14 @@ class Judge:
 
     def first(self, trial: Trial) -> Iterator[Result]:
         """The first case is checked in every way, and the noise is measured on it."""
+        if trial.case.is_real and trial.base.token_losses and self.explains:  # first, as its alone runs serve all
+            yield Result("", measured={"impact": measure_impact(trial)})
         difference = trial.diff(measure=True)
         known_leak, is_causal = trial.alone.controls
         lengths = [len(example) for example in trial.examples]
         noise = {name: float(getattr(difference.comparison, name).max()) for name in ("noise", "tolerance")}
         gaps = {"gap": difference.gap, "layers": difference.layers, "control_gap": known_leak}
         yield Result("", measured={**noise, **gaps, "probe_lengths": lengths})
-        if trial.case.is_real and trial.base.token_losses and self.explains:
-            yield Result("", measured={"impact": measure_impact(trial)})
         if not is_causal:
             yield noted("The model is bidirectional even alone, so seeing its own later tokens is no leak.")
         if not trial.found.shares_rows and not is_isolated(trial.subject.model):
@@ -43,7 +43,8 @@ class Judge:
         looks_closely = self.is_thorough or bool(difference)
         with_mask = self.explains and looks_closely
         leaks = [check_isolation(trial, difference, self.explains, with_mask, once=not looks_closely)]
-        leaks += [check_causality(trial, difference)] if is_causal and looks_closely else []
+        unexplained = difference if leaks[0].passed else Effect()
+        leaks += [check_causality(trial, unexplained)] if is_causal and looks_closely else []
         yield from leaks
         logits_are_right = all(result.passed for result in leaks)
         if logits_are_right:

@@ -1,7 +1,9 @@
 """Running an experiment on a model, and leaving the model as it was found."""
 
 import copy
+import gc
 import logging
+import pickle
 import random
 import threading
 import warnings
@@ -22,6 +24,13 @@ _thread = threading.local()
 def twin(model: Any) -> Any:
     """A second model on the same weights, which can be isolated or put in train mode by itself."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in model.parameters()})
+
+
+def release_memory() -> None:
+    """Hand back what a failed run or a dropped model still holds."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def set_training(model: nn.Module, training: bool) -> None:
@@ -112,7 +121,14 @@ def random_state(model: nn.Module) -> list[bytes]:
     return [state.numpy().tobytes() for state in states]
 
 
+def all_random_states(model: nn.Module) -> tuple:
+    """Those of torch, Python and NumPy, in a form that can be compared."""
+    return random_state(model), random.getstate(), pickle.dumps(np.random.get_state())
+
+
 def gpus_of(model: nn.Module) -> list[int]:
+    if not torch.cuda.is_initialized():  # which spares a walk over the model
+        return []
     return sorted({parameter.device.index for parameter in model.parameters() if parameter.is_cuda})
 
 

@@ -63,9 +63,11 @@ def _compare(trial: Trial, loss: Callable[[Graph], Tensor], options: list[Sketch
     found = trial.gradient(loss)
     alone = min(options, key=lambda option: float((option(None) - found).norm()))
     wanted = alone(None)
-    # The set-up's own rerun is one backward pass, where the alone run takes one for each example.
     own = reruns(lambda seed: token_errors(trial.gradient(loss, seed), found), has_experts(trial.subject.model))
-    comparison = judge_gradients(token_errors(found, wanted), own[0], lambda: token_errors(alone(0), wanted), *own[1:3])
+    noises = [own[0], lambda: token_errors(alone(0), wanted)]
+    # The alone rerun takes a backward pass for each example, so it is the cheaper one only where a survey shares it.
+    cheapest_first = noises[::-1] if trial.subject.only_small_gradients else noises
+    comparison = judge_gradients(token_errors(found, wanted), *cheapest_first, *own[1:3])
     return _Compared(found, wanted, comparison)
 
 

@@ -54,16 +54,18 @@ class Alone:
         """A plain call of the untouched model, in the set-up's precision."""
         return observe(self.plain, inputs, inputs["input_ids"].numel(), **{"from_hidden": self._from_hidden, **options})
 
-    def run(self, example: Example, with_layers: bool = False) -> Run:
-        if example.key not in self._runs or (with_layers and not self._runs[example.key].layers):
-            run = self.call(example.as_inputs())
+    def run(self, example: Example, with_layers: bool = False, whole: NDArray | None = None) -> Run:
+        """`whole` are the positions whose logits are kept whole."""
+        known = self._runs.get(example.key)
+        if known is None or (with_layers and not known.layers) or whole is not None:
+            run = self.call(example.as_inputs(), whole=whole)
             self._runs[example.key] = run if with_layers or len(example) <= _LAYERS_KEPT else replace(run, layers={})
         return self._runs[example.key]
 
     def whole_logits(self, example: Example, positions: NDArray) -> Tensor:
         key = (example.key, positions.tobytes())
         if key not in self._whole:
-            self._whole[key] = self.call(example.as_inputs(), whole=positions).whole_logits
+            self._whole[key] = self.run(example, whole=positions).whole_logits
         return self._whole[key]
 
     def compare(self, found: Tensor, wanted: Tensor, example: Example, *, measure: bool = False) -> Comparison:

@@ -1,7 +1,6 @@
 """One observed call of the set-up: what reached the model, and what came out."""
 
 import math
-import random
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -20,7 +19,7 @@ from ...models.anatomy import body_of, config_of, embeddings_of, head_of, is_pla
 from ...models.guards import refuse_unsafe_inputs
 from ...models.lending import lent
 from ...models.properties import input_device
-from ...models.state import preserved, random_state, reseed
+from ...models.state import all_random_states, preserved, reseed
 from ...models.widening import in_fp32, widened
 from .subject import Subject
 from .weights import Weights
@@ -121,9 +120,9 @@ def observe(
             stack.enter_context(in_fp32(model))
         recorder.attach(stack, layers=not backward)
         reseed(model, seed)
-        before = random_state(model), random.getstate(), repr(np.random.get_state())
+        before = all_random_states(model)
         subject.step(batch, finish)
-        recorder.run.is_random = before != (random_state(model), random.getstate(), repr(np.random.get_state()))
+        recorder.run.is_random = before != all_random_states(model)
     return recorder.run
 
 

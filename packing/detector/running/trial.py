@@ -110,12 +110,13 @@ class Trial:
 
     def moved(self, run: Run, watched: Mapping[int, NDArray] | None = None) -> Effect:
         """How another run of a batch of this shape differs from this one."""
-        effect = Effect()
+        effect, traced = Effect(), []
         if watched is None:
             watched = {index: self.found.intact(index) for index in range(len(self.examples))}
         for index, places in watched.items():
             if len(places) and self._compare(effect, index, run.logits[places], self.base.logits[places]):
-                _trace(effect, _layers_at(run, places), _layers_at(self.base, places))
+                traced += places.tolist()
+        _trace(effect, _layers_at(run, traced), _layers_at(self.base, traced))
         return effect
 
     def own_places(self, examples: Collection[int]) -> NDArray:
@@ -143,8 +144,8 @@ class Trial:
             for index, places in moved.items():
                 errors = token_errors(run.logits[places], self.base.logits[places])
                 effect.tokens += [(index, position) for position in np.flatnonzero(errors).tolist()]
-            for places in list(moved.values())[:_TRACED]:
-                _trace(effect, _layers_at(run, places), _layers_at(self.base, places))
+            traced = np.concatenate(list(moved.values())[:_TRACED])
+            _trace(effect, _layers_at(run, traced), _layers_at(self.base, traced))
         return effect
 
     def _compare(self, effect: Effect, index: int, found: Tensor, wanted: Tensor, measure: bool = False) -> bool:
@@ -194,13 +195,13 @@ def embedding_gradients(model: Any) -> Iterator[list[tuple[Tensor, Tensor, Tenso
         yield calls
 
 
-def _layers_at(run: Run, places: NDArray) -> dict[str, Tensor]:
+def _layers_at(run: Run, places: NDArray | list[int]) -> dict[str, Tensor]:
     """Inside the model the token axis may be another, as when shared prefixes are computed once."""
     return {name: values[places] for name, values in run.layers.items() if len(values) == len(run.logits)}
 
 
 def _trace(effect: Effect, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
     for name, values in found.items():
-        if name in wanted and wanted[name].shape == values.shape:
+        if len(values) and name in wanted and wanted[name].shape == values.shape:
             change = float(token_errors(values, wanted[name]).max())
             effect.layers[name] = max(effect.layers.get(name, 0.0), change)
