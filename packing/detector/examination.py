@@ -174,8 +174,9 @@ class _Examination:
         for case in [] if is_survey else [*probes.variations(), *probes.oddities()]:
             if case.tokens <= max(row, NEAR // 2) or isinstance(probes, RealProbes):
                 self._optional(case)
-        if not is_survey:
-            self._largest(probes.many, row)
+        fillers = [probes.many, probes.full] if isinstance(probes, MadeUpProbes) else [probes.full]
+        for fill in [] if is_survey else fillers:
+            self._largest(fill, row)
         # With three neighbours on each side, a long example still has one on each if they are dealt out to three rows.
         self._largest(partial(probes.long, neighbours=3 if deals_to_rows else 1), row)
         for threshold in thresholds(config_of(self.subject.model)):

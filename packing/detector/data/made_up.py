@@ -15,6 +15,7 @@ from .rows import Case, Row
 _SHORT = (13, 19, 7, 11, 5)
 _TINY = (3, 2, 2, 4)
 _ALIGNED = (32, 32, 64, 17)  # boundaries on the edges of a kernel's blocks
+_MIDDLING = (53, 47)
 MANY = 270  # more examples than a byte can count
 
 Tokens = list[int]
@@ -49,12 +50,15 @@ class MadeUpProbes:
         blocks = Case("probes of 32, 64 and 17 tokens", [aligned[index] for index in (0, 1, 2, 1, 0, 3)])
         return [*map(_twice_over, (self._edges(), self._conversations(), self._unfinished())), blocks]
 
+    def full(self, tokens: int) -> Case | None:
+        """Nearly every place of the row lies inside a later example, in whatever order a collator puts them."""
+        return filled("middling probe", _alternating(self._draw(_MIDDLING)) * MANY, tokens)
+
     def many(self, tokens: int) -> Case | None:
         """Many examples, for bugs that count them."""
         kinds = [*_alternating(self._tiny[:-1]), _row(_with_turn(self._tiny[-1]), prompt=2)]
-        rows = [kinds[index] for index in np.random.default_rng(0).integers(len(kinds), size=MANY)]
-        fitting = int(np.searchsorted(np.cumsum([row.tokens for row in rows]), tokens, side="right"))
-        return Case(count(fitting, "tiny probe"), rows[:fitting])
+        picks = np.random.default_rng(0).integers(len(kinds), size=MANY)
+        return filled("tiny probe", [kinds[index] for index in picks], tokens)
 
     def long(self, tokens: int, neighbours: int = 1, exactly: bool = False) -> Case | None:
         """One long example between short ones. `tokens` are those of all, or with `exactly` those of the long one."""
@@ -95,6 +99,12 @@ class MadeUpProbes:
         tokens = np.random.default_rng(list(lengths)).choice(pool, total, replace=total > len(pool))
         parts = [part.tolist() for part in np.split(tokens, np.cumsum(lengths)[:-1])]
         return parts if eos is None else [[*ids[:-1], eos] for ids in parts]
+
+
+def filled(noun: str, rows: list[Row], tokens: int, least: int = 2) -> Case | None:
+    """As many of the rows as fit."""
+    fitting = int(np.searchsorted(np.cumsum([row.tokens for row in rows]), tokens, side="right"))
+    return Case(count(fitting, noun), rows[:fitting]) if fitting >= least else None
 
 
 def _twice_over(case: Case) -> Case:

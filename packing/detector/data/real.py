@@ -3,12 +3,9 @@
 from collections import Counter
 from itertools import cycle, islice
 
-import numpy as np
-
-from ...errors import count
 from ...models.vocabulary import Vocabulary
 from ...segments import IGNORE
-from .made_up import MANY
+from .made_up import MANY, filled
 from .rows import Case, Row
 
 
@@ -52,12 +49,9 @@ class RealProbes:
             cases += [self._renamed("your rows with the id of padding inside", {tokens[0]: vocabulary.pad}, has_pad)]
         return cases
 
-    def many(self, tokens: int) -> Case | None:
-        if self._batch_size or not self._short:
-            return None
+    def full(self, tokens: int) -> Case | None:
         rows = list(islice(cycle(self._short), MANY))
-        fitting = int(np.searchsorted(np.cumsum([row.tokens for row in rows]), tokens, side="right"))
-        return Case(f"{count(fitting, 'row')} of yours", rows[:fitting]) if fitting > len(self._short) else None
+        return None if self._batch_size else filled("repeated row", rows, tokens, least=len(self._short) + 1)
 
     def long(self, tokens: int, neighbours: int = 1, exactly: bool = False) -> Case | None:
         """The longest row, between short ones, made to fill `tokens`; with `exactly`, by itself."""

@@ -132,9 +132,7 @@ class Alone:
 
         def finish(output: Any) -> None:
             if (logits := logits_of(output)) is None:
-                raise PackingError(
-                    "The forward call returned no logits. For a plain module, return them with the loss."
-                )
+                raise PackingError("The call gave no logits. For a plain module, return them with the loss.")
             backward(logits.flatten(0, -2)[found.places[0][:-1]])
 
         self._subject.step(to_device(batch, ids.device), finish)
