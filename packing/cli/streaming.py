@@ -168,6 +168,7 @@ _in_worker: list[_PartTokenizing] = []
 def _start_worker(tokenizing: _PartTokenizing) -> None:
     _in_worker.append(tokenizing)
     gc.freeze()  # a collection would write to every inherited object, and so copy the memory that they lie in
+    gc.set_threshold(100_000)  # a part makes many small lists, and frees them without a collection
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which stops its workers
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     threading.Thread(target=_end_with_parent, daemon=True).start()

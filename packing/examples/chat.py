@@ -64,7 +64,8 @@ class ChatRenderer:
         """The last answer is trained to end with an EOS: the template's own, if it writes one."""
         eos, needs_eos = self._tokenizer.eos_token, bool(spans) and ends_with_an_answer
         if needs_eos and (at := text.find(eos, spans[-1][0])) >= 0:
-            spans, needs_eos = [*spans, (at, at + len(eos))], False
+            is_trained_already = at + len(eos) <= spans[-1][1]
+            spans, needs_eos = spans if is_trained_already else [*spans, (at, at + len(eos))], False
         return Draft(text, spans, templated=True, needs_eos=needs_eos)
 
     def _prepare(self, variables_json: str, with_tools: bool) -> tuple[Template, SpanFinder]:

@@ -23,9 +23,8 @@ class Controls:
     def __init__(self, tokenizer: Any, template: str) -> None:
         self._tokenizer = tokenizer
         added = getattr(tokenizer, "added_tokens_decoder", {}).values()
-        tokens = {str(each) for each in added if each.special or str(each) in template} | {
-            *tokenizer.all_special_tokens
-        }
+        tokens = {str(each) for each in added if each.special or str(each) in template}
+        tokens |= {*tokenizer.all_special_tokens}
         self._tokens = {each for each in tokens if len(each.strip()) > 1 and not _ANSWER_TAG.fullmatch(each)}
         self.pattern = re.compile("|".join(map(re.escape, sorted(self._tokens, key=len, reverse=True))) or "(?!)")
         self._is_dropped: dict[str, bool] = {}

@@ -10,6 +10,7 @@ from typing import Any
 
 from ..errors import PackingError, Remedy, errors_at, require_choice, warn
 from ..labels import PER_TOKEN, Feature
+from ..models.encoder import Encoded, Encoder
 from ..segments import IGNORE
 from .chat import ChatRenderer
 from .columns import ANY_PAIR, is_missing, tidy
@@ -106,6 +107,7 @@ class Tokenizing:
         for name in self.keep:
             if name in (*PER_TOKEN, "seq_lengths") or (name == "chosen" and answers == "both"):
                 raise PackingError(f"The column {name!r} cannot be kept, as packing makes one of that name.")
+        self._encoder = Encoder(tokenizer)
         if tokenizer is None:
             return
         if getattr(tokenizer, "eos_token_id", None) is None:
@@ -202,21 +204,15 @@ class Tokenizing:
             on_note(_KEPT_AS_TEXT if as_text else _KEPT_AS_TOKENS)
         return guarded if as_text else example
 
-    def _encode(self, texts: list[str]) -> list[tuple[list[int], Any]]:
-        """For each text, its ids and a fast tokenizer's `Encoding`, which knows where the tokens are."""
-        if not texts:
-            return []
-        batch = self.tokenizer(
-            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
-        )
-        results = list(zip(batch["input_ids"], getattr(batch, "encodings", None) or [None] * len(texts), strict=True))
+    def _encode(self, texts: list[str]) -> list[Encoded]:
+        results = self._encoder(texts)
         for index, text in enumerate(texts):
             if results[index][1] is not None and (GUARD in text or "\\ufdd0" in text):
                 encoding = self._controls.plain_tokenizer.encode(text, add_special_tokens=False)
                 results[index] = encoding.ids, encoding
         return results
 
-    def _labelled(self, draft: Draft, encoded: tuple[list[int], Any], on_note: OnNote) -> dict[str, Any]:
+    def _labelled(self, draft: Draft, encoded: Encoded, on_note: OnNote) -> dict[str, Any]:
         ids, encoding = encoded
         labels = list(ids) if draft.spans is None else [IGNORE] * len(ids)
         for start, end in draft.spans or ():
@@ -239,7 +235,7 @@ class Tokenizing:
             straddles = first < len(before) and not text[start - 1].isspace()
             return first, min(len(through), len(ids)), start - straddles
         tokens, place = range(len(ids)), encoding.token_to_chars  # `offsets` would build them all, which is slow
-        first = bisect_left(tokens, start, key=lambda token: max(place(token)[0], place(token)[1] - 1))
+        first = bisect_left(tokens, start, key=lambda token: _last_character(*place(token)))
         last = len(ids) if end == len(text) else bisect_left(tokens, end, first, key=lambda token: place(token)[0])
         return first, last, place(first)[0] if first < last else start
 
@@ -270,6 +266,10 @@ def _column(example: SourcedExample, name: str) -> Any:
     return None if is_missing(value) else float(value) if isinstance(value, float) else value
 
 
+def _last_character(start: int, end: int) -> int:
+    return max(start, end - 1)
+
+
 def _is_glued(text: str, first_character: int, start: int) -> bool:
     """Whether the first target holds a part of the prompt, or continues its last word."""
     around = text[max(start - 1, 0) : start + 1]
@@ -279,6 +279,6 @@ def _is_glued(text: str, first_character: int, start: int) -> bool:
 def _checked(draft: Draft) -> Draft:
     if len(draft.text) > LARGEST_EXAMPLE:
         raise PackingError(f"it has over {LARGEST_EXAMPLE:,} characters. Split it, or remove it")
-    if half := re.search("[\ud800-\udfff]", draft.text):
+    if not draft.text.isascii() and (half := re.search("[\ud800-\udfff]", draft.text)):
         raise PackingError(f"it holds half of a surrogate pair, {half[0]!a}. Remove it")
     return draft
