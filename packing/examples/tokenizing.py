@@ -1,7 +1,6 @@
 """Examples -> token ids and labels."""
 
 import re
-from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby, islice
@@ -10,7 +9,7 @@ from typing import Any
 
 from ..errors import PackingError, Remedy, errors_at, require_choice, warn
 from ..labels import PER_TOKEN, Feature
-from ..models.encoder import Encoded, Encoder
+from ..models.encoder import Encoded, Encoder, first_token
 from ..segments import IGNORE
 from .chat import ChatRenderer
 from .columns import ANY_PAIR, is_missing, tidy
@@ -234,10 +233,9 @@ class Tokenizing:
             first = len(commonprefix([before, ids]))
             straddles = first < len(before) and not text[start - 1].isspace()
             return first, min(len(through), len(ids)), start - straddles
-        tokens, place = range(len(ids)), encoding.token_to_chars  # `offsets` would build them all, which is slow
-        first = bisect_left(tokens, start, key=lambda token: _last_character(*place(token)))
-        last = len(ids) if end == len(text) else bisect_left(tokens, end, first, key=lambda token: place(token)[0])
-        return first, last, place(first)[0] if first < last else start
+        first = first_token((ids, encoding), start, wholly=False)
+        last = len(ids) if end == len(text) else max(first, first_token((ids, encoding), end, wholly=True))
+        return first, last, encoding.token_to_chars(first)[0] if first < last else start
 
 
 def _sides(example: SourcedExample) -> list[tuple[Mapping[str, Any], bool]]:
@@ -264,10 +262,6 @@ def _column(example: SourcedExample, name: str) -> Any:
     """A column of the example's record, in any letter case. None where this record lacks it."""
     value = next((value for column, value in example.columns.items() if tidy(str(column)) == tidy(name)), None)
     return None if is_missing(value) else float(value) if isinstance(value, float) else value
-
-
-def _last_character(start: int, end: int) -> int:
-    return max(start, end - 1)
 
 
 def _is_glued(text: str, first_character: int, start: int) -> bool:

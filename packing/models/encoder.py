@@ -5,8 +5,9 @@ it, nothing is joined there, so a text's tokens are those of its words, end to e
 """
 
 import re
-from bisect import bisect_right
-from functools import cached_property
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 from typing import Any
 
@@ -18,7 +19,7 @@ _SPANS_WORDS = re.compile(r"[!-~]Ġ|[\w!-~][▁ ]")  # in a vocabulary, where a 
 _BEFORE = "a "  # a word is tokenised after this, since the start of a text is special to many tokenizers
 _WORTHWHILE = 50_000  # characters; fewer do not repay the look at the vocabulary
 _COMPARED = 1_000  # characters of each batch that are tokenised both ways
-_MOST_TOKENS = 300_000  # that are remembered, in about 50 MB
+_MOST_TOKENS = 1_000_000  # that are remembered, in about 60 MB
 
 Place = tuple[int, int]
 Encoded = tuple[list[int], Any]  # the ids, and something with `token_to_chars`; a slow tokenizer has None there
@@ -28,8 +29,8 @@ class Encoder:
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
         self._ids: dict[str, list[int]] = {}  # of each word, with the space before it
-        self._places: dict[str, list[Place]] = {}  # of those tokens, counted from the word's first character
         self._remembered = 0
+        self._places = lru_cache(4096)(self._places_in)
 
     def __call__(self, texts: list[str]) -> list[Encoded]:
         """No special tokens are added."""
@@ -43,6 +44,8 @@ class Encoder:
         if backend is None or not isinstance(backend.model, BPE) or backend.model.dropout:
             return False
         if not isinstance(backend.normalizer, NFC | None):  # others may act on what follows an added token
+            return False
+        if "add_prefix_space=True" in repr(backend.pre_tokenizer):  # the places of invented spaces are out of order
             return False
         swallows_a_space = any(token.rstrip for token in self._tokenizer.added_tokens_decoder.values())
         return not swallows_a_space and not _SPANS_WORDS.search("\n".join(self._tokenizer.get_vocab()))
@@ -65,9 +68,9 @@ class Encoder:
     def _by_word(self, texts: list[str]) -> list[Encoded]:
         split = [_BETWEEN_WORDS.split(text) for text in texts]
         firsts = [words.pop(0) for words in split]
-        self._learn(set().union(*split))
         distinct = list(set(firsts))
-        starts = dict(zip(distinct, self._whole(distinct), strict=True))
+        starts = dict(zip(distinct, self._whole(distinct), strict=True))  # which also switches truncation off
+        self._learn(set().union(*split))
         results: list[Encoded] = []
         for first, words in zip(firsts, split, strict=True):
             first_ids, first_encoding = starts[first]
@@ -78,27 +81,56 @@ class Encoder:
 
     def _learn(self, words: set[str]) -> None:
         if self._remembered > _MOST_TOKENS:
-            self._ids, self._places, self._remembered = {}, {}, 0
+            self._ids, self._remembered = {}, 0
         new = list(words.difference(self._ids))
-        (skipped, _), *encoded = self._whole([_BEFORE.strip(), *(_BEFORE + word for word in new)])
-        shift = len(_BEFORE)
-        for word, (ids, encoding) in zip(new, encoded, strict=True):
-            self._ids[word] = ids[len(skipped) :]
-            self._places[word] = [(start - shift, end - shift) for start, end in encoding.offsets[len(skipped) :]]
-            self._remembered += len(ids)
+        texts = [_BEFORE + word for word in new]
+        encodings = self._tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        self._ids.update((word, each.ids[self._skipped :]) for word, each in zip(new, encodings, strict=True))
+        self._remembered += sum(map(len, encodings))
+
+    def _places_in(self, word: str) -> list[Place]:
+        """Those of its tokens, counted from its first character."""
+        encoding = self._tokenizer.backend_tokenizer.encode(_BEFORE + word, add_special_tokens=False)
+        return [(start - len(_BEFORE), end - len(_BEFORE)) for start, end in encoding.offsets[self._skipped :]]
+
+    @cached_property
+    def _skipped(self) -> int:
+        [(ids, _)] = self._whole([_BEFORE.strip()])
+        return len(ids)
 
 
 class _Places:
     """Where the tokens of a text are, from where they are in its words."""
 
-    def __init__(self, words: list[str], ids: list[list[int]], first: list[Place], later: dict[str, list[Place]]):
+    def __init__(
+        self, words: list[str], ids: list[list[int]], first: list[Place], later: Callable[[str], list[Place]]
+    ) -> None:
         self._words, self._first, self._later = words, first, later
         self._tokens_before = list(accumulate(map(len, ids), initial=0))
         self._letters_before = list(accumulate(map(len, words), initial=0))
 
     def token_to_chars(self, token: int) -> Place:
         word = bisect_right(self._tokens_before, token) - 1
-        places = self._later[self._words[word]] if word else self._first
+        places = self._later(self._words[word]) if word else self._first
         start, end = places[token - self._tokens_before[word]]
-        shift = self._letters_before[word] + word  # each earlier word is followed by a space
-        return start + shift, end + shift
+        return start + self._start_of(word), end + self._start_of(word)
+
+    def around(self, character: int) -> tuple[int, int]:
+        """The range of the tokens of the last word that begins at or before this character."""
+        word = bisect_right(range(len(self._words)), character, key=self._start_of) - 1
+        return self._tokens_before[word], self._tokens_before[word + 1]
+
+    def _start_of(self, word: int) -> int:
+        return self._letters_before[word] + word  # each earlier word is followed by a space
+
+
+def first_token(encoded: Encoded, character: int, *, wholly: bool) -> int:
+    """The first token that reaches to this character or beyond. With `wholly`, the first that holds none before it."""
+    ids, places = encoded
+
+    def edge(token: int) -> int:
+        start, end = places.token_to_chars(token)  # `offsets` would build them all, which is slow
+        return start if wholly else max(start, end - 1)
+
+    low, high = places.around(character) if isinstance(places, _Places) else (0, len(ids))
+    return bisect_left(range(len(ids)), character, low, high, key=edge)

@@ -1,5 +1,6 @@
 import copy
 import random
+from itertools import product
 
 import pytest
 import transformers
@@ -7,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizer
 
 import packing
 from packing.models import encoder
-from packing.models.encoder import Encoder
+from packing.models.encoder import Encoder, first_token
 
 PIECES = ["the", "cat", "It's", "12", "3456", ".", ",", ")", "--", "_x", "é", "e\u0301", "привет", "你好", "😀"]
 PIECES += ["<|im_end|>", "<|endoftext|>", "<s>", "\n", "\n\n", "\t", "\r\n", "\xa0"]
@@ -36,6 +37,9 @@ def goes_by_word(tokenizer, texts):
         assert [ids for ids, _ in found] == [each.ids for each in wanted]
         places = [list(map(own.token_to_chars, range(len(ids)))) for ids, own in found]
         assert places == [each.offsets for each in wanted]
+    for text, own, whole in list(zip(texts, found, wanted, strict=True))[:40]:
+        for at, wholly in product(range(len(text) + 1), (False, True)):
+            assert first_token(own, at, wholly=wholly) == first_token((whole.ids, whole), at, wholly=wholly)
     return type(found[0][1]) is not type(wanted[0])
 
 
@@ -52,9 +56,12 @@ def test_also_where_the_start_of_a_text_is_special(scheme):
 def test_also_with_trimmed_places_and_a_token_that_takes_the_space_before_it(tokenizer):
     own = copy.deepcopy(tokenizer)
     own.add_tokens([AddedToken("<s>", lstrip=True)])
-    own.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    own.backend_tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     own.backend_tokenizer.post_processor = processors.ByteLevel(add_prefix_space=True, trim_offsets=True)
     assert goes_by_word(own, texts())
+    inventing = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    own.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), inventing])
+    assert not goes_by_word(own, texts())
 
 
 def test_also_when_it_has_to_forget(tokenizer, monkeypatch):
