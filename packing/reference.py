@@ -272,10 +272,10 @@ class Reference:
 
     def __init__(self, model: Any, run: Callable[[Tensor], Tensor] | None = None) -> None:
         self.model = model
-        self._run = run or self._logits
+        self._run = run or partial(_logits, model)
         self._experts = has_experts(model)
         self._alone: dict[tuple[int, ...], Tensor] = {}
-        self._noise: dict[tuple[int, ...], list[Callable[[], np.ndarray]]] = {}
+        self._noise: dict[tuple[tuple[int, ...], int], np.ndarray] = {}  # by example and seed
 
     def alone(self, input_ids: Sequence[int] | Any) -> Tensor:
         """One example's result, (T, ...)."""
@@ -287,16 +287,7 @@ class Reference:
     def noises(self, input_ids: Sequence[int] | Any) -> list[Callable[[], np.ndarray]]:
         """For `judge_lazily`: the `token_errors` of correct runs of this example, (runs, T)."""
         key = _key(input_ids)
-
-        def rerun(seed: int) -> np.ndarray:
-            wanted = self.alone(key)
-            with OtherRounding(seed):
-                found = self._run_once(key)
-            return token_errors(found, wanted)
-
-        if key not in self._noise:
-            self._noise[key] = reruns(rerun, self._experts, first=2 if len(key) <= _SHORT_EXAMPLE else 1)
-        return self._noise[key]
+        return reruns(partial(self._rerun, key), self._experts, first=2 if len(key) <= _SHORT_EXAMPLE else 1)
 
     def compare(self, found: Tensor, examples: Iterable[Sequence[int] | Any]) -> Comparison:
         """Judge `found`, (T, ...), which holds the results of these examples' token ids end to end."""
@@ -308,13 +299,22 @@ class Reference:
             comparisons.append(judge_lazily(errors, *noises) if comparison.differs.any() else comparison)
         return Comparison.joined(comparisons)
 
+    def _rerun(self, key: tuple[int, ...], seed: int) -> np.ndarray:
+        if (key, seed) not in self._noise:
+            wanted = self.alone(key)
+            with OtherRounding(seed):
+                found = self._run_once(key)
+            self._noise[key, seed] = token_errors(found, wanted)
+        return self._noise[key, seed]
+
     def _run_once(self, key: tuple[int, ...]) -> Tensor:
         with preserved(self.model):
             return self._run(torch.tensor([key], device=input_device(self.model))).detach()
 
-    @torch.no_grad()
-    def _logits(self, input_ids: Tensor) -> Tensor:
-        return token_scores(self.model(input_ids=input_ids, use_cache=False))[0]
+
+@torch.no_grad()
+def _logits(model: Any, input_ids: Tensor) -> Tensor:
+    return token_scores(model(input_ids=input_ids, use_cache=False))[0]
 
 
 def _key(input_ids: Any) -> tuple[int, ...]:

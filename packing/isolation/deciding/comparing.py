@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -42,11 +43,10 @@ class Verifier:
     """Runs trial rows through `forward`, which is the model or a part of it. Each `find_` gives a problem, or None."""
 
     def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
-        self.model, self._forward = model, forward
+        self.model = model
         self.experts = has_experts(model)
         self.too_noisy = False
         self.uses_longest = False
-        self._reference = Reference(model, lambda input_ids: self._scores(input_ids=input_ids, use_cache=False))
 
         # A prime length that is no dimension of any weight tells the token axis from all the others.
         taken = {size for parameter in model.parameters() for size in internals.full_shape(parameter)}
@@ -57,6 +57,10 @@ class Verifier:
         self._poison_ids, self._clean_ids = np.array_split(pool, 2)
         ids = np.where(self.poisoned, np.resize(self._poison_ids, total), np.resize(self._clean_ids, total))
         self.examples = [ids[place] for place in self.segments.slices]
+
+        # The reference must not refer to `self`: a cycle would keep its logits in memory during training.
+        self._scores = scores = partial(_scores, forward, total)
+        self._reference = Reference(model, lambda input_ids: scores(input_ids=input_ids, use_cache=False))
         try:
             for example in self.examples:
                 self._reference.alone(example)
@@ -72,18 +76,6 @@ class Verifier:
         batch = to_device(collate({"input_ids": ids} for ids in examples or self.examples), input_device(self.model))
         with preserved(self.model):
             return self._scores(**{name: batch[name].view(rows, -1) for name in ("input_ids", "position_ids")})
-
-    def _scores(self, **inputs: Any) -> Tensor:
-        """Logits, or the last hidden states of a model without a head, with one row for each token."""
-        output = self._forward(**inputs)
-        if isinstance(output, Mapping) and "logits" in output:
-            scores = output["logits"]
-        else:
-            scores = next(tensor for tensor in tensors(output).values() if tensor.ndim > 0)  # an aux_loss may lead
-        is_trial_row = inputs["input_ids"].shape == (1, self.segments.total)
-        if scores.ndim < 3 or (is_trial_row and _pools_the_row(output, self.segments.total)):
-            raise OneOutputPerRow("it gives one output for each row, as a classifier or a reward model does")
-        return scores.flatten(0, 1)
 
     def counts_from_zero(self) -> bool:
         """Whether positions 0, 1, 2, ... are what the model gives an example by itself. RoBERTa's start at 2.
@@ -175,6 +167,19 @@ class Verifier:
 
         with self.model.get_input_embeddings().register_forward_hook(poison):
             yield
+
+
+def _scores(forward: Callable[..., Any], trial_tokens: int, **inputs: Any) -> Tensor:
+    """Logits, or the last hidden states of a model without a head, with one row for each token."""
+    output = forward(**inputs)
+    if isinstance(output, Mapping) and "logits" in output:
+        scores = output["logits"]
+    else:
+        scores = next(tensor for tensor in tensors(output).values() if tensor.ndim > 0)  # an aux_loss may lead
+    is_trial_row = inputs["input_ids"].shape == (1, trial_tokens)
+    if scores.ndim < 3 or (is_trial_row and _pools_the_row(output, trial_tokens)):
+        raise OneOutputPerRow("it gives one output for each row, as a classifier or a reward model does")
+    return scores.flatten(0, 1)
 
 
 def _pools_the_row(output: Any, tokens: int) -> bool:

@@ -323,8 +323,16 @@ def test_with_nothing_to_share_nothing_is_regrouped(models):
     assert sizes == [55, 58, 53]
 
 
+@pytest.fixture
+def no_garbage_collector():
+    """A tensor in a reference cycle then counts in every run, and not only when the collector comes late."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
-def test_by_default_it_needs_about_the_memory_of_the_plain_loop(checkpointing):
+def test_by_default_it_needs_about_the_memory_of_the_plain_loop(checkpointing, no_garbage_collector):
     model = tiny_model("llama", hidden_size=128, intermediate_size=448, num_attention_heads=8, vocab_size=2048).train()
     if checkpointing:
         model.gradient_checkpointing_enable()
