@@ -66,13 +66,14 @@ def _model(window: int | None, key_heads: int, device: torch.device) -> Any:
 
 
 def _with_kernel(model: Any, kernel: str) -> Any:
+    """Without the self-check, which would step around a wrong kernel before its error is measured here."""
     if kernel not in ON_THE_HUB:
-        return packing.autopack(model, kernel=kernel)
+        return packing.autopack(model, kernel=kernel, check=False)
     try:
         model.set_attn_implementation(kernel)
     except (ImportError, OSError, ValueError) as error:
         raise Skipped(f"it is not in the cache ({brief(error):.80})") from None
-    return packing.autopack(model)
+    return packing.autopack(model, check=False)
 
 
 def _examples(shared: bool, device: torch.device) -> list[np.ndarray]:
