@@ -40,9 +40,9 @@ def check_packed_call(call: Call, request: Request) -> None:
                 f"This packed batch has {name}, and only text can be packed into rows. Send examples with "
                 "images, video or audio as padded batches; packing.autopack(model) removes their padding."
             )
-    for name in (
-        name for name in unused_columns(request, call.contents.shape) if name not in MASKS
-    ):  # those are in the labels
+    for name in unused_columns(request, call.contents.shape):
+        if name in MASKS:  # `collate` has applied it to the labels
+            continue
         isolation.warn_once(
             f"The batch has the column {name!r}, which neither the model nor its own loss uses. If a loss of "
             "yours does, take it out of the batch before you call the model. Otherwise remove the column."

@@ -85,11 +85,12 @@ def test_an_id_is_harmless_and_an_unused_weight_is_named():
     with warnings.catch_warnings():
         warnings.simplefilter("error", packing.PackingWarning)
         found = run_packed(model, [feature | {"id": 7, "query": "text", "state": "done"} for feature in FEATURES])
+        run_packed(model, [feature | {"loss_mask": [1] * len(feature["input_ids"])} for feature in FEATURES])
     assert all(map(torch.equal, found, wanted))
     with pytest.warns(packing.PackingWarning, match="'weight', which neither the model nor its own loss uses"):
         run_packed(model, [feature | {"weight": weight} for feature, weight in zip(FEATURES, [1, 0.5, 2], strict=True)])
-    with pytest.warns(packing.PackingWarning, match="'loss_mask'"):  # as TRL calls it: the body, with no labels
-        batch = packing.collate([feature | {"loss_mask": feature["input_ids"]} for feature in FEATURES])
+    with pytest.warns(packing.PackingWarning, match="'token_weights'"):  # as TRL calls it: the body, with no labels
+        batch = packing.collate([feature | {"token_weights": feature["input_ids"]} for feature in FEATURES])
         model.model(**{name: value for name, value in batch.items() if name != "labels"})
 
 
