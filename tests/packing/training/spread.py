@@ -26,7 +26,6 @@ from tests.packing.training.test_step import loop, micro_batches, shuffled_group
 from tests.packing.training.test_trl import PAIRS
 from tests.support import error, make_features, padded
 
-FOLDER, LAUNCHER = sys.argv[1:3]
 OF_EACH_RANK = shuffled_groups(groups=2, answers=5), make_features([7, 20, 5, 6, 12, 4, 9, 8, 15, 6])
 FEATURES = [feature for pair in zip(*OF_EACH_RANK, strict=True) for feature in pair]
 CASES = {
@@ -111,6 +110,7 @@ def in_a_plain_loop():
 
 
 if __name__ == "__main__":
+    FOLDER, LAUNCHER = sys.argv[1:3]
     warnings.simplefilter("error", packing.PackingWarning)
     os.environ |= {"DS_ACCELERATOR": "cpu", "ACCELERATE_TORCH_DEVICE": "cpu"}
     if LAUNCHER != "ddp":  # without a GPU, Accelerate would count one rank
