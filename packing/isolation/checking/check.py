@@ -117,8 +117,8 @@ class _Check:
 
         # A loss belongs to all the examples of a call, so it needs a packed run of just these.
         of_subset = self.found
-        if subset.packed_inputs is not None and call.on_any_rank(EVERYTHING in matches):
-            of_subset, _ = self._packed(subset.packed_inputs, is_subset=True)
+        if call.on_any_rank(subset.packed_inputs is not None and EVERYTHING in matches):
+            of_subset, _ = self._packed(subset.packed_inputs or dict(call.inputs), is_subset=True)
 
         def parts(results: list[Output]) -> list[Tensor]:
             return [own.values[match.in_subset] for own, match in zip(results, matches, strict=True)]

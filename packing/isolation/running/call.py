@@ -83,6 +83,7 @@ class Call:
         return sharding.largest_on_any_rank(number, self.isolation.model) if self.in_lockstep else number
 
     def on_any_rank(self, fact: Any) -> bool:
+        """Every rank must ask, or the others hang. So what depends on this rank's batch belongs inside `fact`."""
         return bool(self.largest_on_any_rank(int(bool(fact))))
 
     def agreed(self, problem: str | None) -> str | None:

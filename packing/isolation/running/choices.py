@@ -79,8 +79,7 @@ def marks_in_use(call: Call, inputs: BodyInputs) -> list[str]:
 def why_per_example(call: Call, marks: list[str]) -> str | None:
     if call.policy.why_per_example or call.way is Way.PER_EXAMPLE:
         return call.policy.why_per_example or call.why_no_faster
-    mask = call.inputs.get("attention_mask")
-    if torch.is_tensor(mask) and mask.ndim == 4 and call.on_any_rank(call.contents.own_masks):
+    if call.on_any_rank(call.contents.own_masks):
         return "it has a 4D attention_mask that is not plainly causal within each example"
     unknown = [name for name in marks if name not in _KNOWN_MARKS]
     return f"it has {unknown[0]}, whose effect on other tokens is unknown" if unknown else None

@@ -54,12 +54,17 @@ def errors(architecture, how, mesh):
         batch["attention_mask"][-1, 1] = 1 - rank
     if how == "positions only":
         batch = {name: batch[name] for name in ("input_ids", "labels", "position_ids")}
+    if how == "its own mask on one rank" and rank == 1:
+        mask = torch.ones(44, 44, dtype=torch.bool).tril()
+        mask[-1, 0] = False  # for the last token, which has no target
+        batch["attention_mask"] = mask[None, None]
     output = model(**batch)
     output.loss.backward()
     logits = output.logits[batch["attention_mask"].bool()][: len(alone[rank][0])] if autopacks else output.logits[0]
     gradients = [torch.zeros(p.shape) if p.grad is None else p.grad.full_tensor() for p in model.parameters()]
     gradient = torch.cat([part.flatten() for part in gradients])
-    return max(error(logits, alone[rank][0]), error(gradient, (alone[0][2] + alone[1][2]) / 2))
+    compared = slice(-1) if how == "its own mask on one rank" else slice(None)
+    return max(error(logits[compared], alone[rank][0][compared]), error(gradient, (alone[0][2] + alone[1][2]) / 2))
 
 
 if __name__ == "__main__":
@@ -68,7 +73,7 @@ if __name__ == "__main__":
     distributed.init_process_group("gloo", timeout=timedelta(seconds=120))
     ways = ["before sharding", "after sharding", "rank 1 had no weights", "checkpointing", "positions only", "autopack"]
     cases = [(architecture, how) for architecture in ("bloom", "lfm2") for how in ways]
-    cases += [("bloom", "a hole on one rank")]
+    cases += [("bloom", "a hole on one rank"), ("llama", "its own mask on one rank")]
     cases += [("kolibri1_1", "before sharding")] * ("kolibri1_1" in decoder_architectures())
     if sys.argv[2:]:
         names = [name for name in decoder_architectures() if name != "cpmant"] if sys.argv[2] == "all" else sys.argv[2:]
