@@ -28,7 +28,7 @@ def shuffled_groups(prompt=30, groups=2, answers=4):
     return [{"input_ids": ids, "labels": ids} for ids in examples]
 
 
-ATTEND_TWICE = ("diffllama",)
+ATTEND_TWICE = ("diffllama", "dory", "hrm_text")
 FEATURES = shuffled_groups()
 DISTINCT, LONGEST = distinct_tokens(FEATURES), max(len(each["input_ids"]) for each in FEATURES)
 
