@@ -50,7 +50,7 @@ def as_html(reports: Mapping[str, Report]) -> str:
 
 def _masks(mask: MeasuredMask) -> str:
     sides = {"As measured": mask_svg(mask, True), "As it should be": mask_svg(mask, False)}
-    both = "".join(f"<div><b>{title}</b>{svg}</div>" for title, svg in sides.items())
+    both = "".join(f"<div><strong>{title}</strong>{svg}</div>" for title, svg in sides.items())
     caption = f"<figcaption><small>{escape(mask.caption)} Red is a leak.</small></figcaption>"
     return f'<figure><div class="masks">{both}</div>{caption}</figure>'
 

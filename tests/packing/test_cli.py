@@ -68,7 +68,7 @@ def test_check_tells_exact_from_faulty_from_could_not_tell(run, tmp_path):
     code, out, _ = run("check <b>model -o report.html")
     page = (tmp_path / "report.html").read_text()
     assert code == 0 and "Safe on this checkpoint: mask_only, positions_4d_mask, isolate." in out
-    assert "&lt;b&gt;model" in page and "<b>model" not in page and "http" not in page
+    assert "&lt;b&gt;model" in page and "<b>" not in page and "http" not in page
 
 
 def test_bench_on_random_weights_from_a_config(run):
