@@ -7,7 +7,7 @@ it, nothing is joined there, so a text's tokens are those of its words, end to e
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import accumulate, chain
 from typing import Any
 
@@ -30,7 +30,6 @@ class Encoder:
         self._tokenizer = tokenizer
         self._ids: dict[str, list[int]] = {}  # of each word, with the space before it
         self._remembered = 0
-        self._places = lru_cache(4096)(self._places_in)
 
     def __call__(self, texts: list[str]) -> list[Encoded]:
         """No special tokens are added."""
@@ -88,15 +87,21 @@ class Encoder:
         self._ids.update((word, each.ids[self._skipped :]) for word, each in zip(new, encodings, strict=True))
         self._remembered += sum(map(len, encodings))
 
-    def _places_in(self, word: str) -> list[Place]:
-        """Those of its tokens, counted from its first character."""
-        encoding = self._tokenizer.backend_tokenizer.encode(_BEFORE + word, add_special_tokens=False)
-        return [(start - len(_BEFORE), end - len(_BEFORE)) for start, end in encoding.offsets[self._skipped :]]
+    @cached_property
+    def _places(self) -> Callable[[str], list[Place]]:
+        """It must not refer to `self`: a cycle would keep the remembered words in memory after tokenising."""
+        return lru_cache(4096)(partial(_places_in, self._tokenizer.backend_tokenizer, self._skipped))
 
     @cached_property
     def _skipped(self) -> int:
         [(ids, _)] = self._whole([_BEFORE.strip()])
         return len(ids)
+
+
+def _places_in(backend: Any, skipped: int, word: str) -> list[Place]:
+    """Those of a word's tokens, counted from its first character."""
+    encoding = backend.encode(_BEFORE + word, add_special_tokens=False)
+    return [(start - len(_BEFORE), end - len(_BEFORE)) for start, end in encoding.offsets[skipped:]]
 
 
 class _Places:

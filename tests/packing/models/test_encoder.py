@@ -1,5 +1,6 @@
 import copy
 import random
+import weakref
 from itertools import product
 
 import pytest
@@ -62,6 +63,15 @@ def test_also_with_trimmed_places_and_a_token_that_takes_the_space_before_it(tok
     inventing = pre_tokenizers.ByteLevel(add_prefix_space=True)
     own.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(), inventing])
     assert not goes_by_word(own, texts())
+
+
+def test_its_words_are_freed_without_the_garbage_collector(tokenizer):
+    own = Encoder(tokenizer)
+    own(texts())
+    assert own._remembered
+    alive = weakref.ref(own)
+    del own
+    assert alive() is None
 
 
 def test_also_when_it_has_to_forget(tokenizer, monkeypatch):
