@@ -17,8 +17,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     model = os.environ.get("PACKING_LAB_MODEL", DEFAULT_MODEL)
     parser.add_argument("--model", default=model, help=f"a Hub id or a folder (default: {model})")
     parser.add_argument("--public", action="store_true", help="treat visitors as strangers, also on loopback")
+    share = os.environ.get("GRADIO_SHARE", "").lower() == "true"
+    parser.add_argument("--share", action="store_true", default=share, help="open a public link, in public mode")
     args = parser.parse_args(argv)
-    hosting = Hosting(args.public or is_public(os.environ), args.model)
+    hosting = Hosting(args.public or is_public(os.environ), args.model, args.share)
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
     if hosting.public:
         os.environ["USE_HUB_KERNELS"] = "0"

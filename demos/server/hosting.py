@@ -18,6 +18,11 @@ LINK_BYTES = 100 * 1024  # of examples in a link. A file up to this size is also
 class Hosting:
     public: bool = False
     model: str = DEFAULT_MODEL
+    share: bool = False  # Gradio opens a public link
+
+    def __post_init__(self) -> None:
+        if self.share:  # whoever has the link is a stranger
+            object.__setattr__(self, "public", True)
 
     @property
     def address(self) -> str | None:

@@ -38,6 +38,7 @@ def serve(hosting: Hosting) -> None:
     sans, mono = (gr.themes.LocalFont(name, weights=(400, 700)) for name in ("IBM Plex Sans", "IBM Plex Mono"))
     styles = "".join(path.read_text(encoding="utf-8") for path in sorted(ASSETS.glob("styles/*.css")))
     page.launch(
+        share=hosting.share,  # if it is left out, Gradio opens a link by itself on Colab, Kaggle and SageMaker
         theme=gr.themes.Base(primary_hue="indigo", neutral_hue="slate", font=[sans], font_mono=[mono]),
         head=f"<style>{styles}</style>",  # `css` would rewrite the selectors, and break those in media queries
         favicon_path=str(ASSETS / "icon.svg"),
