@@ -25,7 +25,8 @@ import packing
 from packing.batch import to_device
 from packing.detector.examination import Detector
 from packing.detector.running.subject import Subject
-from packing.models.checkpoints import device_name, load_model, pick_device, pick_dtype
+from packing.devices import device_name, pick_device, pick_dtype
+from packing.models.checkpoints import load_model
 
 from .measuring import apart
 from .mutations import generator

@@ -1,8 +1,8 @@
 """Time and memory per token of an isolated training step, as the row grows."""
 
 from packing.cli.tables import table
+from packing.devices import pick_device, pick_dtype
 from packing.measure.throughput import made_up_features, race
-from packing.models.checkpoints import pick_device, pick_dtype
 from packing.models.tiny import small_llama
 
 

@@ -12,10 +12,11 @@ from unittest.mock import patch
 import packing
 from packing.batch import Batch, pad, to_device
 from packing.cli.tables import table
+from packing.devices import pick_device, pick_dtype
 from packing.isolation import routing
 from packing.measure.steps import seconds_for
 from packing.measure.throughput import made_up_features
-from packing.models.checkpoints import load_model, pick_device, pick_dtype
+from packing.models.checkpoints import load_model
 from packing.models.state import twin
 from packing.models.tiny import small_llama
 

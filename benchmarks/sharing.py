@@ -25,9 +25,10 @@ from packing.batch import pad
 from packing.batch.contents import require_contents
 from packing.cli.arguments import DEFAULT_TOKENIZER
 from packing.cli.tables import table
+from packing.devices import pick_device, pick_dtype
 from packing.isolation.running.layout import Layout
 from packing.measure.throughput import race
-from packing.models.checkpoints import load_model, pick_device, pick_dtype
+from packing.models.checkpoints import load_model
 from packing.models.state import twin
 from packing.models.tiny import small_llama
 from packing.segments import Segments

@@ -28,7 +28,8 @@ import trl
 import packing
 from packing.cli.arguments import DEFAULT_TOKENIZER
 from packing.cli.tables import table
-from packing.models.checkpoints import load_model, pick_device
+from packing.devices import pick_device
+from packing.models.checkpoints import load_model
 from packing.models.tiny import small_llama
 from packing.segments import Segments
 from packing.training.trainers import models_of

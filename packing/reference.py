@@ -18,8 +18,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .devices import autocast, uses_tf32
 from .models import internals
-from .models.properties import has_experts, input_device, uses_tf32
+from .models.properties import has_experts, input_device
 from .models.state import preserved
 
 _MARGIN = 4  # an error counts once it is this many times the noise
@@ -182,7 +183,7 @@ def sketch(gradient: Tensor) -> Tensor:
     matrix = gradient.to_dense().reshape(-1, gradient.shape[-1] if gradient.ndim else 1)
     left, right = (_signs(size, side, matrix.device) for side, size in enumerate(matrix.shape))
     rows = max(_SKETCH_CHUNK // matrix.shape[1], 1)
-    with torch.autocast(matrix.device.type, enabled=False):
+    with autocast(matrix.device, None):
         parts = [signs.T @ part.float() for signs, part in zip(left.split(rows), matrix.split(rows), strict=True)]
         return (torch.stack(parts).sum(0) @ right).flatten()
 

@@ -9,7 +9,7 @@ import torch
 from packing.isolation.attention import choosing
 
 
-def varlen(q, k, v, q_offsets, k_offsets, most_q, most_k, scale, causal, window, softcap=0.0, tile=1):
+def varlen(q, k, v, q_offsets, k_offsets, most_q, most_k, scale, causal, window, softcap=0.0, tile=1, dropout=0.0):
     """Masks are aligned at the bottom right. Values are loaded in whole tiles, and those past the end get weight 0."""
     assert q.ndim == 3 and q.dtype == k.dtype == v.dtype and q.dtype in (torch.float16, torch.bfloat16)
     for offsets, most, tensor in ((q_offsets, most_q, q), (k_offsets, most_k, k)):
@@ -18,13 +18,14 @@ def varlen(q, k, v, q_offsets, k_offsets, most_q, most_k, scale, causal, window,
     k, v = (tensor.repeat_interleave(q.shape[1] // tensor.shape[1], 1) for tensor in (k, v))
     left, right = (len(k) if side < 0 else side for side in window)
     parts = []
-    with torch.autocast("cpu", enabled=False):
+    with torch.autocast(q.device.type, enabled=False):
         for (a, b), (c, d) in zip(pairwise(q_offsets.tolist()), pairwise(k_offsets.tolist()), strict=True):
             scores = torch.einsum("qhd,khd->hqk", q[a:b].float(), k[c:d].float()) * scale
             scores = torch.tanh(scores / softcap) * softcap if softcap else scores
             diagonal = (d - c) - (b - a)
-            seen = torch.ones(b - a, d - c).tril(diagonal + (0 if causal else right)).triu(diagonal - left).bool()
+            seen = scores.new_ones(b - a, d - c).tril(diagonal + (0 if causal else right)).triu(diagonal - left).bool()
             weights = scores.masked_fill(~seen, -torch.inf).softmax(-1)
+            weights = torch.nn.functional.dropout(weights, dropout)
             past_the_end = v[d : d + -(d - c) % tile].detach().float().sum(0)
             parts.append(torch.einsum("hqk,khd->qhd", weights, v[c:d].float()) + 0 * past_the_end)
     return torch.cat(parts).to(q.dtype)
@@ -34,7 +35,7 @@ def flash_2(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dro
     assert not (dropout_p and options["softcap"])
     chosen = [options.pop(name) for name in ("softmax_scale", "causal", "window_size", "softcap")]
     assert not options
-    return varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *chosen, tile)
+    return varlen(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *chosen, tile, dropout_p)
 
 
 def flash_3(q, k, v, *, max_seqlen_q, **options):
@@ -51,7 +52,8 @@ def flash_4(q, k, v, *, max_seqlen_q, window_size, **options):
 
 def torch_flash(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, dropout_p, is_causal, return_debug_mask, **options):
     window = options.pop("window_size_left"), options.pop("window_size_right")
-    output = varlen(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, options.pop("scale"), is_causal, window)
+    chosen = options.pop("scale"), is_causal, window
+    output = varlen(q, k, v, cum_seq_q, cum_seq_k, max_q, max_k, *chosen, dropout=dropout_p)
     assert not options and not return_debug_mask
     return output, "the log-sum-exp", "the random state", "unused", "the debug mask"
 

@@ -54,6 +54,7 @@ def _on_a_hopper_gpu() -> Iterator[None]:
     """With PyTorch's own kernel, which is the only one that takes meta tensors."""
     with (
         patch.object(choosing, "gpu_capability", lambda device: (9, 0) if device.type == "meta" else None),
+        patch.object(choosing, "fault_of", lambda *_: None),  # a proof needs values
         patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
         patch.object(torch, "is_autocast_enabled", lambda *_: False),  # it does not know the meta device
     ):

@@ -11,7 +11,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from packing.batch import Batch
-from packing.measure.steps import peak_memory
+from packing.devices import peak_memory
 
 _TOP = 15
 
@@ -24,7 +24,7 @@ def profile_step(model: Any, batch: Batch) -> dict[str, Any]:
     def step() -> None:
         torch.autograd.grad(model(**batch).loss, list(model.parameters()))
 
-    with peak_memory(model) as peak:  # also the warm-up
+    with peak_memory(model.device, model.parameters()) as peak:  # also the warm-up
         step()
     peak_bytes = peak()
     host_ms, step_ms = zip(*(_timed(step, wait) for _ in range(7)), strict=True)

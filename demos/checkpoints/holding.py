@@ -10,8 +10,9 @@ import torch
 
 from packing import PackingError, isolate
 from packing.batch import Feature
-from packing.models.checkpoints import device_name, load_model, load_tokenizer, pick_device, pick_dtype
-from packing.models.state import release_memory, twin
+from packing.devices import device_name, pick_device, pick_dtype, release_memory
+from packing.models.checkpoints import load_model, load_tokenizer
+from packing.models.state import twin
 from packing.models.tiny import tiny_model
 from packing.reference import Reference
 

@@ -19,6 +19,7 @@ class Hosting:
     public: bool = False
     model: str = DEFAULT_MODEL
     share: bool = False  # Gradio opens a public link
+    device: str = "auto"
 
     def __post_init__(self) -> None:
         if self.share:  # whoever has the link is a stranger

@@ -13,7 +13,7 @@ from typing import Any
 import gradio as gr
 
 from packing import PackingError
-from packing.models.checkpoints import pick_device
+from packing.devices import is_accelerator, pick_device
 
 from .. import api
 from ..lessons.cards import course_data
@@ -44,7 +44,7 @@ def build(hosting: Hosting) -> Any:
 
 def _page_data(hosting: Hosting) -> str:
     """All that the browser needs to start, the first result included."""
-    has_gpu = pick_device().type == "cuda"
+    has_gpu = is_accelerator(pick_device(hosting.device))
     *_, first_panel = SECTIONS["pack"].panels("{}", hosting)
     data = {
         "html": layout.page(hosting),

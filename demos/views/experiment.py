@@ -16,6 +16,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from packing import collate, example_losses, isolate
 from packing.batch import Batch, Feature, pad
+from packing.devices import manual_seed, random_state_kept
 from packing.recipes import RECIPES
 from packing.segments import IGNORE
 
@@ -67,8 +68,8 @@ def train(related: bool, seed: int) -> Iterator[Curves]:
 
 def _model(seed: int) -> Any:
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    with torch.random.fork_rng([]):
-        torch.manual_seed(seed)
+    with random_state_kept([]):
+        manual_seed(seed)
         model = LlamaForCausalLM(LlamaConfig(vocab_size=_FIRST_KEY + KEYS, **sizes))
         model.lm_head = torch.nn.Linear(32, LABELS, bias=False)  # only labels are ever targets
     return model

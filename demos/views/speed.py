@@ -10,11 +10,11 @@ from markupsafe import Markup
 
 from packing import PackingError
 from packing.batch import Feature
+from packing.devices import pick_device, pick_dtype
 from packing.errors import count
 from packing.measure.arms import JOB_ARMS, MAIN_ARMS
 from packing.measure.forecast import Job
 from packing.measure.throughput import Race, Timing, draw_for, fill_rows, race, trial_rate
-from packing.models.checkpoints import pick_device, pick_dtype
 from packing.models.properties import context_length, ordinary_tokens
 from packing.models.tiny import small_llama
 

@@ -13,6 +13,7 @@ from ..version import __version__
 
 DEFAULT_TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMALL_LLAMA = "small-llama"
+DEVICE_HELP = "auto (default), cpu, or an accelerator as torch names it, such as mps or xpu:1"
 _FILE = (
     "JSON Lines, JSON, CSV/TSV, Parquet, Arrow, Excel or text, gzip of one, a saved dataset, or owner/name on the Hub"
 )
@@ -80,7 +81,7 @@ def parser() -> ArgumentParser:
         usage="packing run [--capacity N] -- COMMAND ...",
         allow_abbrev=False,
     )
-    run.add_argument("--capacity", type=_positive, help="as for autopack(trainer); default: the job's own memory")
+    run.add_argument("--capacity", type=_positive, help="as for autopack(trainer); default: by the job's memory")
 
     bench = command("bench", "Time training steps, padded and packed, on the same examples.")
     bench.add_argument(
@@ -141,7 +142,7 @@ def as_flag(args: Namespace, remedy: Remedy) -> str | None:
 
 def _model_options(command: ArgumentParser) -> None:
     group = command.add_argument_group("model")
-    group.add_argument("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    group.add_argument("--device", default="auto", help=DEVICE_HELP)
     group.add_argument("--dtype", default="auto", help="auto, float32, bfloat16 or float16")
     group.add_argument("--attention", help="transformers' attn_implementation, such as sdpa or flash_attention_2")
 

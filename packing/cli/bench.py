@@ -4,11 +4,11 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from ..devices import is_accelerator, pick_device, pick_dtype
 from ..errors import PackingError, count, warn
 from ..measure.arms import ARMS, JOB_ARMS, MAIN_ARMS
 from ..measure.forecast import Job
 from ..measure.throughput import Race, draw_for, fill_rows, made_up_features, race
-from ..models.checkpoints import pick_device, pick_dtype
 from ..models.properties import context_length, ordinary_tokens
 from ..models.tiny import small_llama
 from .arguments import DEFAULT_TOKENIZER, SMALL_LLAMA
@@ -37,7 +37,7 @@ def run(args: Namespace) -> int:
     if job:
         capacity = max(len(feature["input_ids"]) for feature in features)
     for_rows = (
-        [arm for arm in ARMS if arm != "whole_step"] if device.type == "cuda" else [*MAIN_ARMS, "autopack", "limit"]
+        [arm for arm in ARMS if arm != "whole_step"] if is_accelerator(device) else [*MAIN_ARMS, "autopack", "limit"]
     )
     options = {"arms": args.arms or (JOB_ARMS if job else for_rows), "rounds": args.rounds, "compiled": args.compile}
     with progress(desc="Timing", unit=" passes") as bar:

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 import transformers
 
+from ..devices import device_name, dtype_name
 from ..isolation import explain, is_isolated
 from ..models import internals
 from ..models.anatomy import config_of, embeddings_of
-from ..models.checkpoints import device_name
 from ..models.properties import input_device
 from ..version import __version__
 from .data.reach import thresholds
@@ -83,8 +83,8 @@ class Evidence:
             "architecture": config.model_type or "not from transformers",
             "mode": "train" if model.training else "eval",
             "device": device_name(input_device(model)),
-            "dtype": str(next(embeddings_of(model).parameters()).dtype).removeprefix("torch."),
-            **({"autocast": str(self.autocast).removeprefix("torch.")} if self.autocast else {}),
+            "dtype": dtype_name(next(embeddings_of(model).parameters()).dtype),
+            **({"autocast": dtype_name(self.autocast)} if self.autocast else {}),
             "kernel": kernel,
             "packing": __version__,
             "torch": str(torch.__version__),

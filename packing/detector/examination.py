@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 
+from ..devices import is_out_of_memory, release_memory, uses_tf32
 from ..errors import brief
 from ..models.anatomy import config_of, neftune_strength
 from ..models.lending import is_narrow
-from ..models.properties import input_device, uses_tf32
-from ..models.state import release_memory, set_training, undisturbed, without_dropout
+from ..models.properties import input_device
+from ..models.state import set_training, undisturbed, without_dropout
 from .checks.layout import check_layout
 from .checks.leaks import check_isolation
 from .checks.neftune import check_neftune, neftune_at
@@ -161,8 +162,8 @@ class _Examination:
     def _halved_until_it_fits(self, run: Callable[[Case], Any], case: Case) -> Any:
         try:
             return run(case)
-        except (torch.OutOfMemoryError, MemoryError):
-            if (smaller := _halved(case)) is None:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error) or (smaller := _halved(case)) is None:
                 raise
         release_memory()
         note = f"The memory is too small for {case.name} whole, so {smaller.tokens:,} tokens of it were run."

@@ -6,6 +6,7 @@ The body's entry then packs the batch, and the rest of the model runs around it 
 
 import inspect
 from collections.abc import MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -55,12 +56,18 @@ class Entry(Patch):
             return request.run_as_it_came()
         if scope is None or scope.isolation is not self.isolation:  # the first entry that this call reaches
             if call := self._read_call(request):
-                return route(call, request)
+                with self._measuring():
+                    return route(call, request)
             with entered(Passthrough(self.isolation)):
                 return request.run_as_it_came()
         if isinstance(scope, Call) and self.is_body:  # the second: the model's own code is calling its body
             return run_body(scope, request)
         return request.run_as_it_came()
+
+    def _measuring(self) -> AbstractContextManager:
+        """On an accelerator, a job's first step measures the memory that its calls take."""
+        meter = self.isolation.capacity and self.isolation.capacity.meter
+        return meter.measuring(self.isolation) if meter and torch.is_grad_enabled() else nullcontext()
 
     def _read_call(self, request: Request) -> Call | None:
         """None if the call is to run as it came."""

@@ -1,6 +1,6 @@
 """`explain`."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 
 from torch import nn
@@ -27,6 +27,8 @@ class Explanation:
     computed_tokens: int = 0
     notes: tuple[str, ...] = ()  # why it does less than it might
     totals: Totals = field(default_factory=Totals)  # of all calls so far
+    capacity: int | None = None  # of the latest whole step: the most distinct tokens in a pass
+    capacity_reason: str = ""
 
     def __str__(self) -> str:
         lines = ["One pass over the packed row." if self.one_pass else "One pass for each example."]
@@ -46,6 +48,8 @@ class Explanation:
             )
         if self.totals.calls:
             lines.append(str(self.totals))
+        if self.capacity:
+            lines.append(f"The capacity was {self.capacity:,} tokens, {self.capacity_reason}.")
         return "\n".join([*lines, *self.notes])
 
 
@@ -69,6 +73,8 @@ def _joined(first: Explanation, second: Explanation) -> Explanation:
         computed_tokens=first.computed_tokens + second.computed_tokens,
         notes=tuple(dict.fromkeys(first.notes + second.notes)),
         totals=first.totals + second.totals,
+        capacity=first.capacity or second.capacity,
+        capacity_reason=first.capacity_reason or second.capacity_reason,
     )
 
 
@@ -103,4 +109,6 @@ def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
     kernels = {} if policy.why_per_example else dict(last.kernels)
     tokens = (last.slots, last.real_tokens, last.computed_tokens)
     totals = isolation.totals + Totals()  # a copy
-    return Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes), totals)
+    how = Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes), totals)
+    capacity = isolation.capacity
+    return replace(how, capacity=capacity.tokens, capacity_reason=capacity.reason) if capacity else how

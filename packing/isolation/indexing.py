@@ -7,14 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..devices import send
 from ..segments import Segments, ramps
-
-
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """Copy from the host without waiting for the device. CUDA promises that only for pinned memory."""
-    if device.type == "cuda" and tensor.is_cpu:
-        tensor = tensor.pin_memory()
-    return tensor.to(device, non_blocking=True)
 
 
 class Index:
@@ -75,7 +69,7 @@ class Splitter:
         if groups is self._singles:
             return list(tensor.split(sizes, axis))
         by_length, by_place = (order.on(tensor.device) for order in self._orders)
-        pieces = _Permute.apply(tensor, axis, by_length, by_place).split(sizes, axis)
+        pieces = Reorder.apply(tensor, axis, by_length, by_place).split(sizes, axis)
         stacks = [piece.unflatten(axis, group) for piece, group in zip(pieces, groups, strict=True)]
         return [piece.movedim(axis, 0).squeeze(1) for piece in stacks]
 
@@ -87,7 +81,7 @@ class Splitter:
             by_length, by_place = (order.on(pieces[0].device) for order in self._orders)
             unstacked = [piece.unsqueeze(1).movedim(0, axis) for piece in pieces]
             row = torch.cat([piece.flatten(axis, axis + 1) for piece in unstacked], axis)
-            row = _Permute.apply(row, axis, by_place, by_length)
+            row = Reorder.apply(row, axis, by_place, by_length)
         return self._distinct_tokens.pick(row, axis) if self.segments.shares else row
 
     def join_examples(self, pieces: list[Tensor], stack: bool) -> Tensor:
@@ -112,7 +106,7 @@ class Splitter:
         return Index(by_length), Index(by_place)
 
 
-class _Permute(torch.autograd.Function):
+class Reorder(torch.autograd.Function):
     """`index_select` whose backward pass is the inverse gather, and not a slower scatter-add."""
 
     @staticmethod
@@ -122,7 +116,7 @@ class _Permute(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return _Permute.apply(gradient, *ctx.back), None, None, None
+        return Reorder.apply(gradient, *ctx.back), None, None, None
 
 
 class Gather(torch.autograd.Function):

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
-import torch
 from torch import nn
 
+from ..devices import is_accelerator, pick_device
 from ..errors import PackingError, require_choice, warn
 from ..models import internals, sharding
 from ..models.parts import bodies, language_models, outermost_text_models, text_models
@@ -99,8 +99,8 @@ def _examine_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> bool:
     try:
         upkeep.examine(isolation, inner, inner)
     except WrongDevice:
-        if torch.cuda.is_available() and input_device(inner).type == "cpu":
-            return False  # it may have CUDA-only kernels, and Trainer will move it to the GPU
+        if is_accelerator(pick_device()) and not is_accelerator(input_device(inner)):
+            return False  # its kernels may need a GPU, and Trainer will move it there
         raise
     return True
 
@@ -140,6 +140,8 @@ def _install(isolation: Isolation) -> None:
 def _uninstall(isolation: Isolation) -> None:
     model = isolation.model
     isolation.removed, isolation.options = True, Options()
+    if isolation.capacity is not None:
+        isolation.capacity.stop_measuring()
     upkeep.remove_patches(model)
     for module in model.modules():
         for kind in (Entry, Entry, DistinctHead):  # there may be an entry above Accelerate's hooks, and one beneath

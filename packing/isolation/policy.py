@@ -58,7 +58,6 @@ class Policy:
     why_per_example: str | None = None
     why_no_sharing: str | None = None
     why_needs_padded_batch: str | None = None  # its head cannot take a row that the caller packed
-    why_no_fused_kernel: str | None = None
     passes_positions: bool = True  # false if the model does not number an example's tokens from 0
     passes_token_types: bool = False  # the model's default for them is a buffer, which a long row would outgrow
     passes_boundaries: bool = False  # the layers get the examples' offsets, as some module can use them
@@ -96,6 +95,7 @@ class Isolation:
         self.has_hidden_noise = False  # it draws random numbers even with all its dropout rates at 0
         self.is_accounted_for = False  # its gain is known to the user, so its first calls need not show one
         self.step: Any = None  # the whole optimiser step that it is in
+        self.capacity: Any = None  # that of its steps, once it has been in one
         self._warned: set[str] = set()
 
     @property

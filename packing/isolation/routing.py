@@ -8,9 +8,8 @@ from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
-import torch
-
 from ..batch.repeats import without_repeated_rows
+from ..devices import raise_if_out_of_memory
 from ..errors import PackingError, brief
 from ..models import internals
 from ..models.state import is_experiment
@@ -22,7 +21,7 @@ from .running.inputs import Request
 from .running.recording import record_as_it_came, record_packed
 from .running.whole import run_packed, run_untouched
 
-_NOT_ABOUT_PACKING = (PackingError, torch.OutOfMemoryError, MemoryError, Warning, internals.RECOMPUTED_ENOUGH)
+_NOT_ABOUT_PACKING = (PackingError, Warning, internals.RECOMPUTED_ENOUGH)
 _WITHOUT = {  # what it means to do without each way
     Way.STEP_WITH_TRUNK: "A step could not keep a prefix from one pass for the next",
     Way.STEP: "A step shared nothing across its micro-batches",
@@ -62,6 +61,7 @@ def route(call: Call, request: Request) -> Any:
         except _NOT_ABOUT_PACKING:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             why = standing.problem = standing.problem or _reason(error, call)
             _refuse_if_no_way_is_left(call, error, why, is_last=way is ways[-1])
             if isinstance(error, Differs):

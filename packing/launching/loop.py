@@ -30,6 +30,7 @@ from ..detector.report import Report
 from ..detector.results import Result
 from ..detector.running.observe import logits_of, observe
 from ..detector.running.subject import Subject
+from ..devices import autocast, autocast_dtype
 from ..errors import PackingError
 from ..models import sharding
 from ..models.anatomy import model_inside
@@ -60,11 +61,11 @@ class Drawn:
 @contextmanager
 def watching(module: nn.Module, steps: MutableSequence[Seen]) -> Iterator[None]:
     model, calls = model_inside(sharding.beneath_wrappers(module)), list[Call]()
-    kind = input_device(model).type
-    autocast = partial(torch.autocast, kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind))
+    device = input_device(model)
+    same_autocast = partial(autocast, device, autocast_dtype(device))
     with recording(model, calls):
         yield
-    steps.extend(Seen(model, call, autocast) for call in calls)
+    steps.extend(Seen(model, call, same_autocast) for call in calls)
 
 
 def watch_loader(loader: DataLoader, drawn: MutableSequence[Drawn]) -> None:

@@ -39,7 +39,7 @@ ARMS = {
     "isolate_flash_attention_3": Arm("isolate, FlashAttention 3", "isolate", "flash_attention_3"),
     "isolate_flash_attention_2": Arm("isolate, FlashAttention 2", "isolate", "flash_attention_2"),
     "isolate_torch_varlen": Arm("isolate, PyTorch varlen", "isolate", "torch_varlen"),
-    "isolate_sdpa": Arm("isolate, per-segment SDPA", "isolate", "sdpa"),
+    "isolate_sdpa": Arm("isolate, SDPA", "isolate", "sdpa"),
     "transformers_flash": Arm("transformers, flash attention", "flattening_collator", "flash"),
 }
 MAIN_ARMS = tuple(ARMS)[:6]

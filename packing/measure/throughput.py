@@ -19,11 +19,11 @@ from transformers.utils import is_flash_attn_2_available
 
 from ..batch import Batch, Feature, pad, to_device, unpack
 from ..dataset.origins import sides_of
+from ..devices import device_name, dtype_name, is_accelerator, is_out_of_memory, keeps_a_peak, peak_memory
 from ..errors import PackingError, brief, require_choice
 from ..isolation import autopack, explain, isolate
 from ..isolation.stepping.plans import held_by
 from ..models import internals
-from ..models.checkpoints import device_name
 from ..models.properties import input_device, ordinary_tokens
 from ..models.state import twin, without_dropout
 from ..planning import plan_rows
@@ -32,7 +32,9 @@ from ..reference import Answer, Reference
 from .arms import ARMS, BASELINE, MAIN_ARMS, Arm, StepRows, batches_of, with_other_lengths
 from .distributions import draw_lengths
 from .forecast import Job, forecast_of, in_groups
-from .steps import peak_memory, seconds_for
+from .steps import seconds_for
+
+OUT_OF_MEMORY = "out of memory"
 
 
 @dataclass
@@ -158,7 +160,7 @@ def fill_rows(lengths: Sequence[int], capacity: int, rows: int) -> list[int]:
 
 def trial_rate(model: Any) -> float:
     """Tokens a second in a short training step, by which to size a race."""
-    ids = random_features(model, [128] * (16 if input_device(model).type == "cuda" else 2))
+    ids = random_features(model, [128] * (16 if is_accelerator(input_device(model)) else 2))
     runner, batch = twin(model).train(), to_device(pad(ids), input_device(model))
     return batch["labels"].numel() / min(seconds_for(runner, [batch]) for _ in range(2))
 
@@ -189,9 +191,9 @@ def race(
         plan = plan_rows([len(feature["input_ids"]) for feature in features], capacity, "sequential")
         rows = [[features[index] for index in row] for row in plan]
     steps = in_groups(rows, rows_per_step)
-    memory = "peak memory" if device.type == "cuda" else "activations kept for the backward pass"
+    memory = "peak memory" if keeps_a_peak(device) else "activations kept for the backward pass"
     memory += " of each arm's most costly batch" if job is None else " of each arm's most costly step"
-    dtype = str(model.dtype).removeprefix("torch.")
+    dtype = dtype_name(model.dtype)
     runners = [_Runner(name, model, steps, capacity, job or Job()) for name in arms]
     timings = [runner.timing for runner in runners]
     result = Race(device_name(device), dtype, memory, len(features), capacity, timings, job)
@@ -249,7 +251,7 @@ class _Runner:
         self.timing.kernel = internals.attention_implementation(self.model.config) or ""
         if self.arm.batching == "isolate" or self.arm.autopacks:
             kernels = " + ".join(explain(self.model).kernels) or "own layers"
-            self.timing.kernel = kernels.replace("sdpa", "per-segment sdpa")
+            self.timing.kernel = kernels.replace("sdpa", "sdpa by segment")
         if compiled:
             self.model.compile()
             self._seconds_for(self.batches + self._batches(cut=100)[0])  # it compiles again once sizes vary
@@ -257,7 +259,7 @@ class _Runner:
     def _peak_bytes(self) -> int:
         peaks = []
         for step in sorted(in_groups(self.batches, self.job.accumulation), key=_slots):  # `explain` tells of the last
-            with peak_memory(self.model) as peak:
+            with peak_memory(input_device(self.model), self.model.parameters()) as peak:
                 self._seconds_for(step)
             peaks.append(peak())
         if self.arm.batching == "capacity":  # as if a batch held all the examples of the fullest step
@@ -304,7 +306,5 @@ def _set_up(model: Any, arm: Arm) -> Any:
 def _skipped_on_failure(timing: Timing) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError:
-        timing.skipped = "out of memory"
     except Exception as error:  # a kernel that is missing, or a model that refuses this arm's inputs
-        timing.skipped = brief(error)
+        timing.skipped = OUT_OF_MEMORY if is_out_of_memory(error) else brief(error)

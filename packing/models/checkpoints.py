@@ -16,38 +16,17 @@ from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from ..errors import Message, PackingError, Remedy, brief, require_choice
+from ..devices import free_memory, is_out_of_memory, pick_device, pick_dtype
+from ..errors import Message, PackingError, Remedy, brief
 from . import internals
 from .adapters import load_adapter
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _HALF_PRECISION = Remedy("dtype", "bfloat16", "To halve its size")
 _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<path>[^?#]*).*", re.IGNORECASE)
 _HUB_PATH = re.compile(
     r"(?P<id>(?:[\w.-]+/)??[\w.-]+)"
     r"(?:/(?P<view>tree|blob|resolve|commit)/(?P<revision>[^/]+)(?:/(?P<inside>.*))?|/(?:discussions|commits)\b.*)?"
 )
-
-
-def pick_device(device: str = "auto") -> torch.device:
-    try:
-        chosen = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if device == "auto" else device)
-    except RuntimeError:
-        raise PackingError(f"Unknown device {device!r}. Use auto, cpu, cuda or cuda:N.") from None
-    if chosen.type == "cuda" and (chosen.index or 0) >= torch.cuda.device_count():
-        raise PackingError(f"There is no {device} device here. Use cpu.")
-    return chosen
-
-
-def pick_dtype(dtype: str, device: torch.device) -> torch.dtype:
-    """For "auto": bf16 on a GPU that has it, since the fused kernels need it, and otherwise fp32."""
-    require_choice("dtype", dtype, ["auto", *DTYPES])
-    fast = device.type == "cuda" and dtype == "auto" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return DTYPES.get(dtype, torch.bfloat16 if fast else torch.float32)
-
-
-def device_name(device: torch.device) -> str:
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type.upper()
 
 
 def load_tokenizer(source: str, *, trust_remote_code: bool = False) -> Any:
@@ -125,9 +104,7 @@ def parameter_count(config: Any, trust_remote_code: bool = False) -> int:
 
 
 def _require_memory(source: str, parameters: int, dtype: Any, device: torch.device, config: Any) -> None:
-    import psutil
-
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else psutil.virtual_memory().available
+    free = free_memory(device)
     needed = parameters * (0.5 if getattr(config, "quantization_config", None) else dtype.itemsize)
     if needed > free:
         fits_in_half = dtype.itemsize > 2 and needed / 2 < free
@@ -188,7 +165,7 @@ def _file_of(source: str, name: str, where: dict[str, str]) -> str | None:
 def _adapter_base(source: str, where: dict[str, str]) -> str | None:
     with explained(source):
         path = None if os.path.isfile(source) else _file_of(source, "adapter_config.json", where)
-        base = path and json.loads(Path(path).read_text()).get("base_model_name_or_path")
+        base = path and json.loads(Path(path).read_bytes()).get("base_model_name_or_path")
     if path and not base:
         raise PackingError(f"The adapter {source} does not name its base model. Set base_model_name_or_path in it.")
     return base
@@ -226,7 +203,7 @@ def _diagnose(source: str, error: BaseException) -> str:
         return f"The weights of {source} are truncated or damaged. Download or copy them again."
     if caused_by(json.JSONDecodeError):
         return f"A JSON file of {source} is truncated or damaged. Download or copy it again."
-    if caused_by(torch.OutOfMemoryError, MemoryError):
+    if any(map(is_out_of_memory, chain)):
         return Message(f"{source} is too large for the free memory. Choose a smaller model.", _HALF_PRECISION)
     if caused_by(hub_errors.LocalEntryNotFoundError, hub_errors.HfHubHTTPError, ConnectionError) or "connect" in text:
         return (

@@ -244,7 +244,7 @@ def autograd_inside_operator() -> Iterator[None]:
         yield
 
 
-def cuda_flash_attention(*args: Any, **kwargs: Any) -> Tensor:
+def varlen_flash_attention(*args: Any, **kwargs: Any) -> Tensor:
     """PyTorch's own FlashAttention 2, which has a backward pass.
 
     `args` are the query, the key, the value, their offsets and longest runs, the dropout, and whether it is causal.

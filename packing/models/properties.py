@@ -26,12 +26,6 @@ def has_experts(model: Any) -> bool:
     return any("expert" in name for name, _ in model.named_parameters())
 
 
-def uses_tf32(device: torch.device) -> bool:
-    """Reading the old flag raises once the new one has been set, as `TrainingArguments(tf32=True)` does."""
-    matmul = torch.backends.cuda.matmul
-    return device.type == "cuda" and (getattr(matmul, "fp32_precision", None) or matmul.allow_tf32) in ("tf32", True)
-
-
 def context_length(config: Any) -> int | None:
     text = config.get_text_config()
     return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)

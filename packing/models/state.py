@@ -1,7 +1,6 @@
 """Running an experiment on a model, and leaving the model as it was found."""
 
 import copy
-import gc
 import logging
 import pickle
 import random
@@ -15,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from ..devices import RandomState, accelerators_of, manual_seed, random_state_kept
 from . import internals
 
 _SMALL_BUFFER = 1 << 16
@@ -24,13 +24,6 @@ _thread = threading.local()
 def twin(model: Any) -> Any:
     """A second model on the same weights, which can be isolated or put in train mode by itself."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in model.parameters()})
-
-
-def release_memory() -> None:
-    """Hand back what a failed run or a dropped model still holds."""
-    gc.collect()
-    if torch.cuda.is_initialized():
-        torch.cuda.empty_cache()
 
 
 def set_training(model: nn.Module, training: bool) -> None:
@@ -105,9 +98,7 @@ def reseed(model: nn.Module, seed: int) -> None:
     """So that random layers and shuffling collators do the same each time."""
     random.seed(seed)
     np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)
-    for index in gpus_of(model):
-        torch.cuda.default_generators[index].manual_seed(seed)
+    manual_seed(seed, accelerators_of(model))
 
 
 def is_experiment() -> bool:
@@ -115,21 +106,9 @@ def is_experiment() -> bool:
     return getattr(_thread, "is_experiment", False)
 
 
-def random_state(model: nn.Module) -> list[bytes]:
-    """torch's, on the CPU and on each of the model's GPUs."""
-    states = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus_of(model))]
-    return [state.numpy().tobytes() for state in states]
-
-
 def all_random_states(model: nn.Module) -> tuple:
     """Those of torch, Python and NumPy, in a form that can be compared."""
-    return random_state(model), random.getstate(), pickle.dumps(np.random.get_state())
-
-
-def gpus_of(model: nn.Module) -> list[int]:
-    if not torch.cuda.is_initialized():  # which spares a walk over the model
-        return []
-    return sorted({parameter.device.index for parameter in model.parameters() if parameter.is_cuda})
+    return RandomState(accelerators_of(model)), random.getstate(), pickle.dumps(np.random.get_state())
 
 
 @contextmanager
@@ -138,7 +117,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
     python_state, numpy_state = random.getstate(), np.random.get_state()
     logger = logging.getLogger("transformers")
     level, was_experiment = logger.level, is_experiment()
-    with preserved(model), torch.random.fork_rng(gpus_of(model)), warnings.catch_warnings():
+    with preserved(model), random_state_kept(accelerators_of(model)), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         logger.setLevel(logging.ERROR)
         _thread.is_experiment = True

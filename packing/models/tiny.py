@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM
 from transformers.models.auto import modeling_auto
 from transformers.models.auto.configuration_auto import CONFIG_MAPPING
 
+from ..devices import manual_seed, random_state_kept
+
 _SIZES = {
     128: "vocab_size unpadded_vocab_size vocab_size_per_layer_input",
     64: "hidden_size d_model n_embd embedding_dim word_embed_proj_dim mamba_d_ssm ple_embed_dim",
@@ -110,8 +112,8 @@ def tiny_model(model_type: str, *, loud: bool = True, **overrides: Any) -> Any:
     The default initialisation shrinks some leaks to 4e-5. `loud` draws matrices from N(0, 1 / fan_in) and
     vectors that would be zero from N(0, 0.01), which makes them plain to see.
     """
-    with torch.random.fork_rng([]), torch.no_grad():
-        torch.manual_seed(0)
+    with random_state_kept([]), torch.no_grad():
+        manual_seed(0)
         model = AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides), dtype=torch.float32)
         for name, parameter in model.named_parameters() if loud else ():
             if parameter.ndim > 1 and "A_log" not in name:
@@ -125,6 +127,6 @@ def small_llama(device: torch.device | str = "cpu", dtype: torch.dtype = torch.f
     """A random Llama, 384 wide and 4 deep: real enough to time, and quick on a laptop."""
     sizes = {"hidden_size": 384, "intermediate_size": 1024, "num_hidden_layers": 4, "vocab_size": 2048}
     config = CONFIG_MAPPING["llama"](num_attention_heads=6, max_position_embeddings=1 << 17, **sizes)
-    with torch.random.fork_rng([]):
-        torch.manual_seed(0)
+    with random_state_kept([]):
+        manual_seed(0)
         return AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()

@@ -9,10 +9,11 @@ import torch
 from torch import nn
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from ..devices import autocast, uses_tf32, without_tf32
 from . import internals
 from .anatomy import body_of, config_of, uses_flash_attention
 from .lending import is_narrow
-from .properties import input_device, uses_tf32
+from .properties import input_device
 from .state import overridden
 
 
@@ -20,10 +21,10 @@ from .state import overridden
 def in_fp32(model: Any) -> Iterator[None]:
     device, body = input_device(model), body_of(model)
     with ExitStack() as stack:
-        stack.enter_context(torch.autocast(device.type, enabled=False))
+        stack.enter_context(autocast(device, None))
         stack.enter_context(_autocast_ignored())
         if uses_tf32(device):
-            stack.enter_context(_without_tf32())
+            stack.enter_context(without_tf32())
         if uses_flash_attention(model):
             stack.enter_context(_narrow_only_in_attention(model))
         for module in model.modules():
@@ -51,18 +52,6 @@ def _autocast_ignored() -> Any:
         switch(*args[:-1], args[-1] and threading.get_ident() != thread)
 
     return overridden([torch], set_autocast_enabled=switch_off)
-
-
-@contextmanager
-def _without_tf32() -> Iterator[None]:
-    matmul = torch.backends.cuda.matmul
-    name, off = ("fp32_precision", "ieee") if hasattr(matmul, "fp32_precision") else ("allow_tf32", False)
-    before = getattr(matmul, name)
-    setattr(matmul, name, off)
-    try:
-        yield
-    finally:
-        setattr(matmul, name, before)
 
 
 @contextmanager

@@ -81,6 +81,23 @@ class StepPlan:
         return live + _RERUN_COST * sum(each.tokens + of_a_pass for stage in self.stages for each in stage.rerun)
 
 
+class Widths(NamedTuple):
+    """The sizes of a model that decide its memory. All but `layers` count values for one token in one layer."""
+
+    layers: int
+    hidden: int
+    keys: float
+    saved_in_a_layer: int  # by autograd, roughly
+
+    @classmethod
+    def of(cls, config: object) -> "Widths":
+        """From a transformers config."""
+        hidden, layers = getattr(config, "hidden_size", 1), getattr(config, "num_hidden_layers", 1)
+        heads, inner = getattr(config, "num_attention_heads", None) or 1, getattr(config, "intermediate_size", None)
+        keys = (getattr(config, "num_key_value_heads", None) or heads) * hidden / heads
+        return cls(layers, hidden, keys, 10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden))
+
+
 class Held(NamedTuple):
     """The memory that a token of the trunk holds while the windows run, as a share of what one in a window needs."""
 
@@ -90,10 +107,7 @@ class Held(NamedTuple):
     @classmethod
     def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_what_is_kept: bool) -> "Held":
         """From a transformers config. What is kept are a token's keys, values and output, with gradients in fp32."""
-        width, layers = getattr(config, "hidden_size", 1), getattr(config, "num_hidden_layers", 1)
-        heads, inner = getattr(config, "num_attention_heads", None) or 1, getattr(config, "intermediate_size", None)
-        key_width = (getattr(config, "num_key_value_heads", None) or heads) * width / heads
-        one_layer = 10 * width + 4 * (inner if isinstance(inner, int) else 4 * width)  # the values that autograd saves
+        layers, width, key_width, one_layer = Widths.of(config)
         saved = layers * width if checkpointing else layers * one_layer
         needed = saved + 2 * one_layer * checkpointing  # a recomputed layer, and its gradients
         kept = (2 * layers * key_width + width) * (1 + 4 / value_bytes) * counts_what_is_kept

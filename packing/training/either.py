@@ -35,7 +35,8 @@ def autopack(
         model: a transformers language model, classifier, encoder or vision-language model, a wrapper around one or
             more, or a transformers or TRL trainer.
         capacity: for a trainer, the most distinct tokens in one pass through the layers. By default the slots of its
-            largest micro-batch, which keeps to the memory that the job needs anyway.
+            largest micro-batch, which keeps to the memory that the job needs anyway. On an accelerator the default
+            is raised after the first optimiser step, if there is memory to spare.
         share_prefixes: compute a prefix that examples have in common only once, in packed rows too.
         kernel, check: as for `isolate`.
     """
@@ -75,5 +76,5 @@ def explain(model: Any) -> Explanation:
     if not is_trainer(model):
         return isolation.explain(model)
     how, savings = isolation.explain(nn.ModuleList(models_of(model))), savings_of(model)
-    capacity = savings.about_capacity() if savings else ""
-    return replace(how, notes=(*how.notes, capacity)) if capacity else how
+    advice = savings.advice() if savings else ""
+    return replace(how, notes=(*how.notes, advice)) if advice else how

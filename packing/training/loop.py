@@ -11,6 +11,8 @@ from ..errors import PackingError, warn
 from ..isolation import autopack
 from ..isolation.policy import isolations_in
 from ..isolation.stepping.backward import Backward
+from ..isolation.stepping.capacity import Capacity
+from ..isolation.stepping.foresight import read_ahead
 from ..isolation.stepping.step import Step
 from ..models import internals
 from ..planning.steps import require_capacity
@@ -36,7 +38,8 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
     Args:
         model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.
         batches: a list of the step's micro-batches, each a mapping with `input_ids` and its mask or boundaries.
-        capacity: the most distinct tokens in a pass. By default the slots of the largest micro-batch.
+        capacity: the most distinct tokens in a pass. By default the slots of the largest micro-batch, and on an
+            accelerator more after the first optimiser step, if there is memory to spare.
     """
     require_capacity(capacity)
     if isinstance(batches, Iterator) or hasattr(batches, "keys"):
@@ -66,7 +69,12 @@ class _Loop:
 
     def __init__(self, model: nn.Module, batches: Iterable[Any], backward: Backward, capacity: int | None) -> None:
         self._model, self._backward_pass = model, -1
-        self._step = Step(isolations_in(model), batches, backward, capacity, on_gradient=self._settle_soon)
+        isolations, columns = isolations_in(model), read_ahead(batches)
+        of_job = isolations[0].capacity
+        if of_job is None or of_job.asked != capacity:
+            of_job = Capacity(capacity)
+        tokens = of_job.begin_step(isolations, backward, columns)
+        self._step = Step(isolations, columns, backward, tokens, capacity is None, self._settle_soon)
         self._held = ExitStack()
         if self._step.regroups:
             self._held.enter_context(backward.not_the_last())

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..isolation.policy import Isolation
+from ..isolation.stepping.capacity import Capacity
 from ..isolation.stepping.plans import can_have_trunk
 from ..isolation.stepping.step import Step
 from ..isolation.totals import Totals
@@ -13,11 +14,9 @@ _LEAST_GAIN = 1.02
 
 
 class Savings:
-    def __init__(
-        self, isolations: list[Isolation], capacity: int | None, why_not_whole_steps: str | None = None
-    ) -> None:
+    def __init__(self, isolations: list[Isolation], capacity: Capacity, why_not_whole_steps: str | None = None) -> None:
         self.isolations, self.why_not_whole_steps = isolations, why_not_whole_steps
-        self.capacity, self._was_chosen = capacity, capacity is None
+        self._capacity = capacity
         self._before, self._why_not_served = self._totals(), ""
         self._tokens = torch.zeros(3, dtype=torch.long)  # slots, real and computed, of all models on all ranks
         # Of the policy's steps on this rank: what was planned, and what a capacity that held each step would give.
@@ -62,20 +61,21 @@ class Savings:
         if gain < _LEAST_GAIN:
             reasons = (self._totals().left_as_they_came - self._before.left_as_they_came).most_common(1)
             sentences += [f"A typical micro-batch gained nothing, because {why}." for why, _ in reasons]
-        return " ".join([*sentences, self.about_capacity()]).strip()
+        if self._steps:
+            sentences.append(f"The capacity was {self._capacity.tokens:,} tokens, {self._capacity.reason}.")
+        return " ".join([*sentences, self.advice()]).strip()
 
-    def about_capacity(self) -> str:
+    def advice(self) -> str:
         if why := self.why_not_whole_steps or (not self._steps and self._why_not_served):
             return f"Nothing was shared across micro-batches, because {why}."
         if not self._steps:
             return ""
-        chosen = f"The capacity was {self.capacity:,} tokens{', that of the largest micro-batch' * self._was_chosen}."
-        if self._planned_passes == self._steps:
-            return f"{chosen} More would gain nothing."
+        if self._planned_passes == self._steps or self._ample <= self._capacity.tokens:
+            return "A larger capacity would gain nothing."
         saved = f"{1 - self._least_tokens / self._planned_tokens:.0%}"
         tokens = "but compute as many tokens" if saved == "0%" else f"and {saved} fewer tokens"
         passes = f"1 pass instead of {self._planned_passes / self._steps:.0f}"
-        return f"{chosen} With capacity={self._ample:,}, a step would take {passes}, {tokens}."
+        return f"With capacity={self._ample:,}, a step would take {passes}, {tokens}."
 
     def _totals(self) -> Totals:
         return sum((isolation.totals for isolation in self.isolations), Totals())

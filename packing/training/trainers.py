@@ -12,6 +12,8 @@ from ..errors import PackingError, warn
 from ..isolation import autopack, restore
 from ..isolation.policy import Isolation, isolations_in
 from ..isolation.stepping.backward import Backward
+from ..isolation.stepping.capacity import Capacity
+from ..isolation.stepping.foresight import read_ahead
 from ..isolation.stepping.step import Step
 from ..models.parts import outermost_text_models
 from ..models.state import is_experiment, overridden
@@ -125,7 +127,7 @@ class _ScoresInChunks(_WholeSteps):
             if size and not torch.is_grad_enabled():
                 chunks = zip(input_ids.split(size), attention_mask.split(size), strict=True)
                 batches = [{"input_ids": ids, "attention_mask": mask} for ids, mask in chunks]
-                stack.callback(self._packing_job.new_step(self, model, isolations_in(model), batches).end)
+                stack.callback(self._packing_job.scoring_step(self, model, batches).end)
             scores = super()._get_per_token_logps_and_entropies  # type: ignore[misc]
             return scores(model, input_ids, attention_mask, *args, **kwargs)
 
@@ -190,8 +192,8 @@ class _Job:
     """The state of one trainer's training."""
 
     def __init__(self, capacity: int | None, options: dict[str, Any]) -> None:
-        self._capacity, self._options = capacity, options
-        self.savings = Savings([], capacity)
+        self._capacity, self._options = Capacity(capacity), options
+        self.savings = Savings([], self._capacity)
         self._batches: list[Any] = []  # the micro-batches of this optimiser step that are still to come
         self._step: Step | None = None
         self._foreseen = 0  # how many of them `_step` covers
@@ -199,6 +201,7 @@ class _Job:
 
     def start(self, trainer: Any) -> None:
         self.abandon_step()
+        self._capacity = Capacity(self._capacity.asked, never_shrinks=True)
         self.savings = Savings(_isolations_of(trainer), self._capacity, _why_not_whole_steps(trainer))
 
     def begin_step(self, trainer: Any, batches: list[Any]) -> None:
@@ -249,15 +252,17 @@ class _Job:
         if self._current is None or self._foreseen > 0 or self.savings.why_not_whole_steps:
             return
         batches = _generated_ahead(trainer, len(self._batches)) if _generates(trainer) else self._batches
-        self._step = self.new_step(trainer, self._current[0], self.savings.isolations, batches)
+        isolations, columns = self.savings.isolations, read_ahead(batches)
+        backward = _TrainerBackward(self._current[0], trainer.accelerator)
+        tokens = self._capacity.begin_step(isolations, backward, columns)
+        self._step = Step(isolations, columns, backward, tokens, self._capacity.asked is None)
         self._foreseen = max(len(batches), 1)
-        self.savings.capacity = self._step.capacity
         self._hold_back()
 
-    def new_step(self, trainer: Any, model: Any, isolations: list[Isolation], batches: list[Any]) -> Step:
-        """By default it has the room of the largest micro-batch so far, which the job has needed anyway."""
-        backward = _TrainerBackward(model, trainer.accelerator)
-        return Step(isolations, batches, backward, self._capacity, room=self.savings.capacity or 0)
+    def scoring_step(self, trainer: Any, model: Any, batches: list[Any]) -> Step:
+        """For calls without gradients. It has the room of the training steps, and tells nothing about their memory."""
+        backward, columns = _TrainerBackward(model, trainer.accelerator), read_ahead(batches)
+        return Step(isolations_in(model), columns, backward, self._capacity.of(columns), self._capacity.asked is None)
 
     def _hold_back(self) -> None:
         """The step's own passes have their backward pass after this micro-batch's."""

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...devices import is_out_of_memory
 from ...models.properties import has_experts
 from ...models.state import overridden
 from ...reference import Answer, Comparison, judge_gradients, reruns, token_errors
@@ -82,6 +83,7 @@ def _explain(trial: Trial, compared: _Compared, again: Callable[[], _Compared]) 
             with overridden(checkpointed, gradient_checkpointing=False):
                 if again().comparison.answer is not Answer.DIFFERENT:
                     return finding("recomputation", f"{compared} Without checkpointing they are right.", layer)
-        except torch.OutOfMemoryError:
-            pass
+        except RuntimeError as error:
+            if not is_out_of_memory(error):
+                raise
     return finding("gradients_differ", str(compared), layer)

@@ -5,12 +5,14 @@ from typing import Any
 
 import torch
 
+from ...devices import free_memory, is_accelerator
 from ...models import sharding
 from ...models.anatomy import config_of, context_of, vocabulary_size
 from ...models.properties import context_length, input_device
 
 NEAR = 236  # every set-up is expected to take a row of this many tokens
-_ROW = {"cpu": 1_100, "cuda": 4_200}  # the usual longest row: a little past a power of two, where bugs begin
+# The usual longest row: a little past a power of two, where bugs begin.
+_ROW_ON_A_CPU, _ROW_ON_AN_ACCELERATOR = 1_100, 4_200
 _FARTHEST_THRESHOLD = 8_500
 _CPU_WORK = 1e11  # parameters times tokens that a CPU gets through in a few seconds
 _ON_A_CPU = 8 << 30  # bytes that are taken to be free; there it is time that runs out first
@@ -59,17 +61,19 @@ def limits(model: Any, max_length: int | None, capacity: int | None, set_ups: in
     by_memory = max(_tokens_in_memory(model, device), NEAR)
     if sharding.is_sharded(model.modules()):  # every rank must run the same cases
         by_memory = -sharding.largest_on_any_rank(-by_memory, model)
-    by_time = _CPU_WORK / sum(p.numel() for p in model.parameters()) if device.type == "cpu" else float("inf")
-    row = int(min(_ROW.get(device.type, _ROW["cpu"]), max(by_time / set_ups, NEAR), by_memory, possible, context))
+    on_cpu = not is_accelerator(device)
+    by_time = _CPU_WORK / sum(p.numel() for p in model.parameters()) if on_cpu else float("inf")
+    usual = _ROW_ON_A_CPU if on_cpu else _ROW_ON_AN_ACCELERATOR
+    row = int(min(usual, max(by_time / set_ups, NEAR), by_memory, possible, context))
     threshold = int(min(_FARTHEST_THRESHOLD, max(2 * by_time, 2 * NEAR), by_memory, possible))
-    backward = int(min(by_time / 6, by_memory, 2 * _FARTHEST_THRESHOLD if device.type == "cuda" else 3 * row))
+    backward = int(min(by_time / 6, by_memory, 3 * row if on_cpu else 2 * _FARTHEST_THRESHOLD))
     return Limits(row, threshold, backward, by_time / 6 / 130, min(possible, context))
 
 
 def _tokens_in_memory(model: Any, device: torch.device) -> int:
     """How many tokens a training step in fp32 could take in a third of the free memory."""
     text = config_of(model).get_text_config()
-    free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else _ON_A_CPU
+    free = free_memory(device) if is_accelerator(device) else _ON_A_CPU
     activations = 30 * getattr(text, "hidden_size", 1024) * getattr(text, "num_hidden_layers", 32)
     logits = 4 * vocabulary_size(model)  # with their log-probabilities, and the gradients of both
     return int(free // 3 // (4 * (logits + activations)))

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...batch import Batch, to_device
+from ...devices import autocast, raise_if_out_of_memory
 from ...errors import PackingError, brief
 from ...isolation.policy import isolations_in
 from ...models.anatomy import is_plain
@@ -119,7 +120,7 @@ class Alone:
         if is_plain(self.model):
             return self._by_itself(inputs["input_ids"], backward)
         with overridden(isolations_in(self.model), removed=True):
-            with torch.autocast(input_device(self.model).type, self._autocast, enabled=bool(self._autocast)):
+            with autocast(input_device(self.model), self._autocast):
                 output = self.model(**{"use_cache": False, **inputs})
             return backward(output)
 
@@ -164,9 +165,8 @@ def gradient_of(
         try:
             with nullcontext() if rounding is None else OtherOrder():
                 sketches.append(graph.weights.sketch_backward(loss(graph)))
-        except torch.OutOfMemoryError:
-            raise
         except RuntimeError as error:
+            raise_if_out_of_memory(error)
             raise NoBackwardPass(f"The backward pass raises an error ({brief(error)}).") from error
 
     with rounded(rounding):

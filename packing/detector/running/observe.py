@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from ...batch import Batch, to_device
+from ...devices import autocast, autocast_dtype, raise_if_out_of_memory
 from ...errors import PackingError
 from ...isolation import is_isolated
 from ...models.anatomy import body_of, config_of, embeddings_of, head_of, is_plain, layers_of
@@ -72,7 +73,8 @@ class Graph:
             return None
         try:
             pulls = torch.autograd.grad(loss, self.sources, retain_graph=True, allow_unused=True)
-        except RuntimeError:  # a head under reentrant checkpointing allows no partial backward pass
+        except RuntimeError as error:  # a head under reentrant checkpointing allows no partial backward pass
+            raise_if_out_of_memory(error)
             return None
         return None if any(pull is None for pull in pulls) else torch.cat([pull.flatten(0, -2) for pull in pulls])
 
@@ -156,8 +158,7 @@ class _Recorder:
 
     def _on_embedding(self, _: nn.Module, __: Any, output: Tensor) -> None:
         if not self.model_outputs:
-            kind = output.device.type
-            self.run.autocast = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+            self.run.autocast = autocast_dtype(output.device)
             self.run.grad_enabled = torch.is_grad_enabled()
 
     def _on_layer(self, name: str, _: nn.Module, __: Any, output: Any) -> None:
@@ -205,7 +206,7 @@ class _Recorder:
         for start in range(0, len(graph.outputs), _CHUNK):
             logits = graph.outputs[start : start + _CHUNK]
             if run.from_hidden and head is not None:
-                with torch.autocast(logits.device.type, run.autocast, enabled=bool(run.autocast)):
+                with autocast(logits.device, run.autocast):
                     logits = head(logits)
             run.dtype = run.autocast or logits.dtype
             thinned.append(_thinned(logits, _LOGIT_COLUMNS))

@@ -30,7 +30,7 @@ class FusedKernel(Kernel):
 
     def obstacle(self, layer: Layer) -> str | None:
         if layer.gpu is None:
-            return "the model is not on a CUDA device"
+            return "the model is not on a CUDA or ROCm device"
         if layer.gpu < (8, 0):
             return "the GPU is older than Ampere (SM80)"
         if layer.dtype not in (torch.float16, torch.bfloat16):
@@ -91,7 +91,7 @@ class TorchVarlen(FusedKernel):
         left, right = _window(options.pattern)
         tensors = (query.contiguous(), key.contiguous(), value.contiguous())
         keywords = {"scale": options.scale, "window_size_left": left, "window_size_right": right}
-        return internals.cuda_flash_attention(*tensors, *offsets, options.dropout, options.pattern.causal, **keywords)
+        return internals.varlen_flash_attention(*tensors, *offsets, options.dropout, options.pattern.causal, **keywords)
 
 
 class FlashAttention(FusedKernel):

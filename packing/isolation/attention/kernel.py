@@ -21,6 +21,9 @@ class Layer(NamedTuple):
     softcap: bool = False
     sinks: bool = False
     custom_mask: bool = False
+    causal: bool = True
+    window: int | None = None
+    group_size: int = 1  # query heads for each key head
 
 
 class AttentionOptions(NamedTuple):

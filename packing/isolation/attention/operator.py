@@ -5,7 +5,7 @@ is that the backward pass computes the attention again, except where `two_part` 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...devices import autocast, manual_seed, random_state_kept
 from ...models import internals
 from ...segments import Segments
 from . import choosing, two_part
@@ -92,9 +93,7 @@ def _spans(row: bytes, pattern: AttentionPattern) -> Spans:
 @contextmanager
 def _repeatable(seed: Tensor | None, device: torch.device) -> Iterator[None]:
     """The same dtypes and the same dropout in the forward and the backward pass."""
-    gpus = [device] if device.type == "cuda" else []
-    with torch.autocast(device.type, enabled=False), torch.random.fork_rng(gpus, enabled=seed is not None):
+    with autocast(device, None), nullcontext() if seed is None else random_state_kept([device]):
         if seed is not None:
-            generator = torch.cuda.default_generators[device.index] if gpus else torch.default_generator
-            generator.manual_seed(int(seed))
+            manual_seed(int(seed), [device])
         yield

@@ -1,4 +1,4 @@
-"""Attention by one call of SDPA for each segment. It can do anything anywhere, but a GPU pays for each launch."""
+"""Attention by PyTorch's SDPA, which can do anything anywhere. A GPU pays for each call, so spans go in stacks."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -7,12 +7,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from ...devices import is_accelerator
 from . import two_part
 from .kernel import AttentionOptions, Kernel, Layer
 from .spans import Spans
+from .stacks import NO_PADDING, ON_AN_ACCELERATOR, Stack, Stacks, group
 
 
-class PerSegmentSdpa(Kernel):
+class Sdpa(Kernel):
     name = "sdpa"
 
     def obstacle(self, layer: Layer) -> None:
@@ -21,13 +23,24 @@ class PerSegmentSdpa(Kernel):
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
         if spans.shares and two_part.can_run(query, value, spans, options):
             return two_part.Attention.apply(query, key, value, spans, options.scale)
-        key, value = spans.keys_of_each_span(key, value)
-        # On CUDA, SDPA takes grouped heads only in its flash and its (quadratic) math backend.
-        group = query.shape[1] // key.shape[1]
-        if group > 1 and (query.is_cuda or options.softcap or options.sinks is not None):
-            key, value = key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
+        # On a GPU, SDPA takes grouped heads only in its flash and its (quadratic) math backend.
+        on_accelerator = is_accelerator(query.device)
+        if on_accelerator:
+            key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
+        if on_accelerator not in spans.stacks:
+            spans.stacks[on_accelerator] = Stacks(spans, _groups(spans, on_accelerator))
+        stacks = spans.stacks[on_accelerator]
+        pieces = zip(stacks.split(query, key, value), stacks.each, strict=True)
         with without_cudnn(query.device):
-            return _each_span(query[None], key[None], value[None], spans, options).squeeze(0)
+            return stacks.join([_attend_once(*tensors, stack, options) for tensors, stack in pieces])
+
+
+def _groups(spans: Spans, on_accelerator: bool) -> list[list[int]] | None:
+    """A call costs a CPU little. There spans get no padding, and are stacked only if that saves half of the calls."""
+    if on_accelerator and not spans.pattern.custom:
+        return group(spans.queries, spans.keys, ON_AN_ACCELERATOR)
+    groups = group(spans.queries, spans.keys, NO_PADDING)
+    return groups if 2 * len(groups) <= len(spans.queries) else None
 
 
 def without_cudnn(device: torch.device) -> AbstractContextManager:
@@ -37,48 +50,29 @@ def without_cudnn(device: torch.device) -> AbstractContextManager:
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
 
 
-def _each_span(query: Tensor, key: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> Tensor:
-    """All are (1, T, H, D)."""
-    if spans.shares:
-        sizes = spans.keys.tolist()
-        pieces = zip(query.split(spans.queries.tolist(), 1), key.split(sizes, 1), value.split(sizes, 1), strict=True)
-        return torch.cat([_attend_once(*piece, options) for piece in pieces], 1)
-    pieces = zip(*(spans.splitter.split(tensor, 1, stack=True) for tensor in (query, key, value)), strict=True)
-    return spans.splitter.join([_attend_once(*piece, options) for piece in pieces], 1, stack=True)
+def _attend_once(query: Tensor, key: Tensor, value: Tensor, stack: Stack, options: AttentionOptions) -> Tensor:
+    """All are (B, H, N, D)."""
 
+    def mask() -> Tensor:
+        return options.mask(stack.width).to(query.device) if options.mask else stack.mask(query.device)
 
-def _attend_once(query: Tensor, key: Tensor, value: Tensor, options: AttentionOptions) -> Tensor:
-    """Attention for a stack of spans of one shape: (B, N, H, D)."""
-    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
-    queries, keys = query.shape[2], key.shape[2]
-    if options.softcap or options.sinks is not None:
-        return _by_hand(query, key, value, _mask(queries, keys, options, query.device), options).transpose(1, 2)
-    needs_no_mask = queries == keys and options.mask is None and (options.pattern.window or keys) >= keys
-    output = functional.scaled_dot_product_attention(
+    if options.softcap or options.sinks is not None:  # SDPA takes neither
+        return plain_attention(query, key, value, mask(), options)
+    return functional.scaled_dot_product_attention(
         query,
         key,
         value,
-        None if needs_no_mask else _mask(queries, keys, options, query.device),
+        mask() if stack.needs_mask else None,
         options.dropout,
-        is_causal=needs_no_mask and options.pattern.causal,
+        is_causal=options.pattern.causal and not stack.needs_mask,
         scale=options.scale,
         enable_gqa=query.shape[1] != key.shape[1],
     )
-    return output.transpose(1, 2)
 
 
-def _mask(queries: int, keys: int, options: AttentionOptions, device: torch.device) -> Tensor:
-    """True where a query may see a key. The last query and the last key are the same token."""
-    if options.mask:
-        return options.mask(keys).to(device)
-    diagonal = keys - queries
-    reach = (options.pattern.window or keys) - 1
-    mask = torch.ones(queries, keys, dtype=torch.bool, device=device)
-    return mask.tril(diagonal if options.pattern.causal else diagonal + reach).triu(diagonal - reach)
-
-
-def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
-    """SDPA takes neither a softcap nor sinks."""
+def plain_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: AttentionOptions) -> Tensor:
+    """The formula itself, on tensors of (B, H, N, D)."""
+    key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
     scores = query @ key.transpose(2, 3) * options.scale
     if options.softcap:
         scores = torch.tanh(scores / options.softcap) * options.softcap
@@ -88,3 +82,9 @@ def _by_hand(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, options: A
         scores = torch.cat([scores, sinks], -1)
     weights = scores.softmax(-1)[..., : key.shape[2]]
     return functional.dropout(weights, options.dropout).to(value.dtype) @ value
+
+
+def _for_each_query_head(tensor: Tensor, query: Tensor) -> Tensor:
+    """Repeat grouped heads, which are on axis 1."""
+    group_size = query.shape[1] // tensor.shape[1]
+    return tensor.repeat_interleave(group_size, 1) if group_size > 1 else tensor

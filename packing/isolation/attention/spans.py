@@ -1,14 +1,14 @@
 """Which keys each run of queries attends to."""
 
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ...segments import Segments, ramps
-from ..indexing import Index, Splitter, gather
+from ..indexing import Index, gather
 
 
 class AttentionPattern(NamedTuple):
@@ -39,7 +39,7 @@ class Spans:
 
     def __init__(self, segments: Segments, pattern: AttentionPattern, prefixes: int = 0) -> None:
         """An earlier pass has computed the first `prefixes` segments. Their keys come after the row's own."""
-        self.segments = segments
+        self.segments, self.pattern = segments, pattern
         self._kept_tokens = int((segments.lengths - segments.shared)[:prefixes].sum())
         self.shares = segments.shares
         starts = segments.offsets[:-1].astype(np.int64)
@@ -54,17 +54,13 @@ class Spans:
         self.keys = (ends - first_keys)[has_queries]
         self._first_keys = first_keys[has_queries]
         self._offsets: dict[torch.device, Offsets] = {}
+        self.stacks: dict[bool, Any] = {}  # what `sdpa` makes of them, on an accelerator and off one
 
     @cached_property
     def key_index(self) -> Index:
         """The distinct token behind each key of each span."""
         tokens = self.segments.sources[np.repeat(self._first_keys, self.keys) + ramps(self.keys)]
         return Index((tokens - self._kept_tokens) % self.segments.distinct)
-
-    @cached_property
-    def splitter(self) -> Splitter:
-        """For a row that shares nothing, where a span's queries and keys are the same tokens."""
-        return Splitter(Segments(self.queries))
 
     def keys_of_each_span(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """The distinct tokens' keys and values -> those of each span, end to end, with a copy of each shared one."""

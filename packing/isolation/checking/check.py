@@ -16,8 +16,9 @@ from torch import Tensor, distributed
 
 from ...batch.contents import HostCopies, require_contents
 from ...batch.features import is_media
+from ...devices import RandomState, accelerators_of, raise_if_out_of_memory
 from ...models import hooks
-from ...models.state import preserved, random_state, set_training, undisturbed, without_dropout
+from ...models.state import preserved, set_training, undisturbed, without_dropout
 from ...models.trees import map_leaves
 from ...reference import OtherRounding
 from ..running.call import Call, UnsupportedOnAllRanks
@@ -86,7 +87,8 @@ class _Check:
     def _run_whole_batch(self) -> int:
         """Packed, and watched. Returns the number of tokens that it computed."""
         call, mixing, hook_watch = self.call, MixWatch(), HookWatch()
-        state = random_state(self.model)
+        accelerators = accelerators_of(self.model)
+        state = RandomState(accelerators)
         with hooks.replaced(call.scan.hooks, hook_watch.call), mixing:
             self.found, tokens = self._packed(dict(call.inputs))
         self.standing.has_active_hooks = hook_watch.is_active
@@ -96,7 +98,7 @@ class _Check:
             why = why or "a hook computes in the layers, and may do so in another way for each micro-batch"
         if why := call.agreed(why):
             raise Differs(why)
-        if call.on_any_rank(random_state(self.model) != state):  # dropout with a rate that we could not find
+        if call.on_any_rank(RandomState(accelerators) != state):  # dropout with a rate that we could not find
             call.isolation.has_hidden_noise = True
             set_training(self.model, False)
             self.found, tokens = self._packed(dict(call.inputs))
@@ -163,6 +165,7 @@ class _Check:
             with self._one_run():
                 output = run_untouched(self.call, request.with_inputs(request.accepted(inputs)))
         except (RuntimeError, IndexError) as error:
+            raise_if_out_of_memory(error)
             if not (self.call.caller_packed and self.call.scan.hooks) or self.call.in_lockstep:
                 raise
             raise Doubt("a hook is written for the packed row, and fails on its examples") from error

@@ -8,7 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...devices import autocast_dtype
 from ...models.hooks import code_of
+from ...models.properties import input_device
 from ..running.call import Call, Way
 from ..running.inputs import Request
 
@@ -65,7 +67,7 @@ def kind_of(call: Call, request: Request) -> Hashable:
     arguments = frozenset((name, _describe(value, name in request.parameters)) for name, value in call.inputs.items())
     padding = (bool(real[:, 0].all()), bool(real[:, -1].all()))
     weight = next(call.isolation.model.parameters())
-    autocast = torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    autocast = autocast_dtype(input_device(call.isolation.model))
     mode = (scan.in_training, torch.is_grad_enabled(), autocast, weight.dtype, weight.device)
     hooks = frozenset((id(hook.table), code_of(hook.function)) for hook in scan.hooks)
     wrappers = (frozenset(map(code_of, scan.forwards)), code_of(request.forward))

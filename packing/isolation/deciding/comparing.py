@@ -1,6 +1,5 @@
 """Comparing the whole model, under the policy on trial, with its examples alone."""
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -12,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...batch import collate, to_device
+from ...devices import asks_for_another_device, raise_if_out_of_memory
 from ...errors import PackingError, brief
 from ...models import internals
 from ...models.properties import context_length, has_experts, input_device, ordinary_tokens
@@ -67,8 +67,9 @@ class Verifier:
         except OneOutputPerRow:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             problem = f"The model fails on a plain batch of token ids on {input_device(model)} ({brief(error)})."
-            if re.search("cuda|gpu|cpu|device|triton|flash", str(error), re.IGNORECASE):
+            if asks_for_another_device(error):
                 raise WrongDevice(f"{problem} Move it to where it can run.") from error
             raise CannotRun(f"{problem} Only models that can read text alone can be packed.") from error
 
@@ -131,6 +132,7 @@ class Verifier:
         try:
             found = self.run_row(examples, rows)
         except Exception as error:  # the model's own code, on inputs that it was not written for
+            raise_if_out_of_memory(error)
             return _failure(error)
         examples = examples or self.examples
         errors = token_errors(found, torch.cat([self._reference.alone(example) for example in examples]))
@@ -145,6 +147,7 @@ class Verifier:
             with self._poisoned_embeddings(), watch:
                 outputs = [self.run_row()]
         except Exception as error:
+            raise_if_out_of_memory(error)
             return _failure(error)
         with preserved(self.model), without_dropout(self.model), self._poisoned_embeddings():
             set_training(self.model, True)

@@ -149,7 +149,7 @@ class _Search:
         one_pass = self._try(replace(plain, cuts=cuts, body_cut=body_cut))
         problem = verifier.find_any_problem()
         if problem is None:
-            return self._with_fused_kernel(self._with_sharing(self._with_boundaries(one_pass)))
+            return self._with_sharing(self._with_boundaries(one_pass))
 
         remembers_length |= verifier.uses_longest
         for can_stack in (True, False):
@@ -179,11 +179,3 @@ class _Search:
         if problem is None and policy.cuts and self.verifier.too_noisy:
             problem = "its outputs are too noisy to show that sharing is exact"
         return replace(policy, why_no_sharing=problem)
-
-    def _with_fused_kernel(self, policy: Policy) -> Policy:
-        if policy.device != "cuda":
-            return policy
-        shares = self.isolation.options.share_prefixes and not policy.why_no_sharing
-        self._try(policy, Options("auto", share_prefixes=shares))
-        problem = self.verifier.find_problem_in_sharing() if shares else self.verifier.find_problem_in_row()
-        return replace(policy, why_no_fused_kernel=problem and f"with a fused kernel {problem}")

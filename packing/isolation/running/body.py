@@ -8,13 +8,13 @@ from torch import Tensor
 from ...batch import boundary_inputs
 from ...batch.contents import read_contents, tokens_of
 from ...batch.features import is_media
+from ...devices import send
 from ...errors import PackingError
 from ...models import internals, sharding
 from ...models.parts import bodies
 from ...models.trees import Path, map_leaves, tensors
 from ...segments import Segments
 from ..attention.operator import encode
-from ..indexing import send
 from . import choices, guard
 from .call import Call, Row, UnsupportedOnAllRanks, UnsupportedOnPackedRow, Way
 from .head import NoCache, hand_to_head
@@ -176,7 +176,7 @@ def _describe_row(
     has_marks: bool,
     exchange: Exchange | None = None,
 ) -> Row:
-    isolation, policy, kernel = call.isolation, call.policy, call.options.kernel
+    isolation, policy = call.isolation, call.policy
     tokens = tokens_of(row_inputs)
     assert tokens is not None
     in_lockstep = [module for module in cut if call.scan.is_sharded and sharding.holds_shards(module)]
@@ -188,7 +188,7 @@ def _describe_row(
         exchange=exchange,
         shares=segments.shares,
         configs=call.scan.configs,
-        kernel="sdpa" if kernel == "auto" and policy.why_no_fused_kernel else kernel,
+        kernel=call.options.kernel,
         loaded_with=internals.own_attention_implementation(isolation.model.config),
         patterns=policy.patterns,
         input_names=tuple(name for name in row_inputs if name not in request.parameters),

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ...batch.contents import read_contents
+from ...devices import HOW_TO_USE_ONE_GPU
 from ...errors import PackingError
 from ...models import internals
 from ..patch import Patch
@@ -44,7 +45,7 @@ def before_call(module: nn.Module, args: tuple) -> None:
     if internals.is_replica(module):  # its `forward` would still call the original, on the first GPU
         raise PackingError(
             "An isolated model cannot run under nn.DataParallel, which Trainer uses when plain python sees several "
-            "GPUs. Start with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
+            f"GPUs. Start with torchrun, or {HOW_TO_USE_ONE_GPU}."
         )
     if _may_be_bypassed(module):
         _thread.packed_pass = False

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from ...batch import BOUNDARY_NAMES
+from ...devices import autocast_dtype, send
 from ...errors import PackingError
 from ...models import internals
 from ...models.state import is_experiment
@@ -19,7 +20,6 @@ from ..attention import choosing, operator
 from ..attention.flash import FusedKernel
 from ..attention.kernel import AttentionOptions, Layer
 from ..attention.spans import AttentionPattern, Offsets
-from ..indexing import send
 from ..patch import Patch
 from ..policy import CUT, Cut, cut_of
 from .call import Row, UnsupportedOnPackedRow
@@ -83,7 +83,7 @@ def packed_attention(
         raise UnsupportedOnPackedRow("its attention is not plainly causal")
 
     device = query.device
-    dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else value.dtype
+    dtype = autocast_dtype(device) or value.dtype
     query = query.to(dtype).squeeze(0).transpose(0, 1)  # (T, H, D)
     key = key.to(dtype).squeeze(0).transpose(0, 1)
     value = value.to(dtype).squeeze(0).transpose(0, 1)
@@ -91,8 +91,9 @@ def packed_attention(
     mask = attention_mask.allowed if pattern.custom else None
     options = AttentionOptions(scale, pattern, dropout, softcap, s_aux, mask)
 
-    extras = (bool(dropout), bool(softcap), s_aux is not None, pattern.custom)
-    kernel = _choose(row.kernel, row.loaded_with, device, dtype, int(query.shape[-1]), int(value.shape[-1]), *extras)
+    sizes = (int(query.shape[-1]), int(value.shape[-1]))
+    extras = (bool(dropout), bool(softcap), s_aux is not None, pattern.custom, pattern.causal, pattern.window)
+    kernel = _choose(row.kernel, row.loaded_with, device, dtype, *sizes, *extras, int(query.shape[1] // key.shape[1]))
     if row.exchange is not None:
         return _attend_in_a_step(kernel, module, query, key, value, options, row).unsqueeze(0), None
     attend = _attend_compiled if torch.compiler.is_compiling() else _attend
@@ -131,7 +132,8 @@ def _choose(wanted: str, loaded_with: str | None, device: torch.device, *facts: 
     """The kernel's name, chosen once in a row for each kind of layer. Compiled code asks only while it is traced."""
     chosen = _row().kernels
     if (device, facts) not in chosen:
-        chosen[device, facts] = choosing.choose(Layer(choosing.gpu_capability(device), *facts), wanted, loaded_with)
+        layer = Layer(choosing.gpu_capability(device), *facts)
+        chosen[device, facts] = choosing.choose(layer, device, wanted, loaded_with)
     return chosen[device, facts][0]
 
 

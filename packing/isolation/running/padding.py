@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ...batch.contents import Contents, HostCopies
 from ...batch.labels import Loss, without_stray_labels
+from ...devices import send
 from ...models.parts import bodies
 from ...models.trees import tensors
 from ...segments import IGNORE
-from ..indexing import send
 from ..policy import Isolation
 from .call import Call
 from .head import has_transformers_loss

@@ -1,6 +1,7 @@
 """What a call leaves behind: the figures for `explain`, and a warning where it took a slower way or gained nothing."""
 
 from ...batch.contents import Contents
+from ...devices import is_accelerator
 from ...models import internals
 from ...models.state import is_experiment
 from ..policy import Isolation, cut_of
@@ -54,19 +55,15 @@ def _warn_if_nothing_was_gained(isolation: Isolation) -> None:
 
 def outcome_of(call: Call, row: Row, fallback_reason: str | None) -> LastCall:
     isolation, kernels = call.isolation, dict(row.kernels.values())
-    if kernels and call.policy.why_no_fused_kernel and call.options.kernel == "auto":
-        kernels = {"sdpa": call.policy.why_no_fused_kernel}
-    if row.offsets.is_cuda:
-        _warn_of_loops(call, row, kernels)
+    if is_accelerator(row.offsets.device):
+        _warn_of_loops(call, row)
     if not kernels and isolation.last_call:  # compiled code chooses its kernel only while it is traced
         kernels = isolation.last_call.kernels
     return LastCall(call.contents.size, row.segments.total, row.segments.distinct, fallback_reason, kernels)
 
 
-def _warn_of_loops(call: Call, row: Row, kernels: dict[str, str]) -> None:
+def _warn_of_loops(call: Call, row: Row) -> None:
     """A call for each segment costs a CPU nothing, but slows a GPU down."""
-    if "sdpa" in kernels and call.options.kernel == "auto":
-        call.isolation.warn_once(f"Attention runs once per segment, which is slower on a GPU: {kernels['sdpa']}.")
     for module in call.scan.cut_modules:
         cut = cut_of(module)
         if cut is not None and not (cut.takes_boundaries and row.passes_boundaries):

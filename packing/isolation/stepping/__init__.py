@@ -6,4 +6,6 @@
    outputs. The model's head, the loss and its backward pass then run as ever, up to those outputs.
 4. When a window's micro-batches have had their backward passes, `backward` sends the gradients that they left through
    the body, and through whatever wrapper spreads the model over several ranks.
+
+`capacity` says how large a pass may be. On an accelerator it asks `memory`.
 """

@@ -1,7 +1,6 @@
 """One pass of a step through the model's body: forward, perhaps forward again, and backward."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -11,13 +10,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...batch.contents import HostCopies
+from ...devices import RandomState, accelerators_of, autocast, autocast_dtype, random_state_kept, send
 from ...models import sharding
 from ...models.properties import input_device
-from ...models.state import gpus_of
 from ...models.trees import Path, map_leaves, tensors
 from ...planning.steps import Pass
 from ...segments import Segments
-from ..indexing import send
 from ..running.body import run_row
 from ..running.call import Call, Row, UnsupportedOnPackedRow
 from ..running.inputs import Request
@@ -35,9 +33,8 @@ class Body:
         self.call = replace(call, inputs={}, host=HostCopies(), step=None)  # without what the head leaves there
         self.request, self._options, self._zeros = request.with_inputs({}), options, zeros
         self.settings = settings
-        self.device, self.gpus = input_device(call.isolation.model), gpus_of(request.module)
-        kind = self.device.type
-        self._autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        self.device, self.accelerators = input_device(call.isolation.model), accelerators_of(request.module)
+        self._autocast_dtype = autocast_dtype(self.device)
         self.trains = torch.is_grad_enabled() and any(weight.requires_grad for weight in request.module.parameters())
         self._shared_units = sharding.units_shared_with_the_head(request.module) if call.scan.is_sharded else []
 
@@ -50,7 +47,7 @@ class Body:
         zeros = {name: torch.zeros_like(input_ids, dtype=dtype) for name, dtype in self._zeros.items()}
         inputs = {**self._options, **zeros, "input_ids": input_ids, "use_cache": False}
         try:
-            with torch.set_grad_enabled(with_graph), torch.autocast(*self._autocast):
+            with torch.set_grad_enabled(with_graph), autocast(self.device, self._autocast_dtype):
                 return run_row(self.call, self.request, inputs, segments, exchange=exchange)
         except AttendsTwice:
             raise UnsupportedOnPackedRow(
@@ -95,7 +92,7 @@ class PassRun:
         self.template: Any = None  # the body's output, with only its tensors' numbers of axes
         self.kernels: dict[Any, tuple[str, str]] = {}
         self._graph: dict[Path, Tensor] | None = None
-        self._random_state: list[Tensor] = []
+        self._random_state = RandomState([])
 
     @property
     def has_graph(self) -> bool:
@@ -103,7 +100,7 @@ class PassRun:
 
     def forward(self, body: Body, is_live: bool) -> None:
         if body.trains:
-            self._random_state = [torch.get_rng_state(), *map(torch.cuda.get_rng_state, body.gpus)]
+            self._random_state = RandomState(body.accelerators)
         output, by_token = self._run(body, with_graph=is_live and body.trains)
         self.template = map_leaves(
             lambda _, leaf: leaf.new_empty([0] * leaf.ndim) if torch.is_tensor(leaf) else leaf, output
@@ -115,7 +112,8 @@ class PassRun:
         """Its outputs in a graph, each with the gradient that its readers have left. The graph is handed over."""
         graph, self._graph = self._graph, None
         if graph is None:
-            with self._first_random_state(body):
+            with random_state_kept(body.accelerators):
+                self._random_state.restore()  # so that dropout draws again what it drew the first time
                 _, graph = self._run(body, with_graph=True)
         body.gather_shared_weights()
         pairs: list[tuple[Tensor, Tensor]] = []
@@ -158,13 +156,3 @@ class PassRun:
         if tensor.ndim == 2 and len(tensor) == self.tokens:  # router logits
             return tensor
         raise UnsupportedOnPackedRow("its body has an output that belongs to no single token")
-
-    @contextmanager
-    def _first_random_state(self, body: Body) -> Iterator[None]:
-        """So that dropout draws again what it drew the first time."""
-        with torch.random.fork_rng(body.gpus):
-            on_cpu, *on_gpus = self._random_state
-            torch.set_rng_state(on_cpu)
-            for gpu, state in zip(body.gpus, on_gpus, strict=True):
-                torch.cuda.set_rng_state(state, gpu)
-            yield

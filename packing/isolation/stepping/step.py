@@ -1,6 +1,6 @@
 """One optimiser step of some models, whose micro-batches are known ahead."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -9,10 +9,12 @@ import torch
 
 from ...batch import PER_EXAMPLE
 from ...batch.labels import LABEL_NAMES
+from ...devices import autocast_dtype
 from ...errors import PackingError
 from ...models import sharding
 from ...models.anatomy import embeddings_of
 from ...models.hooks import code_of
+from ...models.properties import input_device
 from ...models.state import overridden
 from ...models.trees import tensors
 from ...segments import Segments
@@ -22,7 +24,7 @@ from ..running.call import Call, Way
 from ..running.inputs import BodyInputs, Request
 from ..totals import LastCall, Totals
 from .backward import Backward, Gradients
-from .foresight import Column, read_ahead
+from .foresight import Column
 from .passes import Body, PassRun
 from .plans import Plans, can_have_trunk
 from .settings import Settings
@@ -49,24 +51,25 @@ class Step:
     """While it is attached to its models, it serves the calls that it has foreseen. `settle` completes their gradients.
 
     Args:
-        capacity: the most distinct tokens in a pass. None for the slots of the largest micro-batch, or `room` if more.
+        columns: from `read_ahead`.
+        capacity: the most distinct tokens in a pass.
+        is_all_the_memory: what is kept for later passes counts against the capacity too.
         on_gradient: is called in each backward pass that leaves gradients here.
     """
 
     def __init__(
         self,
         isolations: list[Isolation],
-        batches: Iterable[Any],
+        columns: list[Column],
         backward: Backward,
-        capacity: int | None,
-        room: int = 0,
+        capacity: int,
+        is_all_the_memory: bool,
         on_gradient: Callable[[], None] = lambda: None,
     ) -> None:
         self.isolations = [each for each in isolations if each.options.share_prefixes]
         self.backward, self._on_gradient = backward, on_gradient
-        self.columns = read_ahead(batches)
-        self.capacity = capacity or max([room, 1, *(column.largest for column in self.columns)])
-        self.plans = Plans(self.capacity, is_all_the_memory=capacity is None)
+        self.columns, self.capacity = columns, capacity
+        self.plans = Plans(capacity, is_all_the_memory)
         self.in_lockstep = backward.is_deepspeed  # ZeRO-2 reduces gradients in each backward pass
         self._streams: dict[tuple, Stream] = {}
         self._weights: dict[Isolation, Weights] = {}
@@ -231,9 +234,9 @@ def _options_of(call: Call, request: Request, inputs: BodyInputs) -> dict[str, A
 
 def _mode_of(call: Call, request: Request, options: dict[str, Any]) -> Hashable:
     """Calls can be served from the same passes only if all this is the same."""
-    scan, device = call.scan, call.inputs["input_ids"].device.type
+    scan = call.scan
     autograd = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-    autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+    autocast = autocast_dtype(input_device(call.isolation.model))
     hooks = frozenset((id(hook.table), code_of(hook.function)) for hook in scan.hooks)
     model = (request.module, id(call.policy), hooks, tuple(map(code_of, scan.forwards)))
     return call.way, call.is_check, autograd, autocast, model, frozenset(options.items())

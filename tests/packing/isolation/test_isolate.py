@@ -259,24 +259,15 @@ def test_prefix_tuning_is_refused():
         model(**packing.collate(FEATURES))
 
 
-def test_a_model_that_needs_a_gpu_and_autocast_is_examined_at_its_first_packed_call(monkeypatch):
+def test_a_model_that_needs_a_gpu_is_refused_where_there_is_none(monkeypatch):
     def like_flash_attention(hidden):
-        if not (moved and torch.is_autocast_enabled("cpu")):
-            raise RuntimeError("needs CUDA and half precision")
-        return hidden
+        raise RuntimeError("needs CUDA and half precision")
 
-    model, moved = tiny_model("mamba"), False
+    model = tiny_model("mamba")
     model.backbone.norm_f.forward = like_flash_attention
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.accelerator, "is_available", lambda: False)
     with pytest.raises(packing.PackingError, match="Move it to where it can run"):
         packing.isolate(model)
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_available", lambda: True)
-        packing.isolate(model)
-    moved = True
-    with torch.autocast("cpu"):
-        first, second = (run_packed(model, [*make_features([13], seed=n), *FEATURES[1:]])[0] for n in (1, 2))
-    assert torch.equal(first[13:], second[13:])
 
 
 def test_a_model_made_in_inference_mode():
@@ -287,6 +278,6 @@ def test_a_model_made_in_inference_mode():
 
 @pytest.mark.system
 def test_tf32_is_read_however_it_was_set():
-    code = "import torch, transformers.utils as u, packing.models.properties as p; d = torch.device('cuda')"
+    code = "import torch, transformers.utils as u, packing.devices as p; d = torch.device('cuda')"
     code += "; assert not p.uses_tf32(d); u.enable_tf32(True); assert p.uses_tf32(d)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -8,6 +8,7 @@ import torch
 from transformers import modeling_flash_attention_utils
 
 import packing
+from packing.devices import CPU
 from packing.isolation.attention import choosing
 from packing.isolation.attention.kernel import AttentionOptions, Layer
 from packing.isolation.attention.spans import AttentionPattern, Spans
@@ -60,19 +61,19 @@ def test_each_kernel_is_called_as_its_contract_says(pretend, kernel, architectur
 )
 def test_the_choice_and_its_reason(pretend, capability, dtype, size, needs, kernel, why):
     pretend(capability, *STAND_INS)
-    chosen, reason = choosing.choose(Layer(capability, dtype, size, size, **needs))
+    chosen, reason = choosing.choose(Layer(capability, dtype, size, size, **needs), CPU)
     assert chosen == kernel and why in reason
 
 
 def test_the_draft_of_version_4_inside_flash_attn_2_is_not_taken_for_it(pretend):
     pretend((10, 0), "flash_attention_2", "flash_attention_4")
     sys.modules["flash_attn.cute"].flash_attn_varlen_func = lambda q, k, v, cu_seqlens_q=None, cu_seqlens_k=None: q
-    assert choosing.choose(Layer((10, 0), torch.bfloat16, 64, 64))[0] == "flash_attention_2"
+    assert choosing.choose(Layer((10, 0), torch.bfloat16, 64, 64), CPU)[0] == "flash_attention_2"
 
 
 def test_a_kernel_that_was_asked_for_and_cannot_run_is_an_error():
     model = packing.isolate(tiny_model("llama"), kernel="flash_attention_2")
-    with pytest.raises(packing.PackingError, match="not on a CUDA device"):
+    with pytest.raises(packing.PackingError, match="not on a CUDA or ROCm device"):
         run_packed(model, FEATURES)
 
 
@@ -89,7 +90,7 @@ def test_a_kernel_that_was_asked_for_and_cannot_run_is_an_error():
 )
 def test_the_models_own_flash_attention_comes_first(pretend, capability, loaded_with, needs, kernel):
     pretend(capability, *STAND_INS)
-    assert choosing.choose(Layer(capability, torch.bfloat16, 64, 64, **needs), "auto", loaded_with)[0] == kernel
+    assert choosing.choose(Layer(capability, torch.bfloat16, 64, 64, **needs), CPU, "auto", loaded_with)[0] == kernel
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def test_memory_is_for_the_same_work_and_autopack_counts_distinct_tokens():
 
 def test_the_kernel_is_named_although_the_last_batch_has_nothing_to_pack():
     *_, result = race(tiny_model("llama", num_hidden_layers=1), FEATURES[:4], 48, arms=["autopack"], rounds=1)
-    assert result.timings[0].kernel == "per-segment sdpa"
+    assert result.timings[0].kernel == "sdpa by segment"
 
 
 def test_too_few_examples_repeat_to_fill_the_rows():

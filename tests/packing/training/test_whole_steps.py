@@ -93,9 +93,7 @@ def test_the_user_sees_the_tokens_and_what_more_room_would_gain(tmp_path, capsys
     assert "38 tokens, that of the largest micro-batch" in line and f"capacity={distinct}," in line
     assert f"capacity={distinct}," in str(packing.explain(trainer))
     packing.autopack(trainer, capacity=distinct).train()
-    assert (
-        logged(trainer, "computed_tokens")[-1] == 2 * distinct and "More would gain nothing" in capsys.readouterr().out
-    )
+    assert logged(trainer, "computed_tokens")[-1] == 2 * distinct and "would gain nothing" in capsys.readouterr().out
 
 
 def test_a_job_that_gained_nothing_is_told_why(tmp_path, capsys):
