@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-system test-all browser gpu lint
+.PHONY: run test test-system test-simulated test-all browser gpu lint
 
 run: .venv/.app
 	$(BIN)/python app.py
@@ -13,14 +13,17 @@ test: lint browser
 test-system: browser
 	$(PYTEST) -m 'system and not slow' $(ARGS)
 
+test-simulated: browser
+	PYTHONPATH=$(CURDIR)/tests/simulator $(PYTEST) tests/simulated $(ARGS)
+
 test-all: lint browser .venv/.integrations
 	$(PYTEST) -m '' $(ARGS)
 
 browser: .venv/.tools
 	@command -v chromium chromium-browser google-chrome >/dev/null || $(BIN)/playwright install chromium
 
-gpu: .venv/.tools
-	$(BIN)/python -m benchmarks.gpu -o gpu-report $(ARGS)
+gpu: .venv/.app
+	$(BIN)/packing-lab gpu $(ARGS)
 
 lint: .venv/.tools node_modules/.tools
 	$(BIN)/ruff check .

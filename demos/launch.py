@@ -1,17 +1,34 @@
 """The `packing-lab` command."""
 
 import os
+import sys
 from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 
-from .server.hosting import DEFAULT_MODEL, Hosting, is_public, on_zero_gpu
+from packing import PackingError
+from packing.cli import FAILED
+from packing.cli.arguments import DEVICE_HELP
+
+from .hardware import command as gpu_command
+from .server.hosting import DEFAULT_MODEL, Hosting, can_limit_memory, is_public, on_zero_gpu
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    words = list(sys.argv[1:] if argv is None else argv)
+    try:
+        if words[:1] == ["gpu"]:
+            sys.exit(gpu_command.main(words[1:]))
+        _start_app(words)
+    except PackingError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(FAILED)
+
+
+def _start_app(argv: Sequence[str]) -> None:
     parser = ArgumentParser(
         prog="packing-lab",
-        description="Start the Packing Lab app.",
+        description="Start the Packing Lab app. `packing-lab gpu` checks and times it on this machine's accelerator.",
         epilog="GRADIO_SERVER_NAME, GRADIO_SERVER_PORT and Gradio's other environment variables apply.",
     )
     model = os.environ.get("PACKING_LAB_MODEL", DEFAULT_MODEL)
@@ -19,9 +36,15 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("--public", action="store_true", help="treat visitors as strangers, also on loopback")
     share = os.environ.get("GRADIO_SHARE", "").lower() == "true"
     parser.add_argument("--share", action="store_true", default=share, help="open a public link, in public mode")
+    parser.add_argument("--device", default="auto", help=DEVICE_HELP)
     args = parser.parse_args(argv)
-    hosting = Hosting(args.public or is_public(os.environ), args.model, args.share)
+    hosting = Hosting(args.public or is_public(os.environ), args.model, args.share, args.device)
     os.environ.update(GRADIO_ANALYTICS_ENABLED="False", HF_HUB_DISABLE_TELEMETRY="1")
+    if hosting.public and not can_limit_memory():
+        raise PackingError(
+            "This system cannot limit the memory that a stranger's checkpoint takes, so the app is not offered to "
+            "others from here. Host it on Linux, or leave out --public, --share and Gradio's variables for them."
+        )
     if hosting.public:
         os.environ["USE_HUB_KERNELS"] = "0"
     if on_zero_gpu():

@@ -27,14 +27,13 @@ def main() -> None:
     rows = packing.pack_dataset(Dataset.from_list(features), args.capacity)  # the same plan on every rank
     model = packing.isolate(AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32))
 
-    gpu = torch.cuda.is_available()
+    backend = torch.get_device_module(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     options = TrainingArguments(
         args.output,
         per_device_train_batch_size=1,  # rows, not examples
         num_train_epochs=args.epochs,
         learning_rate=2e-5,
-        bf16=gpu and torch.cuda.is_bf16_supported(including_emulation=False),
-        use_cpu=not gpu,
+        bf16=hasattr(backend, "is_bf16_supported") and backend.is_bf16_supported(including_emulation=False),
         logging_steps=1,
         save_strategy="no",
     )

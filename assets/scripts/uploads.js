@@ -36,7 +36,8 @@ async function addExamples([file]) {
   else store.addDraft({ file: upload }, { capacity: null });
 }
 
-const addReport = async ([file]) => store.change({ report: await held(file) });
+/** A report that was made elsewhere, for the setting of that name. */
+const addReport = async ([file], name) => store.change({ [name]: await held(file) });
 
 /** A file takes the place of an earlier one of its name. */
 async function addCheckpointFiles(files) {
@@ -65,7 +66,8 @@ on("change", "[data-upload]", async (picker) => {
   picker.value = ""; // so that choosing the same file again is a change
   if (!files.length) return;
   try {
-    await { file: addExamples, report: addReport, uploads: addCheckpointFiles }[picker.dataset.upload](files);
+    const name = picker.dataset.upload;
+    await ({ file: addExamples, uploads: addCheckpointFiles }[name] ?? addReport)(files, name);
   } catch (error) {
     const cause = error instanceof gradio.Unreachable ? "The server cannot be reached." : error.message;
     notice(`The upload failed, so what was in use still is. ${cause}`);
@@ -74,8 +76,8 @@ on("change", "[data-upload]", async (picker) => {
 });
 
 on("click", "[data-upload-again]", ({ dataset }) => {
-  if (store.settings().file?.id === dataset.uploadAgain) return byId("set-file").click();
-  if (store.settings().report?.id === dataset.uploadAgain) return byId("set-report").click();
+  const name = ["file", "report", "timings"].find((each) => store.settings()[each]?.id === dataset.uploadAgain);
+  if (name) return byId(`set-${name}`).click();
   store.change({ view: "detector", checked: "uploaded" });
   byId("set-uploads").click();
 });

@@ -14,7 +14,8 @@ from ..server.hosting import Hosting
 from ..state.settings import OWN, Settings
 from ..state.uploads import Upload
 
-OFFERED = {"distilbert/distilgpt2": "learned positions", "EleutherAI/pythia-70m": "partial RoPE"}
+SMALLEST = "EleutherAI/pythia-70m"
+OFFERED = {"distilbert/distilgpt2": "learned positions", SMALLEST: "partial RoPE"}
 TINY = "tiny:"  # followed by an architecture: a random model that needs no download
 UPLOADED = "your uploaded checkpoint"
 

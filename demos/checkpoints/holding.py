@@ -10,7 +10,8 @@ import torch
 
 from packing import PackingError, isolate
 from packing.batch import Feature
-from packing.devices import device_name, pick_device, pick_dtype, release_memory
+from packing.devices import device_name, dtype_name, pick_device, pick_dtype, release_memory
+from packing.models import internals
 from packing.models.checkpoints import load_model, load_tokenizer
 from packing.models.state import twin
 from packing.models.tiny import tiny_model
@@ -25,9 +26,9 @@ from .checkpoint import OFFERED, TINY, Checkpoint, named
 class Loaded:
     def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
         if checkpoint.is_tiny:
-            self.model = tiny_model(checkpoint.source.removeprefix(TINY)).to(pick_device())
+            self.model = tiny_model(checkpoint.source.removeprefix(TINY)).to(_device_for(checkpoint))
         else:
-            self.model = load_model(checkpoint.source, dtype=dtype)
+            self.model = load_model(checkpoint.source, device=str(_device_for(checkpoint)), dtype=dtype)
         if checkpoint.is_untrusted:
             for module in self.model.modules():
                 module.register_forward_pre_hook(stop_if_overdue)
@@ -37,9 +38,10 @@ class Loaded:
     def isolated(self) -> Any:
         return isolate(twin(self.model))
 
-    @property
-    def made_on(self) -> str:
-        return f"{device_name(self.model.device)} · {str(self.model.dtype).removeprefix('torch.')}"
+    def made_on(self, kernel: str | None = None) -> str:
+        """The device, the dtype and the attention kernel, which by default is the model's own."""
+        kernel = kernel or internals.attention_implementation(self.model.config) or "its own"
+        return f"{device_name(self.model.device)} · {dtype_name(self.model.dtype)} · {kernel} attention"
 
     def reference(self, features: Sequence[Feature]) -> Reference:
         """The alone runs of the last two rows are kept, so that an edit of the mask costs one pass."""
@@ -56,14 +58,18 @@ def for_training(checkpoint: Checkpoint) -> Loaded:
 
 def for_comparing(checkpoint: Checkpoint) -> Loaded:
     """In fp32 if it fits, because the rounding of bf16 can be as large as a leak."""
-    if pick_dtype("auto", pick_device()) != torch.float32:
+    if pick_dtype("auto", _device_for(checkpoint)) != torch.float32:
         with suppress(PackingError):  # a fault other than its size is raised again below
             return _loaded(checkpoint, "float32")
     return for_training(checkpoint)
 
 
+def _device_for(checkpoint: Checkpoint) -> torch.device:
+    return pick_device(checkpoint.hosting.device)
+
+
 def _loaded(checkpoint: Checkpoint, dtype: str) -> Loaded:
-    key = checkpoint, pick_dtype(dtype, pick_device())
+    key = checkpoint, pick_dtype(dtype, _device_for(checkpoint))
     if key not in _held:
         if not checkpoint.is_default:
             _release_others()
@@ -80,7 +86,9 @@ def _release_others() -> None:
 
 @model_work()
 def free_memory(_: None) -> Iterator[None]:
-    _release_others()
+    """After running out of it. The app's own model too is loaded again when it is next needed."""
+    _held.clear()
+    release_memory()
     yield None
 
 

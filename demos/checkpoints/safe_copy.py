@@ -21,7 +21,7 @@ from transformers import CONFIG_MAPPING
 import packing
 from packing import PackingError
 
-from ..server.hosting import MB, Hosting
+from ..server.hosting import LIMIT_MEMORY, MB, Hosting, can_limit_memory
 
 _INDEX, _ADAPTER = "model.safetensors.index.json", "adapter_config.json"
 _JSON_BYTES = {
@@ -42,8 +42,7 @@ _LORA_IGNORED = {"peft_type", "peft_version", "task_type", "inference_mode", "in
 _LORA_IGNORED |= {"base_model_name_or_path", "revision", "auto_mapping", "megatron_core", "qalora_group_size"}
 # A config can ask for a billion layers, so even a model without weights is built in a process that can be stopped.
 _COUNT = """
-import resource, sys
-resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
+import sys
 from packing import PackingError
 from packing.models import checkpoints
 try:
@@ -182,7 +181,8 @@ def _plain_tokenizer(given: dict[str, Any], tokenizer: dict[str, Any], config: d
 def _require_small(folder: Path, hosting: Hosting) -> None:
     environment = {name: value for name, value in os.environ.items() if "TOKEN" not in name}
     environment |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(packing.__file__).parents[1])}
-    command = [sys.executable, "-c", _COUNT, str(folder)]
+    limit = LIMIT_MEMORY if hosting.public or can_limit_memory() else ""  # the owner's own upload may do without
+    command = [sys.executable, "-c", limit + _COUNT, str(folder)]
     try:
         answer = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=_COUNT_SECONDS).stdout
     except subprocess.TimeoutExpired:

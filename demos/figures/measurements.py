@@ -1,10 +1,11 @@
 """Timings, loss curves, and what packing would gain on a dataset."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from packing.measure.throughput import Race, Timing
+from packing.measure.curve import CURVE_ARMS, Curve, Point
+from packing.measure.timings import Race, Timing
 from packing.planning.waste import Outlook
 
 from .parts import ACCENT, INK, LEAK, MUTED, Figure, axis, chart
@@ -48,6 +49,24 @@ def _arm_colour(timing: Timing) -> str:
     if timing.correct is False:
         return LEAK
     return ACCENT if timing.arm in ("isolate", "autopack", "whole_step") else MUTED
+
+
+def by_row_length(curve: Curve, height_of: Callable[[Point], float], unit: str) -> Figure:
+    styles = {
+        "padded_to_longest": (MUTED, "dash", "square"),
+        "dense_mask": (INK, "dot", "diamond"),
+        "isolate": (ACCENT, "solid", "circle"),
+    }
+    traces = []
+    for line in curve.lines:
+        colour, dash, symbol = styles[line.arm]
+        points = {"x": [point.row_length for point in line.points], "y": [height_of(point) for point in line.points]}
+        looks = {"line": {"color": colour, "dash": dash, "width": 2}, "marker": {"symbol": symbol, "size": 7}}
+        trace = {"type": "scatter", "mode": "lines+markers", "name": CURVE_ARMS[line.arm], **points, **looks}
+        traces.append(trace | {"hovertemplate": f"%{{y:,.0f}} {unit}"})
+    across = axis("tokens in a row", rangemode="tozero", tickformat=",")
+    down = axis(unit, rangemode="tozero", tickformat=",")
+    return chart(traces, 280, xaxis=across, yaxis=down, showlegend=True, hovermode="x unified")
 
 
 def losses(curves: Mapping[str, Sequence[float]], titles: Mapping[str, str], steps: int) -> Figure:

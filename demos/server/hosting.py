@@ -2,8 +2,11 @@
 
 import ipaddress
 import os
+import subprocess
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MB = 1 << 20
@@ -12,6 +15,7 @@ TURNS = 500  # in one conversation: with some templates, labelling it renders it
 CAPACITY = 32_768
 QUEUE = 256
 LINK_BYTES = 100 * 1024  # of examples in a link. A file up to this size is also kept in the browser, not on the server.
+LIMIT_MEMORY = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))"
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,12 @@ def is_public(environment: Mapping[str, str]) -> bool:
         local = False
     signs = ("SPACE_ID", "GRADIO_SHARE", "GRADIO_ROOT_PATH", "PACKING_LAB_PUBLIC")
     return not local or any(environment.get(name, "").lower() not in ("", "0", "false") for name in signs)
+
+
+@cache
+def can_limit_memory() -> bool:
+    """Whether a child process can run `LIMIT_MEMORY`. On Windows it cannot."""
+    return subprocess.run([sys.executable, "-c", LIMIT_MEMORY], capture_output=True).returncode == 0
 
 
 def on_zero_gpu() -> bool:

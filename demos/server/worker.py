@@ -4,7 +4,7 @@ So no visitor's work runs inside another's timing, and a long benchmark lets a q
 
 Usually the turns are taken on one thread. ZeroGPU differs in two ways. A GPU is leased for one call, which runs in a
 fork and counts against the visitor's quota, so only a job that needs one asks for it. And the server's process has
-a pretended CUDA that breaks training, so all other jobs take their turns in a second process. There, a job's
+a pretended GPU that breaks training, so all other jobs take their turns in a second process. There, a job's
 arguments and all that it yields must pickle.
 """
 
@@ -32,6 +32,13 @@ _running: dict[str, Generator[Any, None, None]] = {}  # by ticket, in the proces
 _jobs: dict[tuple[str, str], "Job[Any]"] = {}
 
 
+class OutOfMemory(PackingError):
+    """In place of the device's own error, whose traceback would keep the memory."""
+
+    def __init__(self, message: str = "This ran out of memory. Try a smaller capacity or a smaller model.") -> None:
+        super().__init__(message)
+
+
 class Job(Generic[T]):
     """Model work. Its first argument is the checkpoint that it loads, or None."""
 
@@ -45,6 +52,10 @@ class Job(Generic[T]):
                     _begin_turn()
             except PackingError as error:  # ZeroGPU would pass on only the name of a raised error
                 yield error
+            except Exception as error:
+                if not import_module("packing.devices").is_out_of_memory(error):  # it imports torch; see _hide_gpu
+                    raise
+                yield OutOfMemory()
 
         self.steps, self._gpu_seconds = steps, gpu_seconds
         self._name = function.__module__, function.__qualname__
@@ -85,7 +96,7 @@ class Job(Generic[T]):
                 yield from steps
         except BrokenExecutor:  # the system killed the process
             _turns.cache_clear()
-            raise MemoryError from None
+            raise OutOfMemory from None
         finally:
             with suppress(RuntimeError):  # the executor is broken or shut down
                 turns.submit(_close, ticket)
@@ -115,7 +126,8 @@ def _turns() -> Executor:
 
 def _hide_gpu() -> None:
     """Runs in the second process before it imports torch or Gradio, so that ZeroGPU leaves it alone."""
-    os.environ.update(SPACES_ZERO_GPU="false", CUDA_VISIBLE_DEVICES="")
+    os.environ["SPACES_ZERO_GPU"] = "false"
+    import_module("packing.devices").hide_accelerators()
     threading.Thread(target=_exit_with_server, daemon=True).start()
 
 

@@ -49,7 +49,8 @@ CHOICES = {
     "attention": {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"},
     "challenge": {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"},
     "timed": {"small": "A small random Llama", "chosen": "The chosen model"},
-    "raced": {"rows": "All ways to fill rows", "masks": "Only the masks", "job": "My batch size and accumulation"},
+    "raced": {"rows": "All ways to fill rows", "masks": "Only the masks", "job": "My batch size and accumulation"}
+    | {"curve": "Ever longer rows"},
     "trainer": {"": "To suit the data", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "loop": "A plain loop"},
     "effort": {"quick": "Quick, about 15 s", "full": "Full, up to a minute"},
     "neighbours": {"related": "Related neighbours", "shuffled": "Shuffled neighbours"},
@@ -107,6 +108,7 @@ class Settings:
     raced: str = "rows"
     timed: str = "small"
     effort: str = "full"
+    timings: Upload | None = None  # of `packing-lab gpu` or `packing bench`
     neighbours: str = "related"
     seed: Any = 0
 

@@ -142,7 +142,13 @@ def _leak() -> Markup:
 def _speed() -> Markup:
     invitation = "Does packing really train faster? Time real training steps on examples as long as yours."
     what = tag("div.actions", chips("raced"), job_boxes("speed"))
-    return join([what, _actions("speed", "Time it", chips("effort"), select("timed")), _panel("speed", invitation)])
+    elsewhere = tag(
+        "div.actions.not-in-lessons",
+        file_picker("timings", "Open timings from another machine"),
+        tag("small", "Make them with ", tag("code", "packing-lab gpu"), " or ", tag("code", "packing bench --json")),
+    )
+    run = [what, _actions("speed", "Time it", chips("effort"), select("timed")), _panel("speed", invitation)]
+    return join([*run, elsewhere, tag("div.not-in-lessons", _panel("timings"))])
 
 
 def _train() -> Markup:

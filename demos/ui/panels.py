@@ -38,9 +38,11 @@ class Section:
     on_demand: bool = False  # it waits for a button, and does not follow edits
 
     def panels(self, settings_json: str, hosting: Hosting) -> Iterator[str]:
+        read: dict[str, Any] = {}
         try:
             given = Settings.from_json(settings_json)
-            for panel in self.show(Settings(**{name: getattr(given, name) for name in self.reads}), hosting):
+            read = {name: getattr(given, name) for name in self.reads}
+            for panel in self.show(Settings(**read), hosting):
                 yield panel.encoded()
         except Exception as error:  # a visitor gets a message, never a traceback
-            yield Panel(problem(error, hosting), failed=True).encoded()
+            yield Panel(problem(error, hosting, read), failed=True).encoded()

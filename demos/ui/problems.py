@@ -3,17 +3,22 @@
 import logging
 import re
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from huggingface_hub import errors as hub_errors
 from markupsafe import Markup
 
 from packing import PackingError
+from packing.devices import is_out_of_memory
 from packing.errors import Message, Remedy, brief
 
+from ..checkpoints.checkpoint import SMALLEST
 from ..checkpoints.holding import free_memory
 from ..server.hosting import CAPACITY, Hosting
+from ..server.worker import OutOfMemory
 from ..state.rows import OverCapacity, capacity_for
 from ..state.uploads import Expired
 from .controls import TITLES
@@ -39,8 +44,8 @@ _COPY = r"\S*packing-lab-\w+/\w{64}(/base)?"
 _FOLDERS = "|".join(re.escape(str(folder)) for folder in (tempfile.gettempdir(), Path.home(), Path(torch.__path__[0])))
 
 
-def problem(error: Exception, hosting: Hosting) -> Markup:
-    """The message, with a button for each remedy that takes one click."""
+def problem(error: Exception, hosting: Hosting, settings: dict[str, Any]) -> Markup:
+    """The message, with a button for each remedy that takes one click. `settings` are those that the view reads."""
     remedies = []
     if isinstance(error, OverCapacity):
         if (enough := capacity_for(error.longest)) <= CAPACITY:
@@ -48,15 +53,29 @@ def problem(error: Exception, hosting: Hosting) -> Markup:
         remedies += [setter("Truncate", overflow="truncate"), setter("Split", overflow="split")]
     if isinstance(error, Expired):
         remedies.append(tag("button.small", "Upload it again", data_upload_again=error.upload.id))
+    if isinstance(error, OutOfMemory):
+        remedies += _ways_to_need_less(settings)
     return tag("p.problem", explanation(error, hosting), *remedies, role="alert")
 
 
+def _ways_to_need_less(settings: dict[str, Any]) -> Iterator[Markup]:
+    name = "batch_size" if settings.get("raced") == "job" else "capacity"
+    if isinstance(size := settings.get(name), int) and size > 1:
+        yield setter(f"Halve the {TITLES[name].lower()}", **{name: size // 2})
+    if settings.get("timed") == "chosen":
+        yield setter("Time the small Llama", timed="small")
+    elif "checked" in settings:
+        yield setter("Check the smallest model", checked="named", checkpoint=SMALLEST)
+    elif "timed" not in settings and settings.get("model", SMALLEST) != SMALLEST:
+        yield setter("Use the smallest model", model=SMALLEST)
+
+
 def explanation(error: Exception, hosting: Hosting) -> str:
+    if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+        free_memory.start(None)
+        return str(error if isinstance(error, OutOfMemory) else OutOfMemory())
     if isinstance(error, PackingError):
         return _hub_refusal(error, hosting) or for_the_page(error.message, hosting)
-    if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(error):
-        free_memory.start(None)
-        return "The server ran out of memory. Try a smaller capacity or a smaller model."
     logging.getLogger(__name__).error("A request failed", exc_info=error)
     cause = type(error).__name__ if hosting.public else for_the_page(brief(error), hosting)
     return f"This could not be run ({cause}). Try other examples or another model; the server's log has the details."

@@ -40,7 +40,7 @@ def _trace(
         alone = torch.cat([loaded.reference(features).alone(feature["input_ids"]) for feature in features])
         naive = packed_logits(loaded.model, features, RECIPES["naive"].collate)
         choice["token"] = most_telling(features, diverge(naive, alone, features), diverge(alone, alone, features))
-    yield attention(loaded.model, features, RECIPES[recipe], **choice), loaded.made_on
+    yield attention(loaded.model, features, RECIPES[recipe], **choice), loaded.made_on("eager")
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
@@ -76,7 +76,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             f"Over all heads, {facts['mean_share']} of the later examples' attention crosses a boundary.",
             plot("effects", "The effect of each head on the prediction"),
         ),
-        origin(f"{checkpoint.name} · {made_on} · eager attention."),
+        origin(f"{checkpoint.name} · {made_on}."),
     ]
     figures = {"weights": divergence.weights(found, row.segments, row.examples), "effects": divergence.effects(found)}
     data = {

@@ -11,6 +11,7 @@ from markupsafe import Markup
 
 from packing import PackingError
 from packing.batch import Feature
+from packing.devices import raise_if_out_of_memory
 from packing.errors import brief, count
 from packing.measure.divergence import Divergence, diverge, packed_logits
 from packing.measure.edited_mask import Faults, MaskEdit
@@ -50,9 +51,10 @@ def _run_edited(checkpoint: Checkpoint, features: list[Feature], edit: MaskEdit)
     try:
         logits = packed_logits(model, features, lambda given: edit.collate(given, model.dtype))
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
         raise PackingError(f"This model does not take a mask made by hand ({brief(error)}). Choose another.") from None
     comparison = reference.compare(logits, examples)
-    yield EditedRun(diverge(alone, alone, features), diverge(logits, alone, features), comparison, loaded.made_on)
+    yield EditedRun(diverge(alone, alone, features), diverge(logits, alone, features), comparison, loaded.made_on())
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:

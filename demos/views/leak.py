@@ -10,6 +10,7 @@ from markupsafe import Markup
 
 from packing import collate, explain
 from packing.batch import Feature
+from packing.devices import raise_if_out_of_memory
 from packing.errors import brief
 from packing.measure.divergence import Divergence, diverge, packed_logits
 from packing.models.properties import context_length
@@ -75,7 +76,7 @@ def _run_five_ways(checkpoint: Checkpoint, features: list[Feature], row_tokens: 
         reference.noises(ids)[0]()
         yield None
     alone = torch.cat([reference.alone(ids) for ids in examples])
-    found = FiveWays(f"{checkpoint.name} · {loaded.made_on}", context_length(model.config))
+    found = FiveWays(f"{checkpoint.name} · {loaded.made_on()}", context_length(model.config))
     for name, title in TITLES.items():
         try:
             if name == "alone":
@@ -87,6 +88,7 @@ def _run_five_ways(checkpoint: Checkpoint, features: list[Feature], row_tokens: 
                 with RECIPES[name].applied(model) as collator:
                     logits = packed_logits(model, features, collator)
         except (ValueError, TypeError, IndexError, RuntimeError) as error:  # a model may refuse a 4D mask
+            raise_if_out_of_memory(error)
             found.notes.append(f"“{title}” cannot run on this model ({brief(error)}).")
             continue
         found.runs[name] = diverge(logits, alone, features)

@@ -14,6 +14,11 @@ tokenizer = AutoTokenizer.from_pretrained(name)
 model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 examples = packing.read_examples({reading})
 features = packing.tokenize({tokenizing})
+
+# Use bf16 only where the hardware has it. A T4 would emulate it, slowly.
+device = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+backend = torch.get_device_module(device)
+bf16 = hasattr(backend, "is_bf16_supported") and backend.is_bf16_supported(including_emulation=False)
 """
 _IMPORTS = "from datasets import Dataset\nfrom transformers import AutoModelForCausalLM, AutoTokenizer\n"
 _LOOP_IMPORTS = "from transformers import AutoModelForCausalLM, AutoTokenizer, BatchFeature"
@@ -23,7 +28,7 @@ config = {kind}Config(
     per_device_train_batch_size={job.batch_size},
     gradient_accumulation_steps={job.accumulation},
     num_train_epochs=1,
-    bf16=torch.cuda.is_available(),
+    bf16=bf16,
     {own},
 )
 """
@@ -69,7 +74,7 @@ texts = [tokenizer.decode(feature["input_ids"][: prompt_length(feature)]) for fe
 trainer = GRPOTrainer(model, reward, config, Dataset.from_dict({{"prompt": texts}}), processing_class=tokenizer)
 """
 _LOOP = """
-model = model.to("cuda" if torch.cuda.is_available() else "cpu").train()
+model = model.to(device).train()
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
 order = torch.randperm(len(features), generator=torch.Generator().manual_seed(42))
 for step in order.split({job.batch_size} * {job.accumulation}):
@@ -78,7 +83,9 @@ for step in order.split({job.batch_size} * {job.accumulation}):
     targets = sum(int((batch["labels"] != -100).sum()) for batch in batches)
     with packing.step({arguments}):  # the one line
         for batch in batches:
-            model(**batch, num_items_in_batch=max(targets, 1)).loss.backward()
+            with torch.autocast(device.type, torch.bfloat16, enabled=bf16):
+                loss = model(**batch, num_items_in_batch=max(targets, 1)).loss
+            loss.backward()
     optimizer.step()
     optimizer.zero_grad()
 print(packing.explain(model).totals)

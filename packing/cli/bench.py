@@ -8,7 +8,9 @@ from ..devices import is_accelerator, pick_device, pick_dtype
 from ..errors import PackingError, count, warn
 from ..measure.arms import ARMS, JOB_ARMS, MAIN_ARMS
 from ..measure.forecast import Job
-from ..measure.throughput import Race, draw_for, fill_rows, made_up_features, race
+from ..measure.pace import pace_of
+from ..measure.throughput import draw_for, fill_rows, made_up_features, race
+from ..measure.timings import Race
 from ..models.properties import context_length, ordinary_tokens
 from ..models.tiny import small_llama
 from .arguments import DEFAULT_TOKENIZER, SMALL_LLAMA
@@ -41,7 +43,7 @@ def run(args: Namespace) -> int:
     )
     options = {"arms": args.arms or (JOB_ARMS if job else for_rows), "rounds": args.rounds, "compiled": args.compile}
     with progress(desc="Timing", unit=" passes") as bar:
-        for result in race(model, features, capacity, job=job, **options):
+        for result in race(model, features, capacity, job=job, pace=pace_of(model), **options):
             bar.total = result.total
             bar.update(result.done - bar.n)
     print(json.dumps({"model": args.checkpoint, **result.to_dict()}, indent=1) if args.json else _text(result, args))
@@ -93,4 +95,5 @@ def _text(result: Race, args: Namespace) -> str:
         f"\nReal tokens a second, forward and backward. Gains are over {result.baseline.arm}.",
         f"Memory is the {result.memory}.",
     ]
+    lines += [f"{t.arm} gains nothing, because {why}." for t in result.timings if (why := result.why_no_gain(t))]
     return "\n".join(lines + [f"{t.arm} did not run: {t.skipped}" for t in result.timings if t.skipped])

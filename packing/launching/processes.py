@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,12 +45,8 @@ def started(
 def run_command(command: Sequence[str], capacity: int | None) -> int:
     """Returns its exit code, which for a signal is 128 more than that signal's number, as in a shell."""
     with started(command, "packed", {"capacity": capacity}, {}) as (job, folder):
-
-        def pass_on(number: int, _: Any) -> None:
-            with suppress(ProcessLookupError):
-                os.killpg(job.pid, number)
-
-        before = {number: signal.signal(number, pass_on) for number in map(signal.Signals.__getitem__, _PASSED_ON)}
+        numbers = [getattr(signal, name) for name in _PASSED_ON if hasattr(signal, name)]
+        before = {number: signal.signal(number, partial(_pass_on, job)) for number in numbers}
         try:
             code = job.wait()
         finally:
@@ -58,6 +55,15 @@ def run_command(command: Sequence[str], capacity: int | None) -> int:
         if code == 0 and not (folder / "packed").exists():
             warn(f"The job trained no transformers model, so nothing was packed. {NOT_ATTACHED}")
     return code if code >= 0 else 128 - code
+
+
+def _pass_on(job: subprocess.Popen, number: int, _: Any) -> None:
+    """On Windows the job shares our console, so Ctrl-C has reached it already."""
+    with suppress(ProcessLookupError):
+        if hasattr(os, "killpg"):
+            os.killpg(job.pid, number)
+        elif number != signal.SIGINT:
+            job.terminate()
 
 
 def _kill_all(job: subprocess.Popen, marker: str) -> None:

@@ -1,11 +1,16 @@
-"""The ways of batching that a race compares, and the batches that each makes of the same examples."""
+"""The ways of batching that a race compares, with the model and the batches of each."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
+from transformers.utils import is_flash_attn_2_available
 
 from ..batch import Batch, Feature, collate, pad
+from ..errors import PackingError
+from ..isolation import autopack, explain, isolate
+from ..models import internals
 from ..recipes import RECIPES
 from ..segments import IGNORE, Segments
 from .forecast import in_groups
@@ -45,6 +50,24 @@ ARMS = {
 MAIN_ARMS = tuple(ARMS)[:6]
 JOB_ARMS = ("padded_to_longest", "isolate", "autopack", "whole_step")
 BASELINE = "padded_to_longest"
+NO_FUSED_KERNEL, OWN_LAYERS = "sdpa by segment", "own layers"
+
+
+def set_up(model: Any, arm: Arm) -> Any:
+    if arm.kernel == "flash":
+        if not is_flash_attn_2_available():
+            raise PackingError("flash-attn is not installed")
+        model.set_attn_implementation("flash_attention_2")
+    elif arm.kernel:
+        (autopack if arm.autopacks else isolate)(model, kernel=arm.kernel)
+    return model
+
+
+def kernel_of(model: Any, arm: Arm) -> str:
+    """The attention kernel of a model that has run in this arm."""
+    if arm.kernel in (None, "flash"):
+        return internals.attention_implementation(model.config) or ""
+    return " + ".join(explain(model).kernels).replace("sdpa", NO_FUSED_KERNEL) or OWN_LAYERS
 
 
 def batches_of(arm: Arm, steps: list[StepRows], capacity: int) -> list[Batch]:

@@ -1,14 +1,26 @@
-"""The time that training steps take, forward and backward."""
+"""Timing training steps, forward and backward."""
 
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
+import torch
+
 from ..batch import Batch
-from ..devices import wait
-from ..models.properties import input_device
+from ..devices import is_out_of_memory, keeps_a_peak, wait
+from ..errors import brief
+from ..models.properties import input_device, ordinary_tokens
 from ..training.loop import step
 from .forecast import Job, in_groups
+
+OUT_OF_MEMORY = "out of memory"
+
+
+def random_features(model: Any, lengths: Sequence[int]) -> list[dict[str, Any]]:
+    random, tokens = np.random.default_rng(0), ordinary_tokens(model)
+    return [{"input_ids": random.choice(tokens, length)} for length in lengths]
 
 
 def seconds_for(model: Any, batches: list[Batch], job: Job | None = None, whole_steps: bool = False) -> float:
@@ -29,3 +41,11 @@ def seconds_for(model: Any, batches: list[Batch], job: Job | None = None, whole_
     finally:
         for weight, gradient in zip(weights, before, strict=True):
             weight.grad = gradient
+
+
+def what_the_peak_is(device: torch.device) -> str:
+    return "peak memory" if keeps_a_peak(device) else "activations kept for the backward pass"
+
+
+def why_it_failed(error: Exception) -> str:
+    return OUT_OF_MEMORY if is_out_of_memory(error) else brief(error)

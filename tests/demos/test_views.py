@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from demos.checkpoints import holding
-from demos.views import SECTIONS, challenges, experiment, leak, speed
+from demos.views import SECTIONS, challenges, experiment, leak, speed, speed_results
 from packing import PackingError
-from packing.measure.throughput import Race, Timing
+from packing.measure.timings import Race, Timing
 from packing.models.tiny import tiny_model
 from packing.segments import Segments
 from tests.demos.support import LOCAL, NASTY, PUBLIC, in_browser, on_server, problem, shown, words
@@ -224,7 +224,7 @@ def test_speed_names_no_winner_if_its_check_lets_the_naive_arm_pass(naive_passes
     timings = [Timing(arm, arm, 10, 10, correct=ok, seconds=[s], round_tokens=[10]) for arm, (s, ok) in arms.items()]
     race = Race("CPU", "bfloat16", "", 2, 10, timings)
     race.doubt_a_blind_check()
-    assert said in speed._lead(race).striptags()
+    assert said in speed_results.race_lead(race).striptags()
 
 
 def test_a_stated_format_is_obeyed():

@@ -180,7 +180,7 @@ def run(operator, /, *args, **kwargs):
     if operator.overloadpacket is aten.index and not isinstance(args[0], OnDevice):
         backend.refuse(RuntimeError("A tensor on the CPU cannot take an index from the device"))
 
-    if operator is aten.histc.default and not args[0].is_floating_point():  # a GPU counts integers, and the CPU does not
+    if operator is aten.histc.default and not args[0].is_floating_point():  # only a GPU counts integers
         return args[0].float().histc(*args[1:], **kwargs).to(args[0].dtype)
 
     backend.launched += 1
@@ -213,8 +213,10 @@ def copy_from(source, target, non_blocking=False):
 
 
 def autocasting(operator, *args, **kwargs):
-    dtype = torch.get_autocast_dtype("sim")
-    args, kwargs = tree_map_only(OnDevice, lambda each: each.to(dtype) if each.is_floating_point() else each, (args, kwargs))
+    def cast(tensor):
+        return tensor.to(torch.get_autocast_dtype("sim")) if tensor.is_floating_point() else tensor
+
+    args, kwargs = tree_map_only(OnDevice, cast, (args, kwargs))
     with torch.autocast("sim", enabled=False):
         return operator(*args, **kwargs)
 
@@ -244,6 +246,7 @@ def install():
     for name in UNDER_AUTOCAST:
         operators.impl(name, partial(autocasting, getattr(aten, name).default), "AutocastPrivateUse1")
     torch.Generator = AnyGenerator("Generator", (HostGenerator,), {})
+    torch._C._accelerator_isAllocatorInitialized = bool  # gives False, as torch has no allocator for it
     torch.autograd.set_multithreading_enabled(False)
     torch.__future__.set_swap_module_params_on_conversion(True)  # so that tied weights stay tied
-    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "sim")  # Trainer knows only the real ones by name
+    os.environ.update(ACCELERATE_TORCH_DEVICE="sim", USE_HUB_KERNELS="0")  # they know only real devices by name

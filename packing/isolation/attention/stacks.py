@@ -94,7 +94,7 @@ class Stacks:
         self._key_tokens = Index(spans.key_index.array[_with_padding(spans.keys, groups)])
         self._real_slots = Index(np.unique(self._query_tokens.array, return_index=True)[1])
 
-    def split(self, query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, ...]]:
+    def split(self, query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
         """The row's (T, H, D) -> each stack's query, key and value, (count, H, height or width, D)."""
         query = self._pad(query)
         if self._shares:  # each span gets a copy of its prefix

@@ -15,7 +15,7 @@ def test_a_race_counts_real_tokens_judges_each_arm_and_leaves_the_model_alone():
     assert all(len(arms[name].seconds) == 2 and arms[name].peak_bytes for name in MAIN_ARMS)
     assert (arms["padded_to_longest"].tokens, arms["padded_to_longest"].slots) == (96, 3 * 30 + 3 * 24)
     assert result.predicted_gain(arms["isolate"]) == 162 / 96
-    assert "not on a CUDA device" in arms["isolate_torch_varlen"].skipped
+    assert "not on a CUDA or ROCm device" in arms["isolate_torch_varlen"].skipped
     assert not is_isolated(model) and not model.training and all(p.grad is None for p in model.parameters())
 
 

@@ -1,6 +1,6 @@
-"""Running each part in a process of its own, because a faulty kernel spoils CUDA for the rest of its process.
+"""Running each part in a process of its own, because a faulty kernel spoils the device for the rest of its process.
 
-A part is a module whose `checks(device)` yields pairs: a name, and a function that returns that check's `Outcome`.
+A part is a module whose `checks(setup)` yields pairs: a name, and a function that returns that check's `Outcome`.
 """
 
 import multiprocessing
@@ -9,17 +9,17 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from importlib import import_module
-from importlib.metadata import version
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
+from packing.devices import is_out_of_memory
 from packing.errors import brief
 
 from .report import FAILED, PASSED, SKIPPED, Check, Report, line_of
+from .setup import Setup
 
 Outcome = tuple[bool, str, dict[str, Any]]  # whether it passed, its summary, and its figures
 Checks = Iterator[tuple[str, Callable[[], Outcome]]]
@@ -31,30 +31,28 @@ class Skipped(Exception):
     """The check cannot run on this machine. The message says why."""
 
 
-def run_parts(parts: dict[str, str], chosen: list[str], folder: Path) -> Report:
+def against_target(gain: float, target: float, setup: Setup) -> str:
+    verdict = "for an accelerator" if setup.is_rehearsal else "met" if gain >= target else "MISSED"
+    return f"target {target}x {verdict}"
+
+
+def run_parts(parts: dict[str, str], chosen: list[str], folder: Path, setup: Setup) -> Report:
     """`parts` gives each part's module."""
-    on_gpu = torch.cuda.is_available()
-    machine = {
-        "device": torch.cuda.get_device_name() if on_gpu else "CPU",
-        "rehearsal": not on_gpu,
-        **{package: version(package) for package in ("torch", "transformers")},
-    }
-    report = Report(folder, machine, parts)
+    report = Report(folder, setup.describe(), parts)
     for name in chosen:
         report.start(name)
         began = time.monotonic()
-        for check in _in_another_process(parts[name], torch.device("cuda:0" if on_gpu else "cpu")):
+        for check in _in_another_process(parts[name], setup):
             report.add(name, check)
             print(line_of(check), file=sys.stderr)
         report.finish(name, time.monotonic() - began)
     return report
 
 
-def _in_another_process(module: str, device: torch.device) -> Iterator[Check]:
-    context = multiprocessing.get_context("forkserver")  # the server imports torch once, and never touches CUDA
-    context.set_forkserver_preload([__name__, "packing.isolation"])
+def _in_another_process(module: str, setup: Setup) -> Iterator[Check]:
+    context = multiprocessing.get_context("spawn")
     receiver, sender = context.Pipe(duplex=False)
-    process = context.Process(target=_send_checks, args=(module, device, sender))
+    process = context.Process(target=_send_checks, args=(module, setup, sender))
     process.start()
     sender.close()  # so that the pipe ends when the process does
     try:
@@ -70,10 +68,11 @@ def _in_another_process(module: str, device: torch.device) -> Iterator[Check]:
         process.join()
 
 
-def _send_checks(module: str, device: torch.device, sender: Connection) -> None:
+def _send_checks(module: str, setup: Setup, sender: Connection) -> None:
     transformers.logging.disable_progress_bar()
+    transformers.logging.set_verbosity_error()
     try:
-        for name, check in import_module(module).checks(device):
+        for name, check in import_module(module).checks(setup):
             sender.send(_run(name, check))
     except Exception as error:  # in the part's set-up
         sender.send(_stopped("the whole part", error))
@@ -90,6 +89,6 @@ def _run(name: str, check: Callable[[], Outcome]) -> Check:
 def _stopped(name: str, error: Exception) -> Check:
     if isinstance(error, Skipped):
         return Check(name, SKIPPED, str(error))
-    if isinstance(error, torch.OutOfMemoryError):
-        return Check(name, SKIPPED, "this GPU has too little memory")
+    if is_out_of_memory(error):
+        return Check(name, SKIPPED, "this device has too little memory")
     return Check(name, FAILED, brief(error), {"traceback": "".join(traceback.format_exception(error))})

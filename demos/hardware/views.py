@@ -1,58 +1,62 @@
-"""The app's views that run a model, called as the page calls them, on a random checkpoint."""
+"""The app's views that run a model, called as the page calls them, and the script that it writes."""
 
+import io
 import json
+import runpy
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from tokenizers import ByteLevelBPETokenizer
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
-from .running import Checks, Outcome, Skipped
+import packing
+from packing.devices import pick_device
 
-try:
-    from demos.server.hosting import Hosting
-    from demos.state.samples import samples
-    from demos.views import SECTIONS, experiment, speed
-except ModuleNotFoundError as missing:
-    raise Skipped(f"the app needs {missing.name}, which is not installed") from None
+from ..server.hosting import Hosting
+from ..state.samples import samples
+from ..views import SECTIONS, experiment, speed
+from .running import Checks, Outcome
+from .setup import Setup
 
 Facts = dict[str, str]
 
-_AS_SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49_152}
-_AS_SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3, "max_position_embeddings": 8192}
-_TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 1024}
-_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 128}
 
-
-def checks(device: torch.device) -> Checks:
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        if device.type == "cpu":  # a rehearsal needs neither steady figures nor a trained model
+def checks(setup: Setup) -> Checks:
+    hosting, device = Hosting(model=setup.checkpoint, device=str(setup.device)), setup.device.type
+    view = partial(_check, hosting)
+    timed = {"timed": "chosen", "effort": "quick", "text": samples()["skewed"].text, "capacity": 512}
+    recipes = {"recipes": ["naive", "isolate"]} if setup.is_rehearsal else {}
+    with ExitStack() as stack:
+        if setup.is_rehearsal:  # it needs neither steady figures nor a trained model
             stack.enter_context(patch.dict(speed.SECONDS["cpu"], quick=1))
             stack.enter_context(patch.object(experiment, "STEPS", 20))
-        _save_checkpoint(folder, _AS_SMOLLM2 if device.type == "cuda" else _TINY)
-        view = partial(_check, Hosting(model=folder))
-        timed = {"timed": "chosen", "effort": "quick", "capacity": 2048 if device.type == "cuda" else 128}
-        recipes = {} if device.type == "cuda" else {"recipes": ["naive", "isolate"]}
-        yield "Leak", partial(view, "leak", {}, device.type, _judge_leak)
-        yield "Speed", partial(view, "speed", timed, device.type, _judge_speed)
+        yield "Leak", partial(view, "leak", {}, device, _judge_leak)
+        yield "Speed", partial(view, "speed", timed, device, _judge_speed)
         yield "Train", partial(view, "train", {}, "cpu", _judge_train)  # its model is too small to gain from a GPU
-        yield "Detector", partial(view, "detector", recipes, device.type, _judge_detector)
+        yield "Detector", partial(view, "detector", recipes, device, _judge_detector)
+        yield "Take it home", partial(_check_script, hosting)
 
 
-def _save_checkpoint(folder: str, sizes: dict[str, int]) -> None:
-    tokens = ByteLevelBPETokenizer()
-    texts = [sample.text for sample in samples().values()]
-    tokens.train_from_iterator(texts, _TINY["vocab_size"], 1, show_progress=False, special_tokens=["<eos>"])
-    tokens.save(f"{folder}/tokenizer.json")
-    PreTrainedTokenizerFast(tokenizer_file=f"{folder}/tokenizer.json", eos_token="<eos>").save_pretrained(folder)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(LlamaConfig(**sizes, bos_token_id=0, eos_token_id=0)).save_pretrained(folder)
+def _check_script(hosting: Hosting) -> Outcome:
+    """Fine-tune on a sample file, with the script that the page writes. It picks its own device."""
+    settings = {"text": samples()["questions"].text, "trainer": "loop", "batch_size": 1, "accumulation": 4}
+    *_, encoded = SECTIONS["home"].panels(json.dumps(settings), hosting)
+    panel = json.loads(encoded)
+    if panel["failed"]:
+        return False, panel["html"], {}
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
+        for name, content in panel["files"].items():
+            Path(name).write_text(content, "utf-8")
+        names = runpy.run_path("train.py")
+    model, how = names["model"], packing.explain(names["model"])
+    is_right = model.device.type == pick_device().type and all(each.isfinite().all() for each in model.parameters())
+    summary = f"on {model.device.type}, in {'bf16' if names['bf16'] else 'fp32'}, with {' + '.join(how.kernels)}"
+    return is_right and how.totals.packed_calls > 0, summary, {"explain": str(how)}
 
 
 def _check(

@@ -7,6 +7,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+FORMAT, VERSION = "packing-lab/gpu", 1
+REHEARSAL = "REHEARSAL at a small size on the CPU. It says nothing about a GPU."
 PASSED, FAILED, SKIPPED = "passed", "failed", "skipped"
 NOT_RUN, UNFINISHED = "not run", "unfinished"
 
@@ -27,7 +29,7 @@ class Report:
         self.path, self.machine = folder / "report.json", machine
         self.parts: dict[str, Any] = {name: {"status": NOT_RUN, "seconds": 0, "checks": []} for name in names}
         if self.path.exists():
-            earlier = json.loads(self.path.read_text())
+            earlier = json.loads(self.path.read_bytes())
             if earlier.get("machine") == machine:
                 self.parts.update(earlier["parts"])
             else:
@@ -54,25 +56,25 @@ class Report:
         return any(self.parts[part]["status"] == FAILED for part in self._run_now)
 
     def _save(self) -> None:
-        content = {"format": "packing-lab/gpu", "version": 1, "machine": self.machine, "parts": self.parts}
+        content = {"format": FORMAT, "version": VERSION, "machine": self.machine, "parts": self.parts}
         draft = self.path.with_suffix(".tmp")
-        draft.write_text(json.dumps(content, indent=1))
+        draft.write_text(json.dumps(content, indent=1), "utf-8")
         draft.replace(self.path)  # in one step, so a run that is cut off leaves a whole file
 
     def __str__(self) -> str:
         machine = self.machine
         lines = [f"{machine['device']}, torch {machine['torch']}, transformers {machine['transformers']}"]
         if machine["rehearsal"]:
-            lines.append("REHEARSAL at a small size on the CPU. It says nothing about a GPU.")
+            lines.append(REHEARSAL)
         for name, part in self.parts.items():
             tally = Counter(check["status"] for check in part["checks"])
             counts = "".join(f", {number} {status}" for status, number in tally.items())
             lines.append(f"\n{name}: {part['status']} ({part['seconds']} s{counts})")
-            lines += map(line_of, _with_skips_joined([Check(**check) for check in part["checks"]]))
-        return "\n".join([*lines, f"\nAll figures are in {self.path}."])
+            lines += map(line_of, with_skips_joined([Check(**check) for check in part["checks"]]))
+        return "\n".join([*lines, f"\nAll figures are in {self.path}, which the app's Speed view opens."])
 
 
-def _with_skips_joined(checks: list[Check]) -> list[Check]:
+def with_skips_joined(checks: list[Check]) -> list[Check]:
     """The checks that ran, and then one for each reason why others were skipped."""
     skipped = defaultdict(list)
     for check in checks:

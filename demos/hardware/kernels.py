@@ -1,6 +1,7 @@
 """Each attention kernel inside a model, against the examples alone, forward and backward.
 
-The truth is the alone run in fp32. In half precision a kernel may lie twice as far from it as the alone run does.
+The truth is the alone run in fp32 on the CPU. In half precision, a kernel may lie twice as far from it as the alone
+run on the device does.
 """
 
 import copy
@@ -14,6 +15,7 @@ from torch import Tensor
 
 import packing
 from packing.batch import pad, to_device
+from packing.devices import CPU, is_accelerator, pick_dtype
 from packing.errors import brief
 from packing.isolation.attention import choosing
 from packing.isolation.attention.kernel import Layer
@@ -22,6 +24,7 @@ from packing.models.tiny import tiny_model
 from packing.segments import Segments
 
 from .running import Checks, Outcome, Skipped
+from .setup import Setup
 
 ON_THE_HUB = ("kernels-community/flash-attn2", "kernels-community/flash-attn3")  # only if they are in the cache
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,27 +32,30 @@ _HEADS, _HEAD_SIZE = 4, 64
 _WINDOW = 40
 
 
-def checks(device: torch.device) -> Checks:
+def checks(setup: Setup) -> Checks:
     for kernel, precision in product([*choosing.NAMES, *ON_THE_HUB], DTYPES):
         name = f"{kernel.replace('kernels-community', 'Hub')}, {precision}"
-        yield name, partial(check, kernel, DTYPES[precision], device)
+        yield name, partial(check, kernel, DTYPES[precision], setup.device)
 
 
 def check(kernel: str, dtype: torch.dtype, device: torch.device) -> Outcome:
     layer = Layer(choosing.gpu_capability(device), dtype, _HEAD_SIZE, _HEAD_SIZE)
     if obstacle := choosing.KERNELS.get(kernel, choosing.KERNELS["torch_varlen"]).obstacle(layer):
         raise Skipped(obstacle)
+    if dtype == torch.bfloat16 and is_accelerator(device) and pick_dtype("auto", device) != dtype:
+        raise Skipped("bf16 is not known to be native on this device")
 
     ratios = {}
     for window, key_heads in product([None, _WINDOW], [_HEADS, _HEADS // 2]):
         model = _with_kernel(copy.deepcopy(_model(window, key_heads, device)).to(dtype), kernel)
         for shared in (False, True):
-            examples = _examples(shared, device)
+            examples = _examples(shared)
             found = _run(model, [examples])
             how = packing.explain(model)
             assert [*how.kernels] == [kernel] and how.computed_tokens == Segments.sharing(examples).distinct, how
 
-            truth, alone = (_alone(window, key_heads, shared, each, device) for each in (torch.float32, dtype))
+            truth = _alone(window, key_heads, shared, torch.float32, CPU)
+            alone = _alone(window, key_heads, shared, dtype, device)
             case = f"window {window}, {key_heads} key heads, {'shared prefixes' if shared else 'nothing shared'}"
             ratios[case] = {
                 name: float((found[name] - truth[name]).norm() / (alone[name] - truth[name]).norm()) for name in truth
@@ -76,10 +82,10 @@ def _with_kernel(model: Any, kernel: str) -> Any:
     return packing.autopack(model, check=False)
 
 
-def _examples(shared: bool, device: torch.device) -> list[np.ndarray]:
-    """On a GPU their lengths cross the kernels' tiles of 64 and 128."""
+def _examples(shared: bool) -> list[np.ndarray]:
+    """Their lengths cross the kernels' tiles of 64 and 128."""
     random = np.random.default_rng(0)
-    lengths = [257, 19, 1, 130, 64] if device.type == "cuda" else [70, 19, 1, 45, 8]
+    lengths = [257, 19, 1, 130, 64]
     long, short, single, middle, other = (random.integers(10, 100, length) for length in lengths)
     if not shared:
         return [long, short, single, middle, other]
@@ -93,7 +99,7 @@ def _examples(shared: bool, device: torch.device) -> list[np.ndarray]:
 def _alone(window: int | None, key_heads: int, shared: bool, dtype: torch.dtype, device: torch.device) -> Any:
     model = copy.deepcopy(_model(window, key_heads, device)).to(dtype)
     with without_cudnn(device):
-        return _run(model, [[example] for example in _examples(shared, device)])
+        return _run(model, [[example] for example in _examples(shared)])
 
 
 def _run(model: Any, batches: list[list[np.ndarray]]) -> dict[str, Tensor]:
@@ -108,4 +114,4 @@ def _run(model: Any, batches: list[list[np.ndarray]]) -> dict[str, Tensor]:
         losses.append(output.loss)
     gradients = torch.autograd.grad(losses, list(weights.values()))
     results = {"logits": torch.cat(logits), **dict(zip(weights, gradients, strict=True))}
-    return {name: result.float() for name, result in results.items()}
+    return {name: result.to(CPU, torch.float32) for name, result in results.items()}

@@ -1,9 +1,8 @@
-"""Every view and lesson as on a GPU: in bf16, on a stand-in for the variable-length kernel."""
+"""Every view and lesson on a device that has bf16, with a stand-in for the variable-length kernel."""
 
 import json
 
 import pytest
-import torch
 
 from demos.checkpoints import holding
 from demos.lessons.course import course
@@ -21,14 +20,10 @@ DURATION_FACTOR = 1.5  # by which `spaces` multiplies what a job asks for
 
 
 @pytest.fixture(autouse=True)
-def gpu(monkeypatch, quick_bf16):
-    def pick_dtype(dtype, _):
-        return torch.float32 if dtype == "float32" else torch.bfloat16
-
-    for module in (checkpoints, holding, speed):
-        monkeypatch.setattr(module, "pick_dtype", pick_dtype)
+def gpu(sim, monkeypatch, quick_bf16):
+    sim.has_bf16 = True
     monkeypatch.setattr(holding, "_held", {})
-    monkeypatch.setitem(speed.SECONDS["cpu"], "quick", 3)
+    monkeypatch.setitem(speed.SECONDS["accelerator"], "quick", 3)
     monkeypatch.setattr(speed, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
     pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
 
@@ -65,10 +60,10 @@ def test_the_detector_and_stats(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_too_large_for_fp32_is_compared_in_bf16_where_cannot_tell_is_never_same(monkeypatch):
-    def load_model(source, dtype):
+    def load_model(source, device, dtype):
         if dtype == "float32":
             raise PackingError("It is too large.")
-        return checkpoints.load_model(source, dtype=dtype)
+        return checkpoints.load_model(source, device=device, dtype=dtype)
 
     monkeypatch.setattr(holding, "load_model", load_model)
     panel = shown("leak", model="EleutherAI/pythia-70m")
