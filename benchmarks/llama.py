@@ -1,4 +1,4 @@
-"""The model that the GPU benchmarks share."""
+"""A model of the size that people train on one GPU."""
 
 from typing import Any
 

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from packing.devices import keeps_a_peak, peak_memory
 from packing.models.trees import tensors
 
 
 @contextmanager
 def peak_bytes(device: torch.device) -> Iterator[Callable[[], int]]:
     """Of the tensors that are made inside. On a CPU this slows every operator down, so time nothing in there."""
-    if device.type == "cuda":
-        torch.cuda.reset_peak_memory_stats(device)
-        before = torch.cuda.memory_allocated(device)
-        yield lambda: torch.cuda.max_memory_allocated(device) - before
+    if keeps_a_peak(device):
+        with peak_memory(device) as peak:
+            yield peak
     else:
         with _LiveTensors() as live:
             yield lambda: live.peak

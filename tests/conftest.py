@@ -23,7 +23,9 @@ INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def pytest_ignore_collect(collection_path, config):
     """`-m gpu` imports no other tests, so it starts quickly and needs neither the app nor a browser."""
-    if collection_path.name == "simulator" or (collection_path.name == "simulated" and not hasattr(torch, "sim")):
+    if collection_path.name in ("simulator", "as_on_windows") or (
+        collection_path.name == "simulated" and not hasattr(torch, "sim")
+    ):
         return True
     if config.getoption("markexpr") == "gpu" and collection_path.is_file():
         return collection_path.name != "test_gpu.py"

@@ -64,3 +64,9 @@ def test_a_circle_through_an_import_for_types_is_found(tmp_path):
     (tmp_path / "packing/b.py").write_text("if TYPE_CHECKING:\n    from .a import A")
     with pytest.raises(CycleError):
         TopologicalSorter(imports_of_each_module(tmp_path)).prepare()
+
+
+def test_only_the_module_for_devices_and_the_kernels_name_cuda():
+    files = [path for folder in ("packing", "demos") for path in (ROOT / folder).rglob("*.py")]
+    naming = {path.relative_to(ROOT) for path in files if "cuda" in path.read_text().lower()}
+    assert {path for path in naming if path.parent.name != "attention"} == {Path("packing/devices.py")}

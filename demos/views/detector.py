@@ -21,7 +21,7 @@ from ..checkpoints.checkpoint import Checkpoint, checked
 from ..checkpoints.safe_copy import is_wanted
 from ..figures import findings
 from ..server.hosting import Hosting
-from ..server.worker import model_work
+from ..server.worker import OutOfMemory, model_work
 from ..state.examples import data_of
 from ..state.settings import OWN, SOURCE, Settings
 from ..ui.markup import code, figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag, verdict
@@ -46,6 +46,8 @@ def _survey(checkpoint: Checkpoint, recipes: list[str], features: list[Feature] 
     for reports in surveying(
         holding.for_training(checkpoint).model, recipes, features, None, lambda _: None, tokenizer
     ):
+        if any(found.code == "out_of_memory" for report in reports.values() for found in report.findings):
+            raise OutOfMemory
         yield {name: replace(r, environment={**r.environment, "model": checkpoint.name}) for name, r in reports.items()}
 
 

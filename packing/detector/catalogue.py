@@ -67,6 +67,7 @@ _DIFFERS = {
 }
 _INCONCLUSIVE = {
     "cannot_run": "The check could not run.",
+    "out_of_memory": "The check ran out of memory. Free some, or check a smaller model of this family.",
     "blind": "The check could not have seen a fault.",
     "unexplained": "The check saw a gap that it cannot judge.",
 }

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..devices import is_out_of_memory
 from ..errors import PackingError, brief
 from .catalogue import finding
 from .report import WORST_FIRST, Finding
@@ -47,6 +48,8 @@ def outcomes(results: Sequence[Result]) -> dict[str, str]:
 
 
 def could_not_run(check: str, error: Exception, what: str = "") -> Result:
+    if is_out_of_memory(error):
+        return Result(check, [finding("out_of_memory", f"{what} {brief(error)}".strip())])
     if isinstance(error, PackingError):
         why = str(error)
     elif isinstance(error, KeyError):

@@ -5,7 +5,7 @@ The other two grow in proportion to it, and padding pays for its empty slots.
 """
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -18,7 +18,6 @@ from .pace import SHARE_OF_MEMORY, Pace
 from .steps import OUT_OF_MEMORY, seconds_for, what_the_peak_is, why_it_failed
 
 CURVE_ARMS = {"padded_to_longest": "Padding", "dense_mask": "Dense mask", "isolate": "cu_seqlens"}
-_GROWTH = {"padded_to_longest": 2.5, "dense_mask": 4, "isolate": 2}  # of the cost, at most, as the row doubles
 _LONGEST_ROW = 65_536
 _QUICK_STEP = 0.2  # seconds; a shorter one is timed three times
 
@@ -79,7 +78,7 @@ def curve(
             found.progress = min(spent / seconds, 0.99)
             yield found
         going_on = [line for line in lines if not line.stopped]
-        next_round = sum(2 * _GROWTH[line.arm] * line.points[-1].seconds for line in going_on)
+        next_round = sum(2 * _after([point.seconds for point in line.points]) for line in going_on)
         if spent + next_round > seconds and all(len(line.points) > 1 for line in going_on):
             break
         row_length *= 2
@@ -90,12 +89,12 @@ def curve(
 def _add_point(line: Line, model: Any, features: list[Feature], row_length: int, pace: Pace) -> None:
     device, arm = input_device(model), ARMS[line.arm]
     [batch] = batches_of(arm, [[features]], row_length)
-    is_too_large = batch["labels"].numel() > pace.slots_in_memory
-    if line.points:
-        is_too_large |= _GROWTH[line.arm] * line.points[-1].peak_bytes > 2 * SHARE_OF_MEMORY * free_memory(device)
-    if is_too_large:
+    share_of_memory = _after([point.peak_bytes for point in line.points]) / max(free_memory(device), 1)
+    if share_of_memory > 2 * SHARE_OF_MEMORY or batch["labels"].numel() > pace.slots_in_memory:
         line.stopped = OUT_OF_MEMORY
         return
+    if share_of_memory > SHARE_OF_MEMORY / 2:  # the allocator's cache is full of smaller blocks
+        release_memory()
     try:
         batches = [to_device(batch, device)]
         with peak_memory(device, model.parameters()) as peak:  # also the warm-up
@@ -108,5 +107,10 @@ def _add_point(line: Line, model: Any, features: list[Feature], row_length: int,
         tokens = sum(len(feature["input_ids"]) for feature in features)
         line.points.append(Point(row_length, tokens, seconds, peak_bytes))
         line.kernel = kernel_of(model, arm)
-    if line.stopped:
-        release_memory()
+
+
+def _after(costs: Sequence[float]) -> float:
+    """The most that a row of twice the length will cost. The growth quickens as the square term takes over."""
+    if len(costs) < 2:
+        return 2.5 * sum(costs)
+    return 1.25 * max(2, costs[-1] / max(costs[-2], 1e-9)) * costs[-1]

@@ -138,7 +138,10 @@ class _Runner:
         self.arm, self.model, self.steps, self.capacity, self.job = ARMS[name], model, steps, capacity, job
         self.batches, tokens = self._batches(cut=0)
         self.timing = Timing(name, self.arm.title, tokens, _slots(self.batches), batches=len(self.batches))
-        self._count_computed_tokens(job)
+        if self.arm.autopacks:
+            examples = [[ids.cpu().numpy() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches]
+            expected = forecast_of(in_groups(examples, job.accumulation), job, held_by(model, job.capacity is None))
+            self.timing.computed = expected.shared_in_steps if self.arm.whole_steps else expected.shared_in_batches
 
     @property
     def largest_batch(self) -> int:
@@ -147,13 +150,6 @@ class _Runner:
             batch["attention_mask"].sum() if self.arm.autopacks else batch["labels"].numel() for batch in self.batches
         )
         return max(map(int, counts))
-
-    def _count_computed_tokens(self, job: Job) -> None:
-        if self.arm.autopacks:
-            examples = [[ids.cpu().numpy() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches]
-            held = held_by(self.model, self.job.capacity is None)
-            expected = forecast_of(in_groups(examples, job.accumulation), job, held)
-            self.timing.computed = expected.shared_in_steps if self.arm.whole_steps else expected.shared_in_batches
 
     def _batches(self, cut: int) -> tuple[list[Batch], int]:
         """The batches of one round, and their real tokens."""
@@ -184,11 +180,11 @@ class _Runner:
 
     def _raise_the_capacity(self) -> None:
         """As a job does after its first optimiser step. A race has no optimiser, so an empty one takes that step."""
-        first_step = self.batches[: self.job.accumulation]
-        self._seconds_for(first_step)
+        self._seconds_for(self.batches[: self.job.accumulation])
         torch.optim.SGD([torch.zeros(0)]).step()
-        self._seconds_for(first_step)
-        self._count_computed_tokens(replace(self.job, capacity=explain(self.model).capacity))
+        before = explain(self.model).totals.computed_tokens
+        self._seconds_for(self.batches)
+        self.timing.computed = explain(self.model).totals.computed_tokens - before
 
     def _peak_bytes(self) -> int:
         peaks = []

@@ -13,6 +13,7 @@ tokens would. A pass that finds no room is *rerun*: it runs without a graph firs
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -97,6 +98,19 @@ class Widths(NamedTuple):
         keys = (getattr(config, "num_key_value_heads", None) or heads) * hidden / heads
         return cls(layers, hidden, keys, 10 * hidden + 4 * (inner if isinstance(inner, int) else 4 * hidden))
 
+    def saved(self, checkpointing: bool) -> int:
+        """The values that a token leaves for the backward pass, in all layers."""
+        return self.layers * (self.hidden if checkpointing else self.saved_in_a_layer)
+
+    def needed(self, checkpointing: bool) -> int:
+        """With checkpointing, also a recomputed layer and its gradients."""
+        return self.saved(checkpointing) + 2 * self.saved_in_a_layer * checkpointing
+
+    def share_of_a_copy(self, checkpointing: bool) -> float:
+        """A copy of a token's keys and values for each query head, with its gradients, against all that it needs."""
+        layers = 1 if checkpointing else self.layers
+        return (layers + 3) * 2 * self.hidden / self.needed(checkpointing)
+
 
 class Held(NamedTuple):
     """The memory that a token of the trunk holds while the windows run, as a share of what one in a window needs."""
@@ -107,10 +121,9 @@ class Held(NamedTuple):
     @classmethod
     def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_what_is_kept: bool) -> "Held":
         """From a transformers config. What is kept are a token's keys, values and output, with gradients in fp32."""
-        layers, width, key_width, one_layer = Widths.of(config)
-        saved = layers * width if checkpointing else layers * one_layer
-        needed = saved + 2 * one_layer * checkpointing  # a recomputed layer, and its gradients
-        kept = (2 * layers * key_width + width) * (1 + 4 / value_bytes) * counts_what_is_kept
+        widths = Widths.of(config)
+        saved, needed = widths.saved(checkpointing), widths.needed(checkpointing)
+        kept = (2 * widths.layers * widths.keys + widths.hidden) * (1 + 4 / value_bytes) * counts_what_is_kept
         return cls(min((saved + kept) / needed, 1.0), min(kept / needed, 1.0))
 
 
@@ -137,6 +150,7 @@ class StepTree:
         tokens = (segments.sources[place] for place in segments.slices)
         self.paths: list[list[int]] = [nodes[path[starts[path]]].tolist() for path in tokens]
         self.nodes_of = [{node for each in examples for node in self.paths[each]} for examples in self.examples_of]
+        self.real_in_each = [sum(self.lengths[each] for each in examples) for examples in self.examples_of]
         self.distinct_in_each = [self.size(nodes) for nodes in self.nodes_of]
         # The full cost would keep very short examples from ever sharing, to save one pass in many.
         self._pass_cost = min(_PASS_COST, float(np.mean(self.distinct_in_each)) / 4)
@@ -147,8 +161,7 @@ class StepTree:
     @property
     def computed_by_themselves(self) -> int:
         """The tokens that are computed if each micro-batch shares only within itself."""
-        real = [sum(self.lengths[example] for example in examples) for examples in self.examples_of]
-        both = zip(real, self.distinct_in_each, strict=True)
+        both = zip(self.real_in_each, self.distinct_in_each, strict=True)
         return sum(distinct if distinct <= (1 - LEAST_SHARE) * total else total for total, distinct in both)
 
     def computed(self, capacity: int, held: Held | None) -> int:
@@ -161,16 +174,18 @@ class StepTree:
         by_themselves = sum(tokens + self._pass_cost for tokens in self.distinct_in_each)
         return max(self.distinct_in_each) > capacity or plan.cost(self._pass_cost) < (1 - _LEAST_GAIN) * by_themselves
 
-    def plan(self, capacity: int, held: Held | None, breaks: Collection[int] = ()) -> StepPlan:
+    def plan(self, capacity: int, held: Held | None, breaks: Collection[int] = (), copy: float = 0.0) -> StepPlan:
         """The cheapest of a few plans with different trunks. One that computes each token about once goes first.
 
         Args:
             held: None if the model cannot read kept keys and values, and so can have no trunk.
             breaks: micro-batches that must start a window.
+            copy: the room that a shared token takes again in each example that reads it, as a share of a token's.
         """
-        needs_no_trunk = held is None or (self.distinct <= capacity and not breaks)
+        in_one_pass = _room_for(self.distinct, sum(self.lengths), copy)
+        needs_no_trunk = held is None or (in_one_pass <= capacity and not breaks)
         trunks = [[]] if needs_no_trunk else self._trunks()
-        plans = [plan for trunk in trunks for plan in self._plans(trunk, capacity, held or Held(), breaks)]
+        plans = [plan for trunk in trunks for plan in self._plans(trunk, capacity, held or Held(), breaks, copy)]
         each_token_once = [plan for plan in plans if plan.computed_tokens <= _ABOUT_ONCE * self.distinct]
         return min(each_token_once or plans, key=lambda plan: plan.cost(self._pass_cost))
 
@@ -186,18 +201,21 @@ class StepTree:
         spread = ends[np.linspace(0, len(ends) - 1, _MOST_TRUNKS).astype(int)]
         return [order[:end].tolist() for end in sorted({0, int((batches > 1).sum()), *spread.tolist()})]
 
-    def _plans(self, trunk: list[int], capacity: int, held: Held, breaks: Collection[int]) -> Iterator[StepPlan]:
+    def _plans(
+        self, trunk: list[int], capacity: int, held: Held, breaks: Collection[int], copy: float
+    ) -> Iterator[StepPlan]:
         """With all of the trunk live, nearly all, as much as fits beside the largest micro-batch, and none."""
         size, in_trunk = self.size(trunk), set(trunk)
         own_nodes = [nodes - in_trunk for nodes in self.nodes_of]
-        largest = max(1, *map(self.size, own_nodes))
+        largest = max(1, *map(partial(_room_for, copy=copy), map(self.size, own_nodes), self.real_in_each))
         fitting = (capacity - largest - held.rerun * size) / max(held.live - held.rerun, 1e-9)
         most = int(min(max(fitting, 0), size))
         nearly_all = size - int((_ABOUT_ONCE - 1) * self.distinct)
         for live in {most, min(max(nearly_all, 0), most), 0}:
             room = capacity - int(held.live * live + held.rerun * (size - live))
             if room >= min(largest, capacity):
-                windows = [self._window(each, in_trunk, room) for each in self._windows(own_nodes, room, breaks)]
+                ranges = self._windows(own_nodes, room, breaks, copy)
+                windows = [self._window(each, in_trunk, room) for each in ranges]
                 yield StepPlan(self._trunk(trunk, live, capacity, room), windows)
 
     def _trunk(self, trunk: list[int], live: int, capacity: int, room: int) -> Stage:
@@ -215,13 +233,14 @@ class StepTree:
             (stage.live if end <= live else stage.rerun).append(made)
         return stage
 
-    def _windows(self, own_nodes: list[set[int]], room: int, breaks: Collection[int]) -> Iterator[range]:
+    def _windows(self, own_nodes: list[set[int]], room: int, breaks: Collection[int], copy: float) -> Iterator[range]:
         first, tokens, nodes = 0, 0, set[int]()
         for index, own in enumerate(own_nodes):
-            if index > first and (index in breaks or tokens + self.size(own - nodes) > room):
+            real = self.real_in_each[index]
+            if index > first and (index in breaks or tokens + _room_for(self.size(own - nodes), real, copy) > room):
                 yield range(first, index)
                 first, tokens, nodes = index, 0, set()
-            tokens += self.size(own - nodes)
+            tokens += _room_for(self.size(own - nodes), real, copy)
             nodes |= own
         yield range(first, len(own_nodes))
 
@@ -242,6 +261,10 @@ class StepTree:
         passes += [Pass(tuple(parts), tokens)] if parts else []
         passes.sort(key=lambda each: each.tokens)
         return Stage(micro_batches, live=passes[-1:], rerun=passes[:-1])
+
+
+def _room_for(computed: int, real: int, copy: float) -> int:
+    return computed + int(copy * (real - computed))
 
 
 def require_capacity(capacity: object) -> None:

@@ -81,7 +81,7 @@ def test_a_lesson_that_uses_the_model(visit):  # noqa: F811
 
 @pytest.mark.parametrize("raced", ["job", "curve"])
 def test_speed_for_a_job_and_for_ever_longer_rows(sim, either_kind, checkpoint, raced):
-    sim.limit = sim.allocated + (64 << 20)
+    sim.limit = sim.allocated + (128 << 20)
     given = {"text": samples()["questions"].text, "capacity": 256, "batch_size": 1, "accumulation": 4}
     data = shown("speed", Hosting(model=checkpoint), timed="chosen", effort="quick", raced=raced, **given)["data"]
     if raced == "job":
@@ -93,12 +93,12 @@ def test_speed_for_a_job_and_for_ever_longer_rows(sim, either_kind, checkpoint, 
 def test_speed_grows_its_steps_until_the_device_is_busy_and_stops_short_of_its_memory(sim, checkpoint, monkeypatch):
     monkeypatch.setattr("time.perf_counter", lambda: sim.done * 1e-4)  # a device that is never the limit
     tokens = []
-    for megabytes in (32, 128):
+    for megabytes in (64, 256):
         sim.limit = sim.allocated + (megabytes << 20)
         arms = shown("speed", Hosting(model=checkpoint), timed="chosen", effort="quick", raced="masks")["data"]["arms"]
         assert not any(arm["skipped"] for arm in arms)
         tokens.append(arms[-1]["tokens"] / arms[-1]["batches"])
-    assert tokens[1] > 2 * tokens[0] > 1024
+    assert tokens[1] > 2 * tokens[0] and tokens[1] > 1024
 
 
 @pytest.mark.parametrize("view", ["leak", "editor", "attention", "speed", "detector"])

@@ -6,6 +6,7 @@ import gc
 import pytest
 import torch
 import transformers
+from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import packing
 from packing.batch import pad, to_device
@@ -49,7 +50,7 @@ def test_with_room_to_spare_a_step_takes_one_pass_after_the_first(either_kind):
     assert first >= 7 and later == [1, 1]
     how = packing.explain(model)
     assert how.capacity > 4096 and f"The capacity was {how.capacity:,} tokens, raised to take" in str(how)
-    assert not torch.optim.optimizer._global_optimizer_post_hooks
+    assert not _global_optimizer_post_hooks
 
 
 def test_it_waits_for_an_optimiser_step_and_leaves_a_chosen_capacity_and_the_cpu_alone():
@@ -61,9 +62,9 @@ def test_it_waits_for_an_optimiser_step_and_leaves_a_chosen_capacity_and_the_cpu
     train(model, steps_of(model, 2), capacity=600)
     assert "600 tokens, as was asked for" in str(packing.explain(model))
     on_cpu = tiny_model("llama", num_hidden_layers=1).train()
-    train(on_cpu, steps_of(on_cpu, 2))
+    train(on_cpu, steps_of(on_cpu, 2, prefix=100))
     assert packing.explain(on_cpu).capacity_reason == "that of the largest micro-batch"
-    assert not torch.optim.optimizer._global_optimizer_post_hooks
+    assert not _global_optimizer_post_hooks
 
 
 @pytest.mark.parametrize("room", [1.1, 2, 6])

@@ -26,7 +26,7 @@ from tests.support import (
     tiny_encoder,
 )
 
-pytestmark = pytest.mark.filterwarnings("error::packing.PackingWarning")
+pytestmark = pytest.mark.filterwarnings("error::packing.PackingWarning", "ignore:.*slower on a GPU")
 FEATURES = make_features([13, 300, 19, 1, 11, 280, 19])  # they make two stacks
 
 
@@ -68,7 +68,7 @@ def test_isolate_and_autopack(architecture):
 def test_an_encoder_does_not_see_the_padding_of_a_stack(options):
     model, batch = tiny_encoder(AutoModel, **options), padded(FEATURES)
     del batch["labels"]
-    wanted = torch.cat([model(torch.tensor([each["input_ids"]])).last_hidden_state[0] for each in FEATURES])
+    wanted = torch.cat([model(torch.tensor([each["input_ids"]])).last_hidden_state[0] for each in FEATURES]).detach()
     found = packing.autopack(model.to("sim"))(**to_device(batch, "sim")).last_hidden_state.cpu()
     assert error(found[batch["attention_mask"].bool()], wanted) < 1e-4
     assert packing.explain(model).computed_tokens == len(wanted)
@@ -96,10 +96,10 @@ def test_8192_tokens_of_gsm8k_take_at_most_six_calls_a_layer(monkeypatch, option
 def test_a_nan_reaches_no_other_example_through_the_padding_of_a_stack():
     model = packing.isolate(tiny_model("llama").to("sim"), check=False)
     batch = to_device(packing.collate(FEATURES), "sim")
-    embeddings = model.get_input_embeddings()(batch.pop("input_ids")).detach()
+    embeddings = model.get_input_embeddings()(batch["input_ids"]).detach()
     for poisoned, place in enumerate(np.cumsum([len(each["input_ids"]) for each in FEATURES]) - 1):
         given = embeddings.index_fill(1, torch.tensor([place], device="sim"), torch.nan)
-        parts = packing.unpack(model(inputs_embeds=given, **batch).logits, batch)
+        parts = packing.unpack(model(**batch | {"input_ids": None, "inputs_embeds": given}).logits, batch)
         assert [bool(part.isnan().any()) for part in parts] == [each == poisoned for each in range(len(parts))]
 
 
@@ -193,14 +193,14 @@ def test_running_out_of_memory_is_raised_and_not_held_against_a_way_of_packing(s
     assert packing.explain(model).computed_tokens == distinct_tokens(family)
 
 
-def test_the_detector_halves_a_probe_that_does_not_fit(sim, either_kind):
+def test_the_detector_halves_a_real_batch_that_does_not_fit(sim, either_kind):
     model = packing.isolate(tiny_model("llama", num_hidden_layers=1).to("sim"))
-    sim.limit = sim.allocated + (12 << 20)
-    report = packing.check(model, max_length=1024)
-    assert report.verdict == "exact" and "The memory is too small" in " ".join(report.notes)
+    sim.limit = sim.allocated + (8 << 20)
+    report = packing.check(model, features=make_features([120] * 8), max_length=1024)
+    assert report.verdict == "exact" and report.reach["real_batches"] == 1 and report.unreached
+    assert "The memory is too small" in report.notes[0]
 
 
-@pytest.mark.filterwarnings("ignore::packing.PackingWarning")
 def test_a_model_that_needs_a_gpu_and_autocast_is_examined_at_its_first_packed_call():
     def like_flash_attention(hidden):
         if hidden.is_cpu or not torch.is_autocast_enabled("sim"):

@@ -34,7 +34,7 @@ class Backend(_DummyBackendModule):
         self.allocated = self.peak = 0
         self.limit = int(os.environ.get("SIM_MEMORY", 8 << 30))
         self.has_bf16 = False  # as on a T4
-        self.faults = []
+        self.faults, self._late_errors = [], []
         self._storages, self._own_functions = weakref.WeakSet(), {}
         self.behave_like(os.environ.get("SIM_LIKE", "cuda"))
 
@@ -68,9 +68,8 @@ class Backend(_DummyBackendModule):
         if storage in self._storages:
             return
         if self.allocated + storage.nbytes() > self.limit:
-            if self.kind == "mps":
-                raise RuntimeError("MPS backend out of memory (MPS allocated: all of it)")
-            raise torch.OutOfMemoryError("Tried to allocate more than the device has")
+            like_mps = RuntimeError("MPS backend out of memory (MPS allocated: all of it)")
+            self.fail(like_mps if self.kind == "mps" else torch.OutOfMemoryError("Tried to allocate too much"))
         self._storages.add(storage)
         self._count(storage.nbytes())
         weakref.finalize(storage, self._count, -storage.nbytes())
@@ -84,7 +83,21 @@ class Backend(_DummyBackendModule):
         if path := os.environ.get("SIM_FAULTS"):
             with open(path, "a", encoding="utf-8") as file:
                 print(error, file=file)
-        raise error
+        self.fail(error)
+
+    def fail(self, error):
+        """An error inside a backward pass would abort a backend that is written in Python, so it waits for the end."""
+        if torch._C._current_graph_task_id() == -1:
+            raise error
+        self._late_errors.append(error)
+
+    def run_backward(self, run, *args, **kwargs):
+        with torch.autograd.set_multithreading_enabled(False):
+            gradients = run(*args, **kwargs)
+        if self._late_errors and torch._C._current_graph_task_id() == -1:
+            del self._late_errors[1:]
+            raise self._late_errors.pop()
+        return gradients
 
     @contextmanager
     def drawing(self):
@@ -183,6 +196,9 @@ def run(operator, /, *args, **kwargs):
     if operator is aten.histc.default and not args[0].is_floating_point():  # only a GPU counts integers
         return args[0].float().histc(*args[1:], **kwargs).to(args[0].dtype)
 
+    if operator is aten._conj.default:  # a lazy conjugate would be lost inside the wrapper
+        operator = aten.conj_physical.default
+
     backend.launched += 1
     draws = torch.Tag.nondeterministic_seeded in operator.tags
     with backend.drawing() if draws else nullcontext(), torch._C._DisableAutocast():
@@ -247,6 +263,7 @@ def install():
         operators.impl(name, partial(autocasting, getattr(aten, name).default), "AutocastPrivateUse1")
     torch.Generator = AnyGenerator("Generator", (HostGenerator,), {})
     torch._C._accelerator_isAllocatorInitialized = bool  # gives False, as torch has no allocator for it
-    torch.autograd.set_multithreading_enabled(False)
+    torch.autograd._engine_run_backward = partial(backend.run_backward, torch.autograd._engine_run_backward)
+    torch.Tensor.pin_memory = lambda tensor, device=None: tensor
     torch.__future__.set_swap_module_params_on_conversion(True)  # so that tied weights stay tied
     os.environ.update(ACCELERATE_TORCH_DEVICE="sim", USE_HUB_KERNELS="0")  # they know only real devices by name

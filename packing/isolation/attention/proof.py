@@ -89,8 +89,8 @@ class _Proof:
 
     def _plainly(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         stacks = Stacks(self.spans)
-        pieces = zip(stacks.split(query, key, value), stacks.each, strict=True)
-        return stacks.join([plain_attention(*tensors, stack.mask(CPU), self.options) for tensors, stack in pieces])
+        pieces = stacks.split(query, key, value)
+        return stacks.join([plain_attention(q, k, v, stack.mask(CPU), self.options) for q, k, v, stack in pieces])
 
     def _run_kernel(self, options: AttentionOptions) -> list[Tensor]:
         return self._run(partial(self.kernel.attend, spans=self.spans, options=options), self.device, self.dtype)

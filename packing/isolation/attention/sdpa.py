@@ -30,9 +30,8 @@ class Sdpa(Kernel):
         if on_accelerator not in spans.stacks:
             spans.stacks[on_accelerator] = Stacks(spans, _groups(spans, on_accelerator))
         stacks = spans.stacks[on_accelerator]
-        pieces = zip(stacks.split(query, key, value), stacks.each, strict=True)
         with without_cudnn(query.device):
-            return stacks.join([_attend_once(*tensors, stack, options) for tensors, stack in pieces])
+            return stacks.join([_attend_once(*piece, options) for piece in stacks.split(query, key, value)])
 
 
 def _groups(spans: Spans, on_accelerator: bool) -> list[list[int]] | None:

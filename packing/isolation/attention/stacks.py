@@ -87,23 +87,23 @@ class Stacks:
     def __init__(self, spans: Spans, groups: list[list[int]] | None = None) -> None:
         self._shares, self._are_in_place = spans.shares, groups is None
         groups = groups or [[span] for span in range(len(spans.queries))]
-        self.each = [Stack(spans.queries[own], spans.keys[own], spans.pattern) for own in groups]
+        self._stacks = [Stack(spans.queries[own], spans.keys[own], spans.pattern) for own in groups]
 
         # The token in each slot of the stacks, and the reverse: each token's own slot, which is its first.
         self._query_tokens = Index(_with_padding(spans.queries, groups))
         self._key_tokens = Index(spans.key_index.array[_with_padding(spans.keys, groups)])
         self._real_slots = Index(np.unique(self._query_tokens.array, return_index=True)[1])
 
-    def split(self, query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
-        """The row's (T, H, D) -> each stack's query, key and value, (count, H, height or width, D)."""
+    def split(self, query: Tensor, key: Tensor, value: Tensor) -> list[tuple[Tensor, Tensor, Tensor, Stack]]:
+        """The row's (T, H, D) -> each stack's query, key and value, (count, H, height or width, D), and the stack."""
         query = self._pad(query)
         if self._shares:  # each span gets a copy of its prefix
             key, value = self._key_tokens.repeat(key), self._key_tokens.repeat(value)
         else:
             key, value = self._pad(key), self._pad(value)
-        of_queries = [(stack.count, stack.height) for stack in self.each]
-        of_keys = [(stack.count, stack.width) for stack in self.each]
-        return list(zip(_cut(query, of_queries), _cut(key, of_keys), _cut(value, of_keys), strict=True))
+        of_queries = [(stack.count, stack.height) for stack in self._stacks]
+        of_keys = [(stack.count, stack.width) for stack in self._stacks]
+        return list(zip(_cut(query, of_queries), _cut(key, of_keys), _cut(value, of_keys), self._stacks, strict=True))
 
     def join(self, outputs: list[Tensor]) -> Tensor:
         """Each stack's output -> the row's, (T, H, D)."""

@@ -57,9 +57,11 @@ class Capacity:
         if job != self._job:
             self.stop_measuring()
             self._job, self._raised, self._largest = job, 0, 0
-            self.meter = MemoryMeter(devices, columns) if devices else None
+            self.meter = MemoryMeter(devices, len(columns)) if devices else None
         elif self.meter is not None:
             self._raise_if_due(self.meter, backward)
+        for isolation in isolations if self.meter else []:
+            isolation.is_accounted_for = True  # its gain is still to come
         if self._never_shrinks:
             self._largest = max([self._largest, *(column.largest for column in columns)])
         self.tokens = self.of(columns)

@@ -13,8 +13,6 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 from ...devices import allocated_memory, free_memory, highest_memory
 from ...planning.steps import Widths
 from ..policy import Isolation
-from ..running.scan import Scan
-from .foresight import Column
 
 _SHARE_OF_SPARE = 1 / 3  # the rest is a margin for longer examples, fragmentation and errors of the estimate
 _FP32 = 4  # bytes
@@ -26,8 +24,8 @@ class _Call(NamedTuple):
 
 
 class MemoryMeter:
-    def __init__(self, devices: list[torch.device], columns: list[Column]) -> None:
-        self.devices, self._columns = devices, columns
+    def __init__(self, devices: list[torch.device], columns: int) -> None:
+        self.devices, self._columns = devices, max(columns, 1)
         self._at_start = self._allocated()
         self._highest = dict(self._at_start)
         self._largest_calls: dict[Isolation, _Call] = {}
@@ -72,18 +70,11 @@ class MemoryMeter:
         """Each model may hold one pass for each column at the same time."""
         calls = self._largest_calls.items()
         each_model = [call.held[device] / call.tokens + self._unseen_bytes(isolation) for isolation, call in calls]
-        return sum(each_model) * max(len(self._columns), 1)
+        return sum(each_model) * self._columns
 
     def _unseen_bytes(self, isolation: Isolation) -> float:
         """What a token takes that the end of a call does not show, estimated from the config."""
         config = isolation.model.config.get_text_config()
-        widths = Widths.of(config)
-        backward_pass = 2 * widths.saved_in_a_layer  # one recomputed layer, and its gradients
+        backward_pass = 2 * Widths.of(config).saved_in_a_layer  # one recomputed layer, and its gradients
         logits = 3 * getattr(config, "vocab_size", 0)  # with their softmax and their gradient
-
-        # Attention copies a shared prefix's keys and values for each example, and a larger pass has more examples.
-        trees = [column.tree(own_draws=False)[0] for column in self._columns]
-        copies = max((sum(tree.lengths) / tree.distinct - 1 for tree in trees), default=0)
-        layers = 1 if Scan(isolation.model).checkpointed else widths.layers
-        keys_and_values = copies * 2 * widths.hidden * (layers + 2)  # the last two are for their gradients
-        return _FP32 * (backward_pass + logits + keys_and_values)
+        return _FP32 * (backward_pass + logits)

@@ -5,8 +5,10 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from ...devices import is_accelerator
 from ...models import sharding
-from ...planning.steps import IDLE, Held, StepPlan, StepTree
+from ...models.properties import input_device
+from ...planning.steps import IDLE, Held, StepPlan, StepTree, Widths
 from ..policy import Isolation
 from ..running.choices import draws_noise
 from ..running.scan import Scan
@@ -36,21 +38,31 @@ def held_by(model: Any, is_all_the_memory: bool) -> Held:
     return Held.estimated(config, model.dtype.itemsize, checkpointing, is_all_the_memory)
 
 
+def _room_of_a_copy(isolation: Isolation) -> float:
+    """On an accelerator, attention gives each example a copy of its prefix. A cut module even computes it again."""
+    model = isolation.model
+    if not is_accelerator(input_device(model)):
+        return 0.0
+    if not can_have_trunk(isolation):
+        return 1.0
+    return Widths.of(model.config.get_text_config()).share_of_a_copy(bool(Scan(model).checkpointed))
+
+
 class Plans:
     def __init__(self, capacity: int, is_all_the_memory: bool) -> None:
-        """With `is_all_the_memory`, what is kept for later passes counts against the capacity too."""
+        """With `is_all_the_memory`, what is kept for later passes, or copied, counts against the capacity too."""
         self.capacity, self._is_all_the_memory = capacity, is_all_the_memory
         self._made: dict[tuple, Planned] = {}
-        self._facts: dict[tuple, tuple[bool, Held]] = {}
+        self._facts: dict[tuple, tuple[bool, Held, float]] = {}
 
     def of(
         self, column: Column, isolation: Isolation, with_trunk: bool, breaks: frozenset[int] = frozenset()
     ) -> Planned:
-        own_draws, held = self._about(column, isolation)
-        key = (column, own_draws, held if with_trunk else None, breaks)
+        own_draws, held, copy = self._about(column, isolation)
+        key = (column, own_draws, held if with_trunk else None, breaks, copy)
         if key not in self._made:
             tree, examples = column.tree(own_draws)
-            plan = tree.plan(self.capacity, held if with_trunk else None, breaks)
+            plan = tree.plan(self.capacity, held if with_trunk else None, breaks, copy)
             self._made[key] = Planned(plan, tree, examples, tree.is_worth_it(plan, self.capacity))
         return self._made[key]
 
@@ -73,11 +85,12 @@ class Plans:
             stage.rerun += [IDLE] * (max(rerun for _, _, rerun in on_each_rank) - len(stage.rerun))
         return own
 
-    def _about(self, column: Column, isolation: Isolation) -> tuple[bool, Held]:
-        """Whether repeats need their own draws, and what the trunk holds."""
+    def _about(self, column: Column, isolation: Isolation) -> tuple[bool, Held, float]:
+        """Whether repeats need their own draws, what the trunk holds, and the room of a shared token's copy."""
         model = isolation.model
         key = (column, isolation, model.training, isolation.has_hidden_noise)
         if key not in self._facts:
             is_noisy = column.has_repeats and draws_noise(isolation)
-            self._facts[key] = is_noisy, held_by(model, self._is_all_the_memory)
+            copy = _room_of_a_copy(isolation) if self._is_all_the_memory else 0.0
+            self._facts[key] = is_noisy, held_by(model, self._is_all_the_memory), copy
         return self._facts[key]

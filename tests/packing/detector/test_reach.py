@@ -96,17 +96,6 @@ def test_features_may_be_a_dataset_of_packed_rows():
     assert (report.verdict, report.measurements["impact"]["examples"]) == ("exact", 4)
 
 
-def test_a_real_batch_that_is_too_large_for_the_memory_is_halved():
-    def forward(model, batch):
-        if batch["input_ids"].numel() > 200:
-            raise torch.OutOfMemoryError
-        return model(**batch)
-
-    report = check(llama(), forward=forward, features=make_features([30] * 8), max_length=256)
-    assert report.verdict == "exact" and report.reach["real_batches"] == 1
-    assert "120 tokens of it were run" in report.notes[0] and report.unreached
-
-
 def test_a_set_up_that_stops_working_halfway_is_inconclusive():
     seen = []
 

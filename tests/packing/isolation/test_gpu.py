@@ -10,10 +10,11 @@ import transformers
 from torch._dynamo.utils import counters
 
 import packing
-from benchmarks.gpu import kernels
-from benchmarks.gpu.running import Skipped
+from demos.hardware import kernels
+from demos.hardware.running import Skipped
 from packing.batch import to_device
 from packing.isolation.attention import choosing
+from packing.isolation.attention.kernel import Layer
 from packing.models.tiny import small_llama, tiny_model
 from tests.support import (
     distinct_tokens,
@@ -60,6 +61,17 @@ def test_each_kernel_with_and_without_shared_prefixes_windows_and_grouped_heads(
     except Skipped as reason:
         pytest.skip(str(reason))
     assert passed, figures
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("head_size", [16, 64, 80, 128])
+@pytest.mark.parametrize(
+    "needs", [{}, {"window": 8}, {"window": 4096, "group_size": 4}, {"causal": False, "window": 64}, {"dropout": True}]
+)
+def test_pytorchs_kernel_passes_its_proof(needs, head_size, dtype):
+    device = torch.device("cuda:0")
+    layer = Layer(choosing.gpu_capability(device), dtype, head_size, head_size, **needs)
+    assert choosing.choose(layer, device, "torch_varlen")[0] == "torch_varlen"
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
@@ -128,7 +140,7 @@ def test_qlora_runs_in_one_pass(tmp_path):
 def test_a_model_that_is_moved_after_isolate_is_examined_on_the_gpu():
     model = packing.isolate(tiny_model("lfm2")).cuda()
     wanted = run_alone(model, FEATURES)
-    with torch.backends.cudnn.flags(allow_tf32=False), pytest.warns(packing.PackingWarning, match="fp16 or bf16"):
+    with torch.backends.cudnn.flags(allow_tf32=False), pytest.warns(packing.PackingWarning, match="slower on a GPU"):
         assert max(map(error, run_packed(model, FEATURES), wanted)) < 2e-3
     assert model._packing_isolation.policy.device == "cuda"
 

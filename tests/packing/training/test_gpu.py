@@ -1,11 +1,14 @@
 """`packing.step` with the real kernels."""
 
 import pytest
+import torch
 
 import packing
 from packing.batch import to_device
-from packing.models.tiny import tiny_model
+from packing.devices import release_memory
+from packing.models.tiny import small_llama, tiny_model
 from tests.packing.training.test_step import micro_batches, plain, shuffled_groups, stepped
+from tests.simulated.test_capacity import steps_of, train
 from tests.support import distinct_tokens, error
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::packing.PackingWarning")]
@@ -33,3 +36,19 @@ def test_fp32_gradients_are_those_of_the_plain_loop():
     batches = [to_device(batch, "cuda") for batch in micro_batches(1, FEATURES)]
     wanted = plain(model, batches)
     assert max(map(error, stepped(model, batches), wanted)) < 1e-3
+
+
+def test_the_default_capacity_is_raised_as_far_as_the_memory_allows():
+    def capacity_within(gigabytes):
+        release_memory()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction(gigabytes * 2**30 / torch.cuda.mem_get_info()[1])
+        try:
+            model = packing.autopack(small_llama("cuda").train(), check=False)
+            passes = train(model, steps_of(model, 3))
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+        return packing.explain(model).capacity, passes[-1]
+
+    (tight, _), (ample, passes) = capacity_within(1), capacity_within(6)
+    assert 512 < tight < 2048 < ample and passes <= 2

@@ -5,11 +5,14 @@ import sys
 import pytest
 import torch
 
-from benchmarks.gpu import kernels
-from benchmarks.gpu.report import Check, Report
-from benchmarks.gpu.running import run_parts
 from benchmarks.serving import ROOT
+from demos.hardware import kernels
+from demos.hardware.report import Check, Report
+from demos.hardware.running import run_parts
+from demos.hardware.setup import Setup
+from packing import PackingError
 from tests import stand_ins
+from tests.demos.support import in_browser, shown, words
 
 CPU = torch.device("cpu")
 
@@ -21,26 +24,27 @@ def statuses(folder):
 
 @pytest.mark.system
 def test_a_rehearsal(tmp_path, monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
-    command = [sys.executable, "-m", "benchmarks.gpu", "-o", tmp_path]
+    command = [sys.executable, "app.py", "gpu", "--device", "cpu", "-o", tmp_path]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0 and "REHEARSAL" in done.stdout, done.stdout + done.stderr
     assert statuses(tmp_path) == {
         "kernels": ("passed", ["skipped"] * 8 + ["passed"] * 2 + ["skipped"] * 4),
-        "step": ("passed", ["passed"] * 3),
+        "step": ("passed", ["passed"] * 4),
         "trainer": ("passed", ["passed"] * 2),
-        "views": ("passed", ["passed"] * 4),
+        "views": ("passed", ["passed"] * 5),
     }
     report = json.loads((tmp_path / "report.json").read_text())
-    assert report["machine"]["rehearsal"] and report["parts"]["step"]["checks"][0]["figures"]["top_on_host"]
-    assert all(check["figures"]["devices"] == ["cpu"] for check in report["parts"]["views"]["checks"])
+    assert report["machine"]["rehearsal"] and report["parts"]["step"]["checks"][-1]["figures"]["top_on_host"]
+    assert all(check["figures"]["devices"] == ["cpu"] for check in report["parts"]["views"]["checks"][:4])
+    opened = shown("timings", timings=in_browser("report.json", json.dumps(report)))
+    assert "13 of the checks passed and 0 failed" in words(opened) and "REHEARSAL" in words(opened)
 
 
 @pytest.mark.system
 def test_a_part_that_fails_or_crashes_keeps_its_results_and_stops_no_other(tmp_path):
-    parts = {"first": "tests.benchmarks.faulty_parts", "second": "no.such.module", "third": "unused"}
-    report = run_parts(parts, ["first", "second"], tmp_path)
+    parts = {"first": "tests.demos.faulty_parts", "second": "no.such.module", "third": "unused"}
+    report = run_parts(parts, ["first", "second"], tmp_path, Setup(CPU, "", "none"))
     assert report.has_failed and "ended with code 9" in str(report) and "there is no such kernel" in str(report)
     assert statuses(tmp_path) == {
         "first": ("failed", ["passed", "failed", "failed", "skipped", "failed"]),
@@ -70,5 +74,9 @@ def test_the_kernel_check_passes_a_right_kernel_and_fails_one_whose_window_is_of
 
     stand_ins.pretend_gpu(monkeypatch, (9, 0), "torch_varlen")
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
+    if window_error:
+        with pytest.raises(PackingError, match="differs from that of plain attention"):
+            kernels.check("torch_varlen", torch.bfloat16, CPU)
+        monkeypatch.setattr(kernels.choosing, "fault_of", lambda *_: None)  # the check has a measure of its own
     passed, _, _ = kernels.check("torch_varlen", torch.bfloat16, CPU)
     assert passed == (window_error == 0)

@@ -2,14 +2,14 @@
 
 import os
 
-from benchmarks.gpu.running import Skipped
+from demos.hardware.running import Skipped
 
 
 def skipped():
     raise Skipped("there is no such kernel")
 
 
-def checks(device):
+def checks(setup):
     yield "right", lambda: (True, "fine", {"ratio": 1.0})
     yield "wrong", lambda: (False, "too far", {})
     yield "raises", lambda: 1 / 0
