@@ -36,7 +36,8 @@ def test_a_link_restores_every_setting_that_it_can_hold():
         **{"batch_size": 2, "accumulation": 16, "trainer": "dpo", "raced": "job"},
     )
     untested = {name for name, value in asdict(given).items() if value == getattr(Settings(), name)}
-    assert untested == {"file", "own_checkpoint", "own_uploads", "own_saved", "checked", "uploads", "report"}
+    files = {"file", "uploads", "own_uploads", "report", "timings"}
+    assert untested == files | {"own_checkpoint", "own_saved", "checked"}
     link, left_out = links.encode(given, LOCAL)
     assert restored(link) == (given, []) and not left_out and "<" not in link
 

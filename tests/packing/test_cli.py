@@ -80,10 +80,10 @@ def test_bench_on_random_weights_from_a_config(run):
 
 
 def test_bench_predicts_the_tokens_that_a_job_computes(run, monkeypatch):
-    from packing.measure import throughput
-
     models = []
-    monkeypatch.setattr(throughput, "autopack", lambda model, **options: models.append(packing.autopack(model)))
+    monkeypatch.setattr(
+        "packing.measure.arms.autopack", lambda model, **options: models.append(packing.autopack(model))
+    )
     tiny_model("llama").config.to_json_file("config.json")
     job = "--lengths uniform:4,8 --prefix 60 --batch-size 2 --accumulation 4 --steps 1 --rounds 1"
     code, out, _ = run(f"bench config.json {job} --json")

@@ -29,7 +29,7 @@ class Sdpa(Kernel):
             key, value = _for_each_query_head(key, query), _for_each_query_head(value, query)
         if on_accelerator not in spans.stacks:
             spans.stacks[on_accelerator] = Stacks(spans, _groups(spans, on_accelerator))
-        stacks = spans.stacks[on_accelerator]
+        stacks: Stacks = spans.stacks[on_accelerator]
         with without_cudnn(query.device):
             return stacks.join([_attend_once(*piece, options) for piece in stacks.split(query, key, value)])
 
