@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import packing
 from packing.batch import pad, to_device
@@ -77,7 +78,8 @@ def _with_kernel(model: Any, kernel: str) -> Any:
         return packing.autopack(model, kernel=kernel, check=False)
     try:
         model.set_attn_implementation(kernel)
-    except (ImportError, OSError, ValueError) as error:
+        ALL_ATTENTION_FUNCTIONS[kernel]  # after one failure, transformers accepts the name without loading it
+    except (ImportError, OSError, ValueError, KeyError) as error:
         raise Skipped(f"it is not in the cache ({brief(error):.80})") from None
     return packing.autopack(model, check=False)
 

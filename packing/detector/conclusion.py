@@ -77,7 +77,9 @@ class Evidence:
         model, config = self.model, config_of(self.model)
         kernel = str(internals.attention_implementation(config) or "its own")
         if is_isolated(model):
-            kernel = f"isolate ({', '.join(explain(model).kernels) or 'own layers, per segment'}) over {kernel}"
+            how = explain(model)
+            used = [*how.kernels, *["own layers, per segment"] * bool(how.per_segment)]
+            kernel = f"isolate ({', '.join(used)}) over {kernel}" if used else kernel
         return {
             "model": getattr(model, "name_or_path", "") or type(model).__name__,
             "architecture": config.model_type or "not from transformers",

@@ -16,7 +16,7 @@ from ..models.properties import input_device
 from ..models.state import set_training, undisturbed, without_dropout
 from .checks.layout import check_layout
 from .checks.leaks import check_isolation
-from .checks.neftune import check_neftune, neftune_at
+from .checks.neftune import check_neftune
 from .checks.precision import check_precision
 from .conclusion import Evidence
 from .data.locate import locate
@@ -71,7 +71,6 @@ def comparable(model: Any) -> Iterator[float | None]:
         stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(undisturbed(model))
         stack.enter_context(without_dropout(model))
-        stack.enter_context(neftune_at(model, 0.0))
         yield neftune
 
 

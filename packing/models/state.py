@@ -132,7 +132,7 @@ def undisturbed(model: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Zero every dropout and jitter rate and stay in training mode, which decides more than dropout."""
+    """Zero every rate of dropout, jitter and NEFTune. Stay in training mode, which decides more than these."""
     rates = _dropout_rates(list(model.modules()), in_configs=True)
     before = [attributes[name] for attributes, name in rates]
     for attributes, name in rates:
@@ -156,6 +156,7 @@ def _dropout_rates(modules: list[nn.Module], in_configs: bool = False) -> list[t
         configs = [attributes["config"] for attributes in owners if hasattr(attributes.get("config"), "to_dict")]
         owners += {id(config): vars(config) for config in configs}.values()
     rates = [(vars(module), "p") for module in modules if isinstance(module, nn.Dropout) and module.p]
+    rates += [(attributes, "neftune_noise_alpha") for attributes in owners if attributes.get("neftune_noise_alpha")]
     return rates + [
         (attributes, name)
         for attributes in owners

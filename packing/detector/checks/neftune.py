@@ -1,7 +1,6 @@
 """NEFTune adds noise to the embeddings, scaled by one over the root of the row's length. Packing weakens it."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,20 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.anatomy import embeddings_of, layers_of, neftune_strength
+from ...models.anatomy import embeddings_of, layers_of
 from ...models.state import overridden
 from ...reference import Answer, judge_number
 from ..catalogue import finding
 from ..results import Result
 from ..running.trial import Trial
-
-
-@contextmanager
-def neftune_at(model: Any, alpha: float) -> Iterator[None]:
-    """Change the strength of a NEFTune that is switched on."""
-    embeddings = embeddings_of(model)
-    with overridden([] if neftune_strength(model) is None else [embeddings], neftune_noise_alpha=alpha):
-        yield
 
 
 def check_neftune(trial: Trial, alpha: float) -> Result:
@@ -62,7 +53,8 @@ def _noise(model: Any, run: Callable[[], Any], alpha: float) -> Tensor:
             seen.append(hidden.detach().flatten(0, 1).flatten(1)[:, :256].float().cpu())
 
         layer = layers_of(model)[0]
-        with neftune_at(model, strength), layer.register_forward_pre_hook(on_layer, with_kwargs=True):
+        at_strength = overridden([embeddings_of(model)], neftune_noise_alpha=strength)
+        with at_strength, layer.register_forward_pre_hook(on_layer, with_kwargs=True):
             run()
         return torch.cat(seen)
 

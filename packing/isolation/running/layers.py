@@ -15,7 +15,6 @@ from ...batch import BOUNDARY_NAMES
 from ...devices import autocast_dtype, send
 from ...errors import PackingError
 from ...models import internals
-from ...models.state import is_experiment
 from ..attention import choosing, operator
 from ..attention.flash import FusedKernel
 from ..attention.kernel import AttentionOptions, Layer
@@ -185,8 +184,6 @@ class NoisePerExample:
     @torch.compiler.disable
     def __call__(self, module: Any, inputs: Any, output: Tensor) -> Tensor:
         row = current_row()
-        if is_experiment():  # it would only blur a comparison
-            return output
         if row is None or not module.training or output.shape[:2] != (1, row.segments.total):
             return self.hook(module, inputs, output)
         lengths = torch.from_numpy(row.segments.lengths[row.segments.segment_ids])

@@ -8,6 +8,7 @@ import trl
 
 import packing
 from packing.batch import pad
+from packing.isolation.running.layers import NoisePerExample
 from packing.models.tiny import tiny_model
 from tests.packing.detector.support import codes, llama, naive
 from tests.support import make_features
@@ -184,6 +185,15 @@ def test_neftune_is_weakened_by_packing_until_the_model_is_isolated(tmp_path):
     assert not trainer.model.get_input_embeddings()._forward_hooks
     exec(report.fix, {"trainer": trainer})
     assert check_trainer(trainer).verdict == "exact"
+
+
+@pytest.mark.parametrize("is_scaled_by_example", [True, False])
+def test_neftune_is_measured_on_an_isolated_model_too(tmp_path, monkeypatch, is_scaled_by_example):
+    trainer = plain(tmp_path, FEATURES[:8], neftune_noise_alpha=5)
+    packing.isolate(trainer.model)
+    if not is_scaled_by_example:
+        monkeypatch.setattr(NoisePerExample, "__call__", lambda self, *arguments: self.hook(*arguments))
+    assert codes(check_trainer(trainer)) == ([] if is_scaled_by_example else ["neftune"])
 
 
 def llava():

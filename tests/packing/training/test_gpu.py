@@ -28,7 +28,9 @@ def test_bf16_gradients_are_as_close_to_fp32_as_those_of_the_plain_loop(architec
     _, found = stepped(model, batches, capacity)
     assert (found - truth).norm() < 2 * (in_bf16 - truth).norm()
     how = packing.explain(model)
-    assert "sdpa" not in how.kernels and how.totals.computed_tokens <= 2 * distinct_tokens(FEATURES)
+    assert "sdpa" not in how.kernels
+    if capacity:  # a first step at the default has no room for the copies of a prefix's keys and values
+        assert how.totals.computed_tokens <= 2 * distinct_tokens(FEATURES)
 
 
 def test_fp32_gradients_are_those_of_the_plain_loop():
