@@ -18,6 +18,7 @@ test-simulated: browser
 
 test-all: lint browser .venv/.integrations
 	$(PYTEST) -m '' $(ARGS)
+	$(if $(ARGS),,$(MAKE) test-simulated ARGS="-m ''")
 
 browser: .venv/.tools
 	@command -v chromium chromium-browser google-chrome >/dev/null || $(BIN)/playwright install chromium

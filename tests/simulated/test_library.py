@@ -195,7 +195,7 @@ def test_running_out_of_memory_is_raised_and_not_held_against_a_way_of_packing(s
 
 def test_the_detector_halves_a_real_batch_that_does_not_fit(sim, either_kind):
     model = packing.isolate(tiny_model("llama", num_hidden_layers=1).to("sim"))
-    sim.limit = sim.allocated + (8 << 20)
+    sim.limit = sim.allocated + (4 << 20)
     report = packing.check(model, features=make_features([120] * 8), max_length=1024)
     assert report.verdict == "exact" and report.reach["real_batches"] == 1 and report.unreached
     assert "The memory is too small" in report.notes[0]

@@ -25,7 +25,7 @@ KINDS = pytest.mark.parametrize("architecture", ["llama", "jamba", "gpt_neo"])  
 @pytest.mark.system
 def test_smollm(smollm):
     assert_exact(smollm, make_features([30, 7, 21], vocabulary=40_000))
-    assert "not on a CUDA device" in packing.explain(smollm).kernels["sdpa"]
+    assert "not on a CUDA or ROCm device" in packing.explain(smollm).kernels["sdpa"]
 
 
 @pytest.mark.sample("tiny-jamba", "one-llama", "two-gpt_neo")
