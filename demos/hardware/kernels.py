@@ -79,8 +79,8 @@ def _with_kernel(model: Any, kernel: str) -> Any:
     try:
         model.set_attn_implementation(kernel)
         ALL_ATTENTION_FUNCTIONS[kernel]  # after one failure, transformers accepts the name without loading it
-    except (ImportError, OSError, ValueError, KeyError) as error:
-        raise Skipped(f"it is not in the cache ({brief(error):.80})") from None
+    except (ImportError, OSError, ValueError, KeyError):
+        raise Skipped("it needs the package `kernels`, and must be in the Hub's cache") from None
     return packing.autopack(model, check=False)
 
 

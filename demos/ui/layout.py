@@ -142,11 +142,9 @@ def _leak() -> Markup:
 def _speed() -> Markup:
     invitation = "Does packing really train faster? Time real training steps on examples as long as yours."
     what = tag("div.actions", chips("raced"), job_boxes("speed"))
-    elsewhere = tag(
-        "div.actions.not-in-lessons",
-        file_picker("timings", "Open timings from another machine"),
-        tag("small", "Make them with ", tag("code", "packing-lab gpu"), " or ", tag("code", "packing bench --json")),
-    )
+    how = tag("span", "Make them with ", tag("code", "packing-lab gpu"), " or ", tag("code", "packing bench --json"))
+    picker = file_picker("timings", "Open timings from another machine")
+    elsewhere = tag("div.actions.not-in-lessons", picker, tag("small", how))
     run = [what, _actions("speed", "Time it", chips("effort"), select("timed")), _panel("speed", invitation)]
     return join([*run, elsewhere, tag("div.not-in-lessons", _panel("timings"))])
 

@@ -81,7 +81,7 @@ def race_lead(found: Race) -> Markup:
         sentences += [", at ", tag("b", f"{gains[fastest]:.2f}×"), f" the speed of “{found.baseline.title}”"]
     facts = race_facts(found)
     arm, call = ("whole_step", "autopack(trainer)") if found.job else ("isolate", "isolate")
-    if f"{arm}_gain" in facts:
+    if f"{arm}_gain" in facts and arm != found.baseline.arm:
         predicted = f"token counts predict {facts[f'{arm}_predicted']}"
         sentences.append(f". With {call} the gain is {facts[f'{arm}_gain']}, and {predicted}")
     return lead(*sentences, ".")

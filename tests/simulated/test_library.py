@@ -157,6 +157,7 @@ def test_a_call_under_autocast_is_a_new_kind_for_the_self_check():
 
 def test_examining_and_checking_leave_the_devices_random_state_alone(sim):
     model = tiny_model("gpt2", n_layer=1).to("sim").train()
+    torch.rand(3, device="sim")  # away from the state of seed 0, which the check sets
     before = sim.get_rng_state()
     packing.check(packing.isolate(model), max_length=48)
     assert torch.equal(sim.get_rng_state(), before)
