@@ -4,12 +4,15 @@ A fix that is one of the library's options travels as a `Remedy`, so that Python
 name that option in their own way.
 """
 
+import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from typing import Any
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Message(str):
         """If `cause` is a message itself, its remedies are kept."""
         if isinstance(cause, Message):
             remedies, cause = cause.remedies + remedies, cause.cause
+        cause = printable(cause)
         message = super().__new__(cls, _worded(cause, remedies, in_python))
         message.cause, message.remedies = cause, remedies
         return message
@@ -60,7 +64,7 @@ def _worded(cause: str, remedies: tuple[Remedy, ...], wording: Wording) -> str:
     for remedy in remedies:
         if action := wording(remedy):
             sentences.append(f"{remedy.when}, {action}." if remedy.when else f"{action[0].upper()}{action[1:]}.")
-    return " ".join(sentences)
+    return printable(" ".join(sentences))
 
 
 def _with_full_stop(text: str) -> str:
@@ -71,7 +75,8 @@ class _WithMessage(Exception):
     def __init__(self, *args: Any) -> None:
         """A cause and its remedies, or whatever else an exception takes."""
         has_remedies = any(isinstance(each, Remedy) for each in args)
-        super().__init__(*([Message(*args)] if has_remedies else args))
+        is_plain_text = len(args) == 1 and type(args[0]) is str
+        super().__init__(*([Message(*args)] if has_remedies else map(printable, args) if is_plain_text else args))
 
     @property
     def message(self) -> Message:
@@ -125,6 +130,15 @@ def brief(error: BaseException) -> str:
     text = " ".join(str(error).split())
     text = text if len(text) <= 300 else text[:300] + "…"
     return text if isinstance(error, PackingError) else f"{type(error).__name__}: {text}"
+
+
+def printable(text: str) -> str:
+    r"""With its control characters written out, so that a name from a file cannot drive a terminal.
+
+    >>> print(printable("\x1b[2J"))
+    \x1b[2J
+    """
+    return _CONTROL_CHARACTER.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def count(number: int, noun: str) -> str:

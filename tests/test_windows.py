@@ -11,6 +11,7 @@ import pytest
 from benchmarks.load import Visitor
 from benchmarks.serving import ROOT, serving
 from packing.models.tiny import tiny_model
+from tests.conftest import INSTRUCT
 from tests.demos.test_space import uploaded
 
 pytestmark = pytest.mark.system
@@ -39,7 +40,7 @@ def test_the_commands(tmp_path):
     tiny_model("llama", num_hidden_layers=1).save_pretrained(tmp_path / "model")
     commands = {
         "4 examples": ["stats", CHATS],
-        "Packed 4 examples": ["pack", CHATS, "-o", tmp_path / "rows"],
+        "Packed 4 examples": ["pack", CHATS, "-o", tmp_path / "rows", "--tokenizer", INSTRUCT],
         "EXACT": ["check", tmp_path / "model", "--recipe", "isolate", "--max-length", "48"],
         "computed 4": ["run", "--", sys.executable, "-c", TRAINING],
     }

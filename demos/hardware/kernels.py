@@ -17,7 +17,6 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 import packing
 from packing.batch import pad, to_device
 from packing.devices import CPU, is_accelerator, pick_dtype
-from packing.errors import brief
 from packing.isolation.attention import choosing
 from packing.isolation.attention.kernel import Layer
 from packing.isolation.attention.sdpa import without_cudnn

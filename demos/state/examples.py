@@ -134,9 +134,9 @@ def _tokenised(request: _Request) -> Data:
     if answers == "both" and examples.pairs:
         notes.append("Each preference pair counts as two examples, as a preference loss needs both sides.")
     options: dict[str, Any] = {
-        "chat": settings.chat,
+        "chat": settings.chat or None,
         "chat_template": template,
-        "per_turn": settings.per_turn,
+        "per_turn": settings.per_turn or None,
         "answers": answers,
         "control_tokens": settings.choice("control_tokens") or None,
     }

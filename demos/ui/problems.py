@@ -89,6 +89,8 @@ def for_the_page(message: str, hosting: Hosting) -> str:
 
 
 def _as_control(remedy: Remedy) -> str | None:
+    if remedy.value is False:  # a box that is not ticked leaves the choice to the library
+        return None
     to_value = "" if remedy.value is None else f" to {remedy.value}"
     return _ON_THE_PAGE.get(remedy.option, "").format(to_value=to_value) or None
 

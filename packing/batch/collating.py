@@ -9,12 +9,28 @@ import torch
 from ..errors import PackingError
 from ..labels import Feature
 from ..segments import IGNORE, Segments
+from .contents import HostCopies, stated_offsets
 from .features import Columns, read_columns
 
 Batch = dict[str, Any]
 
 BOUNDARY_NAMES = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k", "seq_idx", "seq_lengths")
 PER_EXAMPLE = "per_example"  # one key for all such columns, since a name like `query` means something to a model
+
+
+class PackedBatch(dict[str, Any]):
+    """A dict that keeps its offsets whole.
+
+    Trainer's loader for a stream cuts each tensor to the number of rows, and builds the dict anew. That leaves [0] of
+    the offsets, so they are made again from `seq_idx`, which is one row.
+    """
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        cut = self.get("cu_seq_lens_q")
+        if torch.is_tensor(cut) and cut.shape == (1,):
+            offsets = torch.as_tensor(stated_offsets(self, HostCopies())).to(cut)
+            self.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 
 def collate(features: Iterable[Feature]) -> Batch:
@@ -37,14 +53,12 @@ def collate(features: Iterable[Feature]) -> Batch:
     segments = Segments(np.concatenate([part.lengths for part in parts]))
     labels = _joined([part.labels for part in parts])
     labels[0, segments.offsets[:-1].tolist()] = IGNORE
-    return {
-        "input_ids": _joined([part.input_ids for part in parts]),
-        "labels": labels,
-        "position_ids": _joined([part.position_ids for part in parts]).long(),
-        **_other_columns(parts),
-        **boundary_inputs(segments),
-        "use_cache": False,
-    }
+    return PackedBatch(
+        input_ids=_joined([part.input_ids for part in parts]),
+        labels=labels,
+        position_ids=_joined([part.position_ids for part in parts]).long(),
+        **(_other_columns(parts) | boundary_inputs(segments) | {"use_cache": False}),
+    )
 
 
 def _other_columns(parts: list[Columns]) -> Batch:

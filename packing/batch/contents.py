@@ -39,6 +39,16 @@ class Contents:
         return real.reshape(self.shape)
 
     @cached_property
+    def padding_before(self) -> NDArray[np.bool_]:
+        """(B, T): true before each row's first token."""
+        return ~np.logical_or.accumulate(self.real, axis=1)
+
+    @cached_property
+    def padding_after(self) -> NDArray[np.bool_]:
+        """(B, T): true for all other padding."""
+        return ~self.real & ~self.padding_before
+
+    @cached_property
     def follows(self) -> NDArray[np.bool_]:
         """For each slot, whether the slot before it holds the previous token of the same example."""
         follows = np.zeros(self.size, bool)

@@ -18,6 +18,15 @@ class MaskCrossesBoundaries(PackingError):
     """The batch marks a boundary that its own 4D mask leaves open."""
 
 
+def holds_flags(mask: Tensor) -> bool:
+    """Whether it says "allowed" with 1 and "blocked" with 0. An additive mask has 0 and a very negative number."""
+    return not mask.requires_grad and bool(((mask == 0) | (mask == 1)).all() & mask.any())
+
+
+def additive(flags: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.zeros_like(flags, dtype=dtype).masked_fill(flags == 0, torch.finfo(dtype).min)
+
+
 @dataclass(frozen=True)
 class DenseMask:
     mask: Tensor  # as given, with one entry for each row of the batch

@@ -106,7 +106,9 @@ def _example_lengths(seq_lengths: Any, known: dict[str, NDArray], who: str) -> N
     if "position_ids" in known:  # these survive Trainer's remove_unused_columns, which seq_lengths may not
         starts |= restarts(known["position_ids"])
     if "attention_mask" in known:  # it may number the examples: 1, 1, 2, 2
-        starts[1:] |= known["attention_mask"][1:] != known["attention_mask"][:-1]
+        unmasked = np.flatnonzero(known["attention_mask"])  # a masked EOS belongs to the example before it
+        numbers = known["attention_mask"][unmasked]
+        starts[unmasked[1:]] |= numbers[1:] != numbers[:-1]
     return Segments.from_starts(starts).lengths if starts[1:].any() else np.array([total])
 
 

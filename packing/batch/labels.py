@@ -1,11 +1,17 @@
 """The rule for labels on padding and at boundaries.
 
-An example alone has no padding, and nothing predicts its first token. So a label on padding, or on a first token that
-padding or another example would have to predict, is a *stray* label, and is left out of the loss and of its count.
+Each label is scored against the output of one slot: the slot before it in next-token training, and otherwise its own.
+
+    that slot is                      the label
+    a token of the same example       counts. So does an EOS that the mask took for padding
+    padding after an example          counts, so a padded batch must run with its padding
+    padding before an example,        is *stray*. An example alone has no such label, so it is left out of the loss
+    or the example before it          and of its count
+
 A label that is no class is never touched: it is the caller's ignore index, or an error that the loss must raise.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +19,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..errors import PackingError
 from ..segments import IGNORE
 from .contents import Contents, HostCopies
 
 LABEL_NAMES = ("labels", "shift_labels")
-_ON_PADDING = (
-    "Some padding has labels. They are left out of the loss, as an example alone has no padding. "
-    "If they were meant to teach EOS, append EOS to each example."
+_ON_PADDING = "Some padding before or between examples has labels. They are left out, as an example alone has none."
+_INSIDE_AN_EXAMPLE = (
+    "An example of this packed row has an attention_mask of 0 in its middle, and a label that this slot must predict. "
+    "If the mask was made with ids.ne(pad), and pad is also EOS, make it from the examples' lengths instead."
 )
 _AT_A_BOUNDARY = (
     "A packed row has a label on the first token of an example, which would train the example before it to predict "
@@ -40,38 +48,39 @@ class Loss:
     is_known: bool  # it is transformers' own, so it ignores -100 unless the call names another index
 
 
+@dataclass(frozen=True)
+class _Labels:
+    """One input that holds labels. Each array is (B, T), and true at the labels of one kind."""
+
+    name: str
+    ignore_index: int | None  # None if the loss may well ignore the one label that all the padding has
+    counted: NDArray[np.bool_]
+    from_padding_after: NDArray[np.bool_]
+    from_padding_before: NDArray[np.bool_]
+    across_a_boundary: NDArray[np.bool_]
+
+
+def trains_on_padding(inputs: Mapping[str, Any], contents: Contents, host: HostCopies, loss: Loss) -> bool:
+    """Whether a padded batch has a label that only the output of its padding can be scored against."""
+    return not contents.packed and any(each.from_padding_after.any() for each in _read(inputs, contents, host, loss))
+
+
 def without_stray_labels(
     inputs: Mapping[str, Any], contents: Contents, host: HostCopies, loss: Loss
 ) -> tuple[dict[str, Any], list[str]]:
     """The inputs that must change, and what to warn the user of."""
     changes: dict[str, Any] = {}
-    warnings = []
-    if len(contents.slots) == contents.size and not contents.packed:
-        return changes, []
-    counts = None
-    for name in LABEL_NAMES:
-        given = inputs.get(name)
-        if not torch.is_tensor(given) or given.shape != contents.shape or given.is_floating_point():
+    warnings, counts = [], None
+    for labels in _read(inputs, contents, host, loss):
+        if contents.packed and (labels.from_padding_after & _inside_examples(contents)).any():
+            raise PackingError(_INSIDE_AN_EXAMPLE)
+        stray, counts = labels.from_padding_after | labels.from_padding_before | labels.across_a_boundary, None
+        if labels.ignore_index is None or not stray.any():
             continue
-        labels, counts = host[given], None
-        ignore_index = _ignore_index(inputs, labels, contents, loss)
-        if ignore_index is None:
-            continue
-        has_label = (labels >= 0) & (labels < loss.classes) & (labels != ignore_index)
-        on_padding = has_label & ~contents.real
-        stray = on_padding.copy()
-        if loss.predicts_next:
-            ids = host[inputs["input_ids"]] if inputs.get("input_ids") is not None else None
-            if name == "shift_labels" or _are_shifted(labels, ids, has_label):
-                at_an_edge = _taken_from_the_next_slot(labels, ids, contents, on_padding.any())
-            else:
-                at_an_edge = _first_tokens(contents)
-                has_label[:, 0] = False  # the loss itself drops this column
-            stray |= has_label & at_an_edge
-        if stray.any():
-            changes[name] = given.masked_fill(torch.from_numpy(stray).to(given.device), ignore_index)
-            counts = int(has_label.sum()), int((has_label & ~stray).sum())
-            warnings += [_ON_PADDING] if on_padding.any() else [_AT_A_BOUNDARY] if contents.packed else []
+        given = inputs[labels.name]
+        changes[labels.name] = given.masked_fill(torch.from_numpy(stray).to(given.device), labels.ignore_index)
+        counts = int(labels.counted.sum()), int((labels.counted & ~stray).sum())
+        warnings += [_ON_PADDING] if (stray & ~contents.real).any() else [_AT_A_BOUNDARY] if contents.packed else []
 
     items = inputs.get("num_items_in_batch")
     if counts is not None and items is not None:
@@ -83,17 +92,51 @@ def without_stray_labels(
     return changes, warnings
 
 
+def _read(inputs: Mapping[str, Any], contents: Contents, host: HostCopies, loss: Loss) -> Iterator[_Labels]:
+    if len(contents.slots) == contents.size and not contents.packed:
+        return
+    ids = host[inputs["input_ids"]] if inputs.get("input_ids") is not None else None
+    first_tokens = np.zeros(contents.size, bool)
+    first_tokens[contents.slots[contents.segments.offsets[:-1]]] = True
+    ends_at_a_boundary = contents.real & _from_the_right(first_tokens.reshape(contents.shape))
+
+    for name in LABEL_NAMES:
+        given = inputs.get(name)
+        if not torch.is_tensor(given) or given.shape != contents.shape or given.is_floating_point():
+            continue
+        labels = host[given]
+        ignore_index = _ignore_index(inputs, labels, contents, loss)
+        counted = (labels >= 0) & (labels < loss.classes) & (labels != ignore_index)
+        slots = [contents.padding_after, contents.padding_before, ends_at_a_boundary]
+        if not loss.predicts_next:
+            slots[-1] = np.zeros_like(counted)
+        elif name != "shift_labels" and not _are_shifted(labels, ids, counted):
+            counted[:, 0] = False  # the loss itself drops this column
+            slots = [np.roll(each, 1, axis=1) for each in slots]
+        elif ids is not None:  # a last token's shifted label is its own target, unless it is the next example's token
+            slots[-1] = ends_at_a_boundary & (labels == _from_the_right(ids))
+        yield _Labels(name, ignore_index, counted, *(counted & each for each in slots))
+
+
+def _from_the_right(values: NDArray) -> NDArray:
+    """Each slot gets the value of the next slot in its row."""
+    return np.pad(values[:, 1:], ((0, 0), (0, 1)))
+
+
+def _inside_examples(contents: Contents) -> NDArray[np.bool_]:
+    """True from each example's second slot to its last, with any padding between them."""
+    offsets, edges = contents.segments.offsets, np.zeros(contents.size + 1, np.int64)
+    edges[contents.slots[offsets[:-1]] + 1] += 1
+    edges[contents.slots[offsets[1:] - 1] + 1] -= 1
+    return edges.cumsum()[:-1].reshape(contents.shape) > 0
+
+
 def _ignore_index(inputs: Mapping[str, Any], labels: NDArray, contents: Contents, loss: Loss) -> int | None:
-    """None if someone else's loss may well ignore the one label that all the padding has, such as the pad token."""
     if inputs.get("ignore_index") is not None:
         return int(inputs["ignore_index"])
     if labels.min() < 0:
         return int(labels.min())
     return IGNORE if loss.is_known or len(np.unique(labels[~contents.real])) != 1 else None
-
-
-def _first_tokens(contents: Contents) -> NDArray[np.bool_]:
-    return contents.real & ~contents.follows.reshape(contents.shape)
 
 
 def _are_shifted(labels: NDArray, ids: NDArray | None, has_label: NDArray[np.bool_]) -> bool:
@@ -103,13 +146,3 @@ def _are_shifted(labels: NDArray, ids: NDArray | None, has_label: NDArray[np.boo
     as_next = (has_label[:, :-1] & (labels[:, :-1] == ids[:, 1:])).sum()
     as_own = (has_label & (labels == ids)).sum()
     return bool(as_next > max(as_own, has_label.sum() / 2))
-
-
-def _taken_from_the_next_slot(
-    labels: NDArray, ids: NDArray | None, contents: Contents, padding_has_labels: bool
-) -> NDArray[np.bool_]:
-    """The last tokens whose shifted label came from across the edge. Any other is the example's own target."""
-    beyond = _first_tokens(contents) | (~contents.real & padding_has_labels)
-    taken = np.zeros_like(beyond)
-    taken[:, :-1] = beyond[:, 1:] if ids is None else beyond[:, 1:] & (labels[:, :-1] == ids[:, 1:])
-    return taken

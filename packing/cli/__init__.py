@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from ..errors import PackingError, PackingWarning, Wording
+from ..errors import PackingError, PackingWarning, Wording, brief, printable
 from .arguments import as_flag, parse
 
 FAILED = 2  # never 1, which `check` keeps for a fault that it found
@@ -29,13 +29,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except Exception:
-        traceback.print_exc()
+    except Exception as error:
+        _show_failure(error)
     finally:
         signal.signal(signal.SIGTERM, before)
     return FAILED
 
 
+def _show_failure(error: Exception) -> None:
+    from ..devices import is_out_of_memory
+
+    if is_out_of_memory(error):
+        print(f"error: There is too little memory for this ({brief(error)}). Ask for smaller sizes.", file=sys.stderr)
+    else:
+        print(printable(traceback.format_exc()), file=sys.stderr)
+
+
 def _show(kind: str, wording: Wording, problem: Exception, *_: Any, **__: Any) -> None:
     text = problem.message.worded(wording) if isinstance(problem, PackingError | PackingWarning) else problem
-    print(f"{kind}: {text}", file=sys.stderr)
+    print(printable(f"{kind}: {text}"), file=sys.stderr)

@@ -4,8 +4,9 @@ import json
 import os
 import shlex
 import shutil
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction, Namespace
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from ..errors import Remedy
@@ -37,8 +38,9 @@ def parser() -> ArgumentParser:
     stats.add_argument("--strategy", default="optimal", help="as for pack")
     stats.add_argument("--overflow", default="drop", help="over capacity: drop (default), truncate or split")
     stats.add_argument("--json", action="store_true")
-    stats.add_argument("--workers", type=_positive, help="processes that tokenise (default: one for each core)")
-    _data_options(stats, DEFAULT_TOKENIZER)
+    stats.add_argument("--workers", type=_few, help="processes that tokenise (default: one for each core)")
+    _data_options(stats, f"default: {DEFAULT_TOKENIZER}", ["--data-format", "--format"])
+    stats.set_defaults(tokenizer=DEFAULT_TOKENIZER)
 
     pack = command("pack", "Tokenise and pack a dataset into a folder for datasets.load_from_disk.")
     pack.add_argument("data", metavar="FILE", help=_FILE)
@@ -50,8 +52,8 @@ def parser() -> ArgumentParser:
     pack.add_argument("--share-prefixes", action="store_true", help="count the capacity in distinct tokens")
     pack.add_argument("--max-row-tokens", type=_positive, help="repeated tokens included (default: 8 x capacity)")
     pack.add_argument("--keep", action="append", metavar="COLUMN", help="carry a column, such as an id, to the rows")
-    pack.add_argument("--workers", type=_positive, help="processes that tokenise (default: one for each core)")
-    _data_options(pack, DEFAULT_TOKENIZER)
+    pack.add_argument("--workers", type=_few, help="processes that tokenise (default: one for each core)")
+    _data_options(pack, "your model's; needed unless the data is tokenised", ["--data-format", "--format"])
 
     check = command(
         "check",
@@ -67,12 +69,17 @@ def parser() -> ArgumentParser:
     check.add_argument("--isolate", action="store_true", help="call packing.isolate on the model first")
     check.add_argument("--train", action="store_true", help="check in train mode")
     check.add_argument("--max-length", type=_positive, help="the longest row to probe")
+    check.add_argument(
+        "--eos-ends-example",
+        action=BooleanOptionalAction,
+        help="whether a COMMAND's rows are joined examples, or conversations",
+    )
     check.add_argument("--data", metavar="FILE", help="also check these examples, which count toward the verdict")
     check.add_argument("--format", choices=["text", "json", "html"], help="default: by the output's extension")
     check.add_argument("--json", dest="format", action="store_const", const="json", help="--format json")
     check.add_argument("-o", "--output", metavar="FILE", help="write the report here, and the text to the screen")
     _model_options(check)
-    _data_options(check, None)
+    _data_options(check, "default: that of the checkpoint", ["--data-format"])  # --format is for its report
 
     run = commands.add_parser(
         "run",
@@ -103,17 +110,17 @@ def parser() -> ArgumentParser:
         type=_positive,
         help="tokens in a row (default: 2048, or the model's context); for a job, as for autopack(trainer)",
     )
-    bench.add_argument("--rows", type=_positive, default=2, help="rows' worth of examples (default: 2)")
+    bench.add_argument("--rows", type=_few, default=2, help="rows' worth of examples (default: 2)")
     bench.add_argument("--batch-size", type=_positive, help="time a job with this many examples a batch, not rows")
     bench.add_argument("--accumulation", type=_positive, help="that job's batches an optimiser step (default: 1)")
-    bench.add_argument("--steps", type=_positive, default=2, help="that job's steps in a round (default: 2)")
-    bench.add_argument("--rounds", type=_positive, default=3, help="timed passes of each arm (default: 3)")
+    bench.add_argument("--steps", type=_few, default=2, help="that job's steps in a round (default: 2)")
+    bench.add_argument("--rounds", type=_few, default=3, help="timed passes of each arm (default: 3)")
     bench.add_argument(
         "--arms", nargs="+", help="default: the six of the app, autopack, the limit, and on a GPU each kernel"
     )
     bench.add_argument("--json", action="store_true")
     _model_options(bench)
-    _data_options(bench, None)
+    _data_options(bench, "default: that of the checkpoint", ["--data-format"])
     return top
 
 
@@ -135,6 +142,8 @@ def as_flag(args: Namespace, remedy: Remedy) -> str | None:
     flag, value = "--" + name.replace("_", "-"), remedy.value
     if value is None or value is True:
         return f"pass {flag}"
+    if value is False:
+        return f"pass --no-{flag[2:]}"
     if name == "columns":
         value = ",".join(f"{field}={column}" for field, column in value.items())
     return f"pass {flag} {shlex.quote(value if isinstance(value, str) else json.dumps(value))}"
@@ -147,23 +156,27 @@ def _model_options(command: ArgumentParser) -> None:
     group.add_argument("--attention", help="transformers' attn_implementation, such as sdpa or flash_attention_2")
 
 
-def _data_options(command: ArgumentParser, tokenizer: str | None) -> None:
+def _data_options(command: ArgumentParser, tokenizer_help: str, format_flags: list[str]) -> None:
     group = command.add_argument_group("reading and tokenising")
-    group.add_argument("--tokenizer", default=tokenizer, help=f"default: {tokenizer or 'that of the checkpoint'}")
+    group.add_argument("--tokenizer", help=tokenizer_help)
     group.add_argument("--columns", action="append", default=[], metavar="FIELD=COLUMN", help="question=q,answer=a")
-    # `check` has a --format already, for its report.
-    names = ["--data-format"] if tokenizer is None else ["--data-format", "--format"]
-    group.add_argument(*names, help="jsonl, json, csv, tsv, parquet or text; default: guess from the content")
+    group.add_argument(*format_flags, help="jsonl, json, csv, tsv, parquet or text; default: guess from the content")
     group.add_argument("--split", help="of a saved or Hub dataset")
     group.add_argument("--sheet", help="of an Excel workbook (default: the first)")
-    group.add_argument("--header-line", type=int, metavar="N", help="the line that names a table's columns; 0 for none")
+    group.add_argument(
+        "--header-line", type=_line, metavar="N", help="the line that names a table's columns; 0 for none"
+    )
     group.add_argument("--control-tokens", help="encode typed ones as text or tokens (default: text in conversations)")
     group.add_argument("--encoding", help="if not UTF-8, UTF-16 or Windows-1252")
     group.add_argument("--paragraphs", action="store_true", help="in plain text, blank lines separate examples")
-    group.add_argument("--chat", action="store_true", help="put prompts and completions through the chat template")
+    group.add_argument(
+        "--chat", action=BooleanOptionalAction, help="put prompts and completions through the chat template"
+    )
     group.add_argument("--chat-template", metavar="FILE", help="a Jinja template to use in place of the tokenizer's")
     group.add_argument("--chat-template-kwargs", type=_json_object, metavar="JSON", help="the template's variables")
-    group.add_argument("--per-turn", action="store_true", help="an example for each turn whose history is rewritten")
+    group.add_argument(
+        "--per-turn", action=BooleanOptionalAction, help="an example for each turn whose history is rewritten"
+    )
     group.add_argument("--answers", help="of preference pairs and labelled answers: chosen, rejected or both")
     command.set_defaults(keep=[])
 
@@ -178,11 +191,16 @@ def _json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _seed(text: str) -> int | None:
-    return None if text == "none" else int(text)
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise ArgumentTypeError(f"must be a whole number from 1 up, not {text!r}")
+def _whole_number(least: int, most: int, text: str) -> int:
+    if not (text.isdecimal() and len(text) < 30 and least <= int(text) <= most):
+        raise ArgumentTypeError(f"must be a whole number from {least} up to {most:,}, not {text!r:.40}")
     return int(text)
+
+
+_positive = partial(_whole_number, 1, 2**31 - 1)
+_few = partial(_whole_number, 1, 4096)
+_line = partial(_whole_number, 0, 2**31 - 1)
+
+
+def _seed(text: str) -> int | None:
+    return None if text == "none" else _whole_number(0, 2**63 - 1, text)

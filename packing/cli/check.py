@@ -3,6 +3,7 @@
 import inspect
 import os
 import pkgutil
+import re
 import runpy
 import sys
 from argparse import Namespace
@@ -12,7 +13,7 @@ from typing import Any
 
 from ..detector import Report, check, render, survey
 from ..detector.report import as_text, overall
-from ..errors import PackingError, brief, require_choice
+from ..errors import PackingError, brief, printable, require_choice
 from ..isolation import isolate
 from ..launching.verdict import check_command
 from ..models.checkpoints import load_tokenizer
@@ -22,21 +23,37 @@ from .inputs import examples_of, features_of, model_of, say
 
 EXIT_CODES = {"exact": 0, "leaks": 1, "differs": 1, "inconclusive": 2}
 _run_script_once = cache(runpy.run_path)  # --collator and --forward may name the same file
-_FOR_A_JOB = ("job", "format", "output", "max_length")
+_FOR_A_JOB = ("job", "format", "output", "max_length", "eos_ends_example")
+_A_REPORT = re.compile(
+    rb'"format": "packing-lab/(report|survey)"|name="packing-lab-report"|Weights\s+alone\s+do\s+not\s+show'
+)
 _RENDER = {"text": as_text, "json": render.as_json, "html": render.as_html}
 
 
 def run(args: Namespace) -> int:
     if args.output and not Path(args.output).parent.is_dir():
         raise PackingError(f"The folder for {args.output} does not exist. Create it first.")
+    if args.output:
+        _require_no_input(Path(args.output))
     reports = _of_job(args) if args.job else _of_checkpoint(args)
     suffix = Path(args.output or "").suffix.lower().lstrip(".")
     by_suffix = suffix if suffix in _RENDER else "text"
     written = _RENDER[args.format or by_suffix](reports)
     if args.output:
         Path(args.output).write_text(written + "\n", encoding="utf-8")
-    print(as_text(reports) if args.output else written)
+    print(printable(as_text(reports) if args.output else written))
     return EXIT_CODES[overall(reports)]
+
+
+def _require_no_input(output: Path) -> None:
+    """A job or a module may read any file. So the only file that a report may replace is an earlier report."""
+    if output.is_dir():
+        raise PackingError(f"{output} is a folder. Name a file for the report.")
+    if not output.is_file() or not output.stat().st_size:
+        return
+    with output.open("rb") as file:
+        if not _A_REPORT.search(file.read(1 << 20)):
+            raise PackingError(f"{output} may be an input, as it is no report. It is not overwritten: name another.")
 
 
 def _of_job(args: Namespace) -> dict[str, Report]:
@@ -45,7 +62,7 @@ def _of_job(args: Namespace) -> dict[str, Report]:
     if given:
         what = "a checkpoint" if given[0] == "checkpoint" else "--" + given[0].replace("_", "-")
         raise PackingError(f"A command brings its own model, data and settings, so {what} does not apply. Remove it.")
-    return {"": check_command(args.job, args.max_length)}
+    return {"": check_command(args.job, max_length=args.max_length, eos_ends_example=args.eos_ends_example)}
 
 
 def _of_checkpoint(args: Namespace) -> dict[str, Report]:

@@ -9,7 +9,7 @@ from typing import Any
 import transformers
 from tqdm import tqdm
 
-from ..errors import warn
+from ..errors import printable, warn
 from ..examples.formats import Options
 from ..examples.reading import Examples, read_path
 from ..examples.tokenizing import Tokenizing
@@ -19,7 +19,7 @@ from .column_names import parse_columns
 
 
 def say(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    print(printable(text), file=sys.stderr, flush=True)
 
 
 def progress(*args: Any, **options: Any) -> tqdm:

@@ -1,4 +1,4 @@
-"""`packing pack`. Everything is written to a hidden folder beside the output, which is renamed once it is complete."""
+"""`packing pack`. Everything is written to a hidden folder, and moved to the output once it is complete."""
 
 import glob
 import json
@@ -30,8 +30,9 @@ _TOKENISING_FLAGS = ("chat", "chat_template", "chat_template_kwargs", "per_turn"
 
 def run(args: Namespace) -> int:
     output = Path(args.output).expanduser().resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise PackingError(f"{args.output} exists already, and nothing is overwritten. Name a new folder.")
+    if "::" in str(output):
+        raise PackingError(f"datasets cannot open a path with :: in it, as {output} has. Name another folder.")
+    _require_empty(output)
     settings = PackSettings(
         args.capacity, args.strategy, args.seed, args.overflow, args.share_prefixes, args.max_row_tokens
     )
@@ -48,8 +49,7 @@ def run(args: Namespace) -> int:
         manifest |= {"read": read.description, "tokenizer": read.tokenizer, **asdict(settings)}
         manifest |= {name: getattr(args, name) for name in _TOKENISING_FLAGS}
         (scratch / "rows" / MANIFEST).write_text(json.dumps({**manifest, "counts": counts}, indent=1) + "\n")
-        output.parent.mkdir(parents=True, exist_ok=True)
-        (scratch / "rows").rename(output)  # fails if files have appeared there meanwhile
+        _move(scratch / "rows", output)
 
     full = tally.distinct_tokens / (tally.rows * args.capacity)
     tokens = "distinct tokens" if args.share_prefixes else "tokens"
@@ -66,11 +66,33 @@ def run(args: Namespace) -> int:
     return 0
 
 
+def _require_empty(output: Path) -> None:
+    """A new volume holds lost+found, and a run has its hidden folder there."""
+    ignored = ("lost+found", _prefix_for(output))
+    if output.exists() and not (output.is_dir() and all(each.name.startswith(ignored) for each in output.iterdir())):
+        raise PackingError(f"{output} exists already, and nothing is overwritten. Name a new folder.")
+
+
+def _prefix_for(output: Path) -> str:
+    return f".{output.name[:100]}-partial-"
+
+
+def _move(rows: Path, output: Path) -> None:
+    """A folder that exists is filled and not replaced, as it may be a volume, or private."""
+    if not output.exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        rows.rename(output)
+        return
+    _require_empty(output)  # files may have appeared there meanwhile
+    for file in sorted(rows.iterdir(), key=lambda file: file.name == "state.json"):  # which makes it a dataset
+        file.rename(output / file.name)
+
+
 @contextmanager
 def _scratch_for(output: Path) -> Iterator[Path]:
     """A hidden folder, locked while it is in use. One that is not locked was left by a killed run, and is removed."""
-    nearest = next(folder for folder in output.parents if folder.exists())
-    prefix = f".{output.name}-partial-"
+    nearest = next(folder for folder in (output, *output.parents) if folder.exists())
+    prefix = _prefix_for(output)
     for left in nearest.glob(glob.escape(prefix) + "?" * 8):
         with suppress(OSError):  # also the lock's Timeout: that run is still going
             if left.is_dir() and not left.is_symlink():

@@ -74,6 +74,9 @@ def tokenize_into(spill: Spill, args: Namespace) -> Read:
             for batch, origins in zip(result.batches, result.origins, strict=True):
                 spill.add(batch, origins)
             total.inventory.merge(result.inventory)
+            tokenizing.without_tokenizer.require_one_format(total.inventory)
+            if total.inventory.left_out.has_seen_enough:
+                total.inventory.left_out.require_none_is_an_input()
             total.notes.merge(result.notes)
             total.used_tokenizer |= result.used_tokenizer
             done = records.position() if records.position else total.inventory.schemas.total()
@@ -91,7 +94,7 @@ class _PartTokenizing:
 
     def __init__(self, args: Namespace) -> None:
         self.options = options_of(args)
-        self._without_tokenizer = tokenizing_of(args, None)
+        self.without_tokenizer = tokenizing_of(args, None)
         self._args = args
         self._with_tokenizer: Tokenizing | None = None
 
@@ -103,7 +106,7 @@ class _PartTokenizing:
             if not all("input_ids" in example for example in some):
                 self._with_tokenizer = self._with_tokenizer or tokenizing_of(self._args, self._args.tokenizer)
                 result.used_tokenizer = True
-            made = list((self._with_tokenizer or self._without_tokenizer).features(some, result.notes))
+            made = list((self._with_tokenizer or self.without_tokenizer).features(some, result.notes))
             if made:
                 result.batches.append(_as_batch([feature for _, feature in made]))
                 result.origins.append(Origins.of([some[index] for index, _ in made]))

@@ -6,9 +6,8 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple, replace
+from dataclasses import asdict, astuple
 from functools import partial
-from itertools import islice
 from typing import Any
 
 import datasets
@@ -16,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher, get_temporary_cache_files_directory
 
-from ..errors import PackingError, brief, warn
-from ..labels import MASKS
+from ..errors import PackingError, warn
 from .overflow import Tally
 from .rows import PackSettings, Rows
 from .source import from_table
+from .streams import pack_stream
 
 OnReport = Callable[[dict[str, int]], None]
 _CACHED_BYTES = 1 << 30
@@ -72,7 +71,7 @@ def pack_dataset(
         if isinstance(part, datasets.Dataset):
             return _pack_table(part, settings, cache_dir, on_report)
         if isinstance(part, datasets.IterableDataset):
-            return _pack_stream(part, settings, buffer_size, on_report)
+            return pack_stream(part, settings, buffer_size, partial(report, rows=None, on_report=on_report))
         raise PackingError(
             f"pack_dataset takes a datasets.Dataset, not a {type(part).__name__}. "
             "Make one with datasets.Dataset.from_list(features)."
@@ -122,7 +121,7 @@ def _pack_table(
 
     features = datasets.Features.from_arrow_schema(rows.schema)
     for name, feature in dataset.features.items():  # keeps what Arrow's types do not say, like class names
-        if not is_per_token[name]:
+        if is_per_token.get(name) is False:
             features[name] = datasets.List(feature)
     schema = features.arrow_schema
     batches = (pa.RecordBatch.from_arrays(batch.columns, schema=schema) for batch in rows.batches())
@@ -159,63 +158,3 @@ def _opened_without_reading(path: str) -> pa.Table:
     if can_advise:
         mapped.madvise(mmap.MADV_NORMAL)
     return table
-
-
-class _Stream(datasets.IterableDataset):
-    """Passes the epoch on to its source, so that each epoch has other rows."""
-
-    source: Any
-
-    def set_epoch(self, epoch: int) -> None:
-        super().set_epoch(epoch)
-        self.source.set_epoch(epoch)
-
-
-def _pack_stream(dataset: Any, settings: PackSettings, buffer_size: int, on_report: OnReport | None) -> Any:
-    source = dataset.with_format(None)
-    rows = datasets.IterableDataset.from_generator(partial(_stream_rows, source, settings, buffer_size, on_report))
-    stream: Any = object.__new__(_Stream)
-    stream.__dict__.update(vars(rows), source=source)
-    return stream
-
-
-def _stream_rows(
-    dataset: Any, settings: PackSettings, buffer_size: int, on_report: OnReport | None
-) -> Iterator[dict[str, Any]]:
-    if settings.seed is not None:
-        settings = replace(settings, seed=settings.seed + dataset.epoch)
-    examples, tally = _all_examples(dataset), Tally()
-    is_per_token: dict[str, bool] = {}
-    while held := list(islice(examples, buffer_size)):
-        source = from_table(_as_table(held), None, tally.examples, is_per_token)
-        for batch in Rows(source, settings, tally).batches():
-            yield from batch.to_pylist()
-    report(tally, None, on_report)
-
-
-def _all_examples(dataset: Any) -> Iterator[dict[str, Any]]:
-    """Not `iter(dataset)`, which in a DataLoader's worker gives only that worker's share.
-
-    Our stream is a single shard, so only one worker reads it, and the other shares would be lost.
-    """
-    for batch in dataset.iter(256):
-        for values in zip(*batch.values(), strict=True):
-            yield dict(zip(batch, values, strict=True))
-
-
-def _as_table(examples: list[dict[str, Any]]) -> pa.Table:
-    """With every column that any example has. Without labels or a mask, all of an example's tokens are targets."""
-    columns = {}
-    for name in dict.fromkeys(name for example in examples for name in example):
-        values = [example.get(name) for example in examples]
-        if name in ("labels", "attention_mask", *MASKS):
-            for index, example in enumerate(examples):
-                if values[index] is None and (ids := example.get("input_ids")) is not None:
-                    values[index] = ids if name == "labels" else [1] * len(ids)
-        try:
-            columns[name] = pa.array(values)
-        except (pa.ArrowException, OverflowError) as error:
-            raise PackingError(
-                f"The stream's column {name!r} holds values of several types ({brief(error)})."
-            ) from None
-    return pa.table(columns)

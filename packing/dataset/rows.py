@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import PackingError, Remedy, require_choice
+from ..errors import PackingError, Remedy, brief, require_choice
 from ..labels import MASKS, PER_TOKEN, masked_labels
 from ..planning.plan import Plan, flat, plan_rows
 from ..planning.prefixes import PrefixTree
@@ -19,6 +19,9 @@ from .columns import ExampleColumn, Numbers
 from .overflow import OVERFLOWS, Tally, fit
 from .source import Source
 
+# Whatever the source has, so that any two packed datasets can be concatenated.
+_TYPES = dict.fromkeys(("input_ids", "labels", "seq_lengths", "position_ids"), pa.int32())
+_TYPES |= {"completion_mask": pa.int8(), "assistant_masks": pa.int8(), "loss_mask": pa.float32()}
 _TOKENS_PER_BATCH = 1 << 21
 _THREADS = 2  # that make batches, while the caller's thread writes them
 
@@ -61,15 +64,13 @@ class Rows:
         self.plan = self._plan()
         self._kept = bytearray()  # for each row that has been made, whether it was written
 
-        position_type = np.int16 if settings.capacity < 2**15 else np.int32
-        positions = pa.array(np.arange(self._length.max(initial=1), dtype=position_type))
+        positions = pa.array(np.arange(self._length.max(initial=1), dtype=np.int32))
         self._positions = Numbers([positions], positions.type)
         types = {name: column.type for name, column in source.columns.items() if name != "attention_mask"}
         # Masks go into the labels as well, because Trainer drops columns that the model has no argument for.
         self._has_masks = any(name in types for name in MASKS)
-        if self._has_masks:
-            types["labels"] = pa.int64()
-        types |= {"seq_lengths": pa.int32(), "position_ids": positions.type}
+        names = [*types, *["labels"] * self._has_masks, "seq_lengths", "position_ids"]
+        types |= {name: _TYPES[name] for name in names if name in _TYPES}
         self.schema = pa.schema({name: pa.list_(kind) for name, kind in types.items()})
 
     def _plan(self) -> Plan:
@@ -152,10 +153,18 @@ class Rows:
         columns = []
         for name in self.schema.names:
             is_per_token = name in PER_TOKEN or name in self._source.starts
-            columns.append(pa.ListArray.from_arrays(token_offsets if is_per_token else example_offsets, values[name]))
+            offsets = token_offsets if is_per_token else example_offsets
+            columns.append(pa.ListArray.from_arrays(offsets, _in_its_type(name, values[name])))
         has_target = _has_target(values.get("labels"), segment_offsets)
         row_has_target = np.logical_or.reduceat(has_target, example_offsets[:-1])
         return pa.RecordBatch.from_arrays(columns, schema=self.schema), int((~has_target).sum()), row_has_target
+
+
+def _in_its_type(name: str, values: pa.Array) -> pa.Array:
+    try:
+        return values.cast(_TYPES[name]) if name in _TYPES else values
+    except pa.ArrowInvalid as error:
+        raise PackingError(f"{name} holds a number that it cannot have ({brief(error)}). Check the data.") from None
 
 
 def _require_all_ones(mask: NDArray) -> None:

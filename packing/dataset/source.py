@@ -1,6 +1,6 @@
 """The examples to pack, as columns that can be read in any order. Bad tables are refused here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
@@ -56,12 +56,17 @@ def from_table(table: pa.Table, rows: NDArray | None, first_index: int, is_per_t
     token_starts = starts_of(all_lengths)
     for name in table.column_names:
         column = table[name]
-        own_lengths = all_lengths if name == "input_ids" else list_lengths(column) if is_list(column.type) else None
+        if name in PER_TOKEN and pa.types.is_null(column.type):
+            continue
+        stored = all_lengths if name == "input_ids" else list_lengths(column) if is_list(column.type) else None
+        # Where datasets were joined, the examples of one may lack the labels or a mask of another.
+        is_missing = column.is_null().to_numpy() if name in PER_TOKEN[1:] and column.null_count else None
+        own_lengths = stored if stored is None or is_missing is None else np.where(is_missing, all_lengths, stored)
         matches = own_lengths is not None and np.array_equal(own_lengths[chosen], source.lengths)
         if not is_per_token.setdefault(name, matches or name in PER_TOKEN):
             source.columns[name] = ExampleColumn(column)
             continue
-        if own_lengths is None or not matches:
+        if stored is None or own_lengths is None or not matches:
             index = 0 if own_lengths is None else int((own_lengths[chosen] != source.lengths).argmax())
             raise PackingError(
                 f"The example at index {first_index + index} does not have one value of {name!r} for each of its "
@@ -73,10 +78,39 @@ def from_table(table: pa.Table, rows: NDArray | None, first_index: int, is_per_t
             _require_unpacked(column)
             continue
         source.columns[name] = token_column(column)
-        source.starts[name] = token_starts if np.array_equal(own_lengths, all_lengths) else starts_of(own_lengths)
+        source.starts[name] = token_starts if np.array_equal(stored, all_lengths) else starts_of(stored)
+        if is_missing is not None:
+            default = token_column(table["input_ids"]) if name == "labels" else None
+            source.columns[name] = _Filled(token_column(column), starts_of(stored), is_missing, token_starts, default)
+            source.starts[name] = token_starts
     if "chosen" in table.column_names and pa.types.is_boolean(table["chosen"].type):
         source.origins = Origins.of_sides(table["chosen"].fill_null(True).to_numpy()[chosen])
     return source
+
+
+@dataclass
+class _Filled:
+    """Labels or a mask that some examples lack. All of their tokens are targets. Its starts are those of the tokens."""
+
+    stored: TokenColumn
+    stored_starts: NDArray[np.integer]
+    is_missing: NDArray[np.bool_]
+    token_starts: NDArray[np.integer]
+    default: TokenColumn | None  # None for ones
+    type: pa.DataType = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.type = self.stored.type if self.default is None else pa.int64()
+
+    def gather(self, starts: NDArray, lengths: NDArray) -> pa.Array:
+        rows = np.searchsorted(self.token_starts, starts, "right") - 1
+        is_stored, own_starts = ~self.is_missing[rows], self.stored_starts[rows] + (starts - self.token_starts[rows])
+        values = np.ones(lengths.sum(), self.type.to_pandas_dtype())
+        if self.default is not None:
+            values[:] = self.default.gather(starts, lengths)
+        if is_stored.any():
+            values[np.repeat(is_stored, lengths)] = self.stored.gather(own_starts[is_stored], lengths[is_stored])
+        return pa.array(values)
 
 
 def _require_token_ids(table: pa.Table) -> None:

@@ -2,34 +2,33 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import update_wrapper
 from typing import Any
+
+import torch
 
 from .. import batch as batching
 from ..errors import PackingError, require_choice
 from ..isolation import is_isolated
-from ..labels import PER_TOKEN
 from ..models.anatomy import model_inside
 from ..models.state import undisturbed
 from ..recipes import RECIPES
 from .causes.repair import attempt
-from .checks.layout import check_layout
 from .conclusion import Evidence
-from .data.reach import NEAR, limits
+from .data.features import first_of, own_rows, plain_rows, probes_from
+from .data.reach import limits
 from .data.real import RealProbes
-from .data.rows import Case, Reader, Row, extra_inputs
-from .data.sample import SAMPLE
+from .data.rows import Row
 from .examination import Detector, Progress
 from .fixes import ISOLATE_AND_COLLATE, fixes_for, with_fix
 from .report import Report
 from .results import could_not_run
 from .running.subject import Subject, call_model
 
-_EXAMPLES_RUN = 16
-
 
 def check(
     model: Any,
-    collate: Callable[[list[dict[str, list[int]]]], Any] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     forward: Callable[[Any, dict[str, Any]], Any] | None = None,
     *,
     features: Sequence[Any] | None = None,
@@ -46,18 +45,30 @@ def check(
         collate: a list of `{"input_ids": list, "labels": list}` -> a dict of model inputs.
             By default `packing.collate`.
         forward: `(model, batch)` -> the model's output. By default `model(**batch)`.
-        features: real tokenised examples. They are judged first, and the probes are made from them.
+        features: real examples, in the form that your collator takes. They are judged first, and the probes are
+            made from them.
         max_length: the longest row to probe. By default, what the model runs quickly and in little memory.
         eos_token_id: what the probes end with. By default the collator's tokenizer's, or else the config's.
         on_progress: receives a few words before each stage.
     """
-    collate, forward = collate or batching.collate, forward or call_model
-    detector = Detector(max_length, on_progress or (lambda _: None))
-    rows = _rows_of(features, model_inside(model))
+    collate, forward, given = collate or batching.collate, forward or call_model, first_of(features)
+    detector, inner = Detector(max_length, on_progress or (lambda _: None)), model_inside(model)
+    with undisturbed(inner):
+        collate = collate if given else _taking_lists(collate)
+        try:
+            is_ours = collate is batching.collate
+            own = Subject.of(model, collate, forward, eos_token_id)
+            rows = plain_rows(given, inner) if is_ours else own_rows(given, own)
+        except Exception as error:  # the user's collator
+            if isinstance(error, PackingError):
+                raise
+            return Evidence(inner, results=[could_not_run("run", error)]).report()
 
     def check_with(collate: Any, forward: Any, stop_early: bool = True) -> Report:
         subject = Subject.of(model, collate, forward, eos_token_id)
-        return detector.examine(subject, _probes(subject, rows, detector), stop_early=stop_early).report()
+        with undisturbed(inner):
+            probes = _probes(subject, rows, detector)
+        return detector.examine(subject, probes, stop_early=stop_early).report()
 
     report = check_with(collate, forward, stop_early=False)
     codes = {found.code for found in report.findings}
@@ -90,7 +101,7 @@ def surveying(
     for name in names:
         require_choice("recipe", name, RECIPES)
     detector, inner = Detector(max_length, set_ups=len(names)), model_inside(model)
-    rows = _rows_of(features, inner)
+    rows = plain_rows(first_of(features), inner)
 
     def check_recipe(name: str) -> Report:
         detector.on_progress = lambda stage: say(f"{RECIPES[name].title}: {stage.lower()}")
@@ -113,44 +124,18 @@ def surveying(
     yield reports
 
 
-def _rows_of(features: Sequence[Any] | None, model: Any) -> list[Row]:
-    """One for each example, with its labels and the other columns that a model or a collator may read."""
-    reader, rows = Reader(extra_inputs(model)), []
-    for index in range(0 if features is None else min(len(features), SAMPLE)):
-        packed = reader.read(features[index])  # type: ignore[index]
-        for number, example in enumerate(packed.examples):
-            columns = packed.only(number).columns
-            own = {name: value for name, value in columns.items() if name in PER_TOKEN or name in reader.inputs}
-            is_unpadded = len(own["input_ids"]) == len(example)
-            labelled = {"input_ids": list(example.ids), "labels": list(example.labels)}
-            rows.append(reader.read(own | labelled if is_unpadded else {**example.extras, **labelled}))
-    if not rows and features is not None and len(features):
-        raise PackingError("The features hold no tokens. Pass tokenised examples, as packing.tokenize makes them.")
-    return rows
-
-
 def _probes(subject: Subject, rows: list[Row], detector: Detector) -> RealProbes | None:
-    """The first batch holds as many of the user's examples as are affordable, and as their collator takes."""
-    if not rows:
-        return None
     reach = limits(subject.model, detector.max_length, None, detector.set_ups)
-    room = min(reach.row, max(reach.backward // min(detector.set_ups, 2), NEAR // 3))
-    most = max(room // 3, 2) if len(rows) > 1 else room  # so that long examples still get neighbours
-    chosen: list[Row] = []
-    for row in rows[:_EXAMPLES_RUN]:
-        if room > 1 or not chosen:
-            chosen.append(row.resized(min(room, most, row.tokens)) if row.can_be_resized else row)
-            room -= chosen[-1].tokens
+    return probes_from(rows, subject, reach, detector.set_ups, must_fit=bool(detector.max_length))
 
-    def fits(rows: list[Row]) -> bool:
-        layout = attempt(lambda: check_layout(subject.batch(rows), Case("", rows).examples))
-        return layout is not None and all(fault.code != "tokens_lost" for fault in layout.findings)
 
-    # We chose how many go together. That is no fault if each fits by itself, unless the user asked for such a row.
-    while len(chosen) > 2 and not detector.max_length and not fits(chosen) and all(fits([row]) for row in chosen):
-        chosen = chosen[: (len(chosen) + 1) // 2]
-    own = [Case("your examples", chosen, is_real=True)]
-    longest = max(rows, key=lambda row: row.tokens)
-    if longest.tokens > max(row.tokens for row in chosen) and longest.can_be_resized and detector.set_ups == 1:
-        own.append(Case("your longest example", [longest.resized(min(longest.tokens, reach.row))], is_real=True))
-    return RealProbes(own, [*chosen, *rows[len(chosen) :]], subject.vocabulary, batch_size=None)
+def _taking_lists(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
+    """Made-up probes hold lists. A collator that is written for tensors gets them as those."""
+
+    def with_tensors(features: list[Any]) -> Any:
+        return collate([{name: torch.tensor(values) for name, values in each.items()} for each in features])
+
+    def works(candidate: Callable[[list[Any]], Any]) -> bool:
+        return attempt(lambda: candidate([{"input_ids": [5, 6], "labels": [5, 6]} for _ in range(2)])) is not None
+
+    return update_wrapper(with_tensors, collate) if not works(collate) and works(with_tensors) else collate

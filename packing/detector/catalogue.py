@@ -63,11 +63,14 @@ _DIFFERS = {
     "neftune": "NEFTune's noise is not as strong as for the example alone. It is scaled by the length of the row.",
     "accumulation": "Under gradient accumulation each micro-batch's mean loss counts the same, whatever its "
     "number of targets, so the gradient depends on how a step is split.",
+    "accumulation_factor": "The loss has a factor that depends on the number of micro-batches, so the gradient changes "
+    "with how a step is split. The trainer divides already: do not divide by the accumulation yourself.",
     "uneven_ranks": "The processes get different numbers of batches, so training will hang or skip examples.",
 }
 _INCONCLUSIVE = {
     "cannot_run": "The check could not run.",
     "out_of_memory": "The check ran out of memory. Free some, or check a smaller model of this family.",
+    "eos_unclear": "The rows run on past an EOS, and nothing says whether it ends an example or a turn of one.",
     "blind": "The check could not have seen a fault.",
     "unexplained": "The check saw a gap that it cannot judge.",
 }

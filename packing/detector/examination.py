@@ -19,6 +19,7 @@ from .checks.leaks import check_isolation
 from .checks.neftune import check_neftune
 from .checks.precision import check_precision
 from .conclusion import Evidence
+from .data.collated import with_additions
 from .data.locate import locate
 from .data.made_up import MadeUpProbes
 from .data.reach import NEAR, limits, thresholds
@@ -80,6 +81,7 @@ class _Examination:
         self.limits = limits(subject.model, detector.max_length, subject.capacity, detector.set_ups)
         self.judge = Judge(self.limits, explains=not stop_early, is_thorough=detector.set_ups == 1)
         self.evidence = Evidence(subject.model, self.limits.wanted)
+        self._has_noted_additions = False
         self._longest: Case | None = None  # of those that ran
 
     @property
@@ -106,11 +108,19 @@ class _Examination:
                 has_gradients = case is trial.case and "gradient_row_tokens" in self.evidence.reach
                 self._add(case, [check_precision(trial, Trial(narrow, case, self.detector.alone), has_gradients)])
 
+    def _collated(self, case: Case) -> Case:
+        batch = case.batch or self.subject.batch(case.rows)
+        rows, notes = with_additions(self.subject, case.rows)
+        if notes and not self._has_noted_additions:
+            self._has_noted_additions = True
+            self.evidence.results.append(noted(*notes))
+        return replace(case, rows=rows, batch=batch)
+
     def _first(self, case: Case) -> Trial:
         """It also shows how the set-up runs: its precision, and whether it is random."""
         self.detector.on_progress(f"Running {case.name}, the noise, and a known leak as a control")
         model = self.subject.model
-        case = replace(case, batch=case.batch or self.subject.batch(case.rows))
+        case = self._collated(case)
         self._add(case, [check_layout(case.batch, case.examples)])
         trial = Trial(replace(self.subject, is_wide=False), case, self.detector.alone)
         self.evidence.autocast = trial.base.autocast
@@ -128,7 +138,7 @@ class _Examination:
     def _own(self, case: Case) -> None:
         if not self.is_settled:
             self.detector.on_progress(f"Running {case.name}")
-            case = replace(case, batch=case.batch or self.subject.batch(case.rows))
+            case = self._collated(case)
             self._add(case, [check_layout(case.batch, case.examples)])
             self._later(case)
 
@@ -195,7 +205,7 @@ class _Examination:
             return True
         self.detector.on_progress(f"Running {case.name}")
         try:
-            case = replace(case, batch=self.subject.batch(case.rows))
+            case = self._collated(case)
             layout = check_layout(case.batch, case.examples)
             if not (why := self._obstacle(case, layout)):
                 self._add(case, [layout])

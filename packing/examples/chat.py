@@ -33,14 +33,14 @@ _OTHER_PROMPT = Note(
 
 
 class ChatRenderer:
-    def __init__(self, tokenizer: Any, source: str | None, variables: Mapping[str, Any], per_turn: bool) -> None:
+    def __init__(self, tokenizer: Any, source: str | None, variables: Mapping[str, Any], per_turn: bool | None) -> None:
         if not isinstance(variables, Mapping):
             raise PackingError(f"chat_template_kwargs must be a dict, not {variables!r:.60}.")
         self._tokenizer, self._source, self._variables, self._per_turn = tokenizer, source, variables, per_turn
         self._prepared = lru_cache(32)(self._prepare)
 
     def render(self, example: Mapping[str, Any], on_note: OnNote) -> list[Draft]:
-        """One text, or with `per_turn` as many as it takes to train on each turn as it is generated."""
+        """One text, or as many as it takes to train on each turn as it is generated."""
         variables = {**self._variables, **example.get("chat_template_kwargs", {})}
         template, finder = self._prepared(json.dumps(variables, default=str), bool(example.get("tools")))
         for name in variables:
@@ -53,7 +53,11 @@ class ChatRenderer:
                 cause = f"the chat template leaves out message {mark.message + 1} ({message['role']})"
                 raise PackingError(f"{cause}. Use a template that knows this role, or merge it into another turn")
         _note_unused_keys(template, found.text, messages, tools, on_note)
-        if self._per_turn and found.spans and (template.rewrites_history or found.dropped):
+        per_turn = self._per_turn
+        if per_turn is None:
+            lost = (mark for mark in found.dropped if _loss(mark, messages[mark.message]))
+            per_turn = any(_per_turn_restores(template, mark, messages) for mark in lost)
+        if per_turn and found.spans and (template.rewrites_history or found.dropped):
             return [self._draft(*each) for each in _by_turn(template, finder, messages, tools, on_note)]
         for mark in found.dropped:
             if loss := _loss(mark, messages[mark.message]):

@@ -4,6 +4,8 @@ import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
@@ -17,7 +19,6 @@ _OTHER_NAMES = {
     **dict.fromkeys(("preferred_output", "chosen_response", "chosen_messages"), "chosen"),
     **dict.fromkeys(("non_preferred_output", "rejected_response", "rejected_messages"), "rejected"),
     "functions": "tools",
-    "kto_tag": "label",
 }
 _FLAGS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 # A name that ends in one of these words describes an example, and is not a part of it.
@@ -59,13 +60,32 @@ def is_metadata(name: str, value: Any) -> bool:
     >>> is_metadata("prompt_id", 7), is_metadata("source", "gsm8k"), is_metadata("source", "Far too many words " * 3)
     (True, True, False)
     """
-    is_prose = isinstance(value, str) and value.count(" ") >= 10
-    return not is_prose and bool(_METADATA.search(name))
+    return not is_prose(value) and bool(_METADATA.search(name))
+
+
+def is_prose(value: Any) -> bool:
+    return isinstance(value, str) and value.count(" ") >= 10
 
 
 def is_missing(value: Any) -> bool:
     """pandas writes a missing cell as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def without_nulls(record: dict[str, Any]) -> dict[str, Any]:
+    """Arrow gives each object in a column the keys of all, and fills those that it lacked with null.
+
+    >>> without_nulls({"prompt": None, "arguments": {"city": "Oslo", "minutes": None}})
+    {'prompt': None, 'arguments': {'city': 'Oslo'}}
+    """
+
+    def cleaned(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cleaned(each) for key, each in value.items() if each is not None}
+        is_of_numbers = isinstance(value, list) and value and isinstance(value[0], int | float)
+        return list(map(cleaned, value)) if isinstance(value, list) and not is_of_numbers else value
+
+    return {column: cleaned(value) for column, value in record.items()}
 
 
 def is_blank(value: Any) -> bool:
@@ -75,9 +95,11 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any) -> str:
-    """Text as it is, and anything else as the JSON that it was written in."""
-    if isinstance(value, str):
-        return value
+    """Text as it is, a date or a decimal as it is typed, and anything else as the JSON that it was written in."""
+    if isinstance(value, datetime) and value.timetz() == time():  # tables store a date as its midnight
+        value = value.date()
+    if isinstance(value, str | date | time | timedelta | Decimal):
+        return str(value)
     return getattr(value, "spelling", None) or json.dumps(value, ensure_ascii=False, default=str)
 
 

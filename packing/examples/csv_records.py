@@ -168,8 +168,16 @@ def csv_records(lines: Iterable[str], header: Header, notes: list[str], is_sheet
         raise PackingError(f"Line {header.line}: two columns have the same name. Rename one.")
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_EXAMPLE))
     is_sheet, row_start, repeats = is_sheet and header.separator == "\t", 1, []
-    lines = (_BARE_QUOTE.sub(_quoted, text) if is_sheet and n == row_start else text for n, text in enumerate(lines, 1))
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
+
+    def lines_of_rows() -> Iterator[str]:
+        size = 0  # of the row so far, whose cells may have many lines
+        for number, text in enumerate(lines, 1):
+            size = len(text) + (0 if number == row_start else size)
+            if size > LARGEST_EXAMPLE:
+                raise oversized(f"Line {header.line + row_start}")
+            yield _BARE_QUOTE.sub(_quoted, text) if is_sheet and number == row_start else text
+
+    reader = csv.reader(lines_of_rows(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True)
     try:
         for cells in reader:
             place, row_start = f"Line {header.line + row_start}", reader.line_num + 1

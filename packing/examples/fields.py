@@ -1,6 +1,8 @@
 """Taking values out of a record. What no schema takes is left over, and is reported."""
 
 from collections.abc import Mapping
+from datetime import date, time, timedelta
+from decimal import Decimal
 from typing import Any
 
 from ..errors import PackingError
@@ -8,14 +10,15 @@ from .columns import as_flag, as_text, is_blank, parsed
 from .messages import LOSS_MARKS, Message, is_turn, read_messages, read_tools
 
 _LABEL_WORDS = {"good": True, "chosen": True, "desirable": True, "bad": False, "rejected": False, "undesirable": False}
-_GOOD_VALUES = {"label": True, **LOSS_MARKS}
+_NO_CLASSES = ("true", "false", "chosen", "rejected", "desirable", "undesirable")
+_GOOD_VALUES = {"kto_tag": True, **LOSS_MARKS}
 
 
 class Fields:
     """A record's values by field. A schema takes those that it uses."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.left = values
+    def __init__(self, values: dict[str, Any], blank: set[str]) -> None:
+        self.left, self.blank = values, blank  # `blank` are the fields whose column is there, but empty
         self.unused_inside: dict[str, Any] = {}
 
     def on_unused(self, part: str, values: Mapping[str, Any]) -> None:
@@ -31,7 +34,7 @@ class Fields:
 
     def text(self, name: str) -> str:
         value = self.left.pop(name)
-        if not isinstance(value, str | int | float):
+        if not isinstance(value, str | int | float | date | time | timedelta | Decimal):
             raise PackingError(f"{name!r} must be text, but is a {type(value).__name__}: {value!r:.60}")
         return as_text(value)
 
@@ -60,7 +63,7 @@ class Fields:
         elif role and not self.holds_turns(name):
             turns = [{"role": role, "content": self.text(name)}]
         else:
-            turns = self.items(name)
+            turns = [parsed(turn) for turn in self.items(name)]  # `datasets` stores unlike turns as JSON text
         return read_messages(turns, self.on_unused)
 
 
@@ -73,31 +76,37 @@ def take_system(fields: Fields) -> list[Message]:
     return read_messages([{**turn, "role": "system"}], fields.on_unused)
 
 
-def take_extras(fields: Fields) -> dict[str, Any]:
-    """What the chat template takes besides the messages, and the mark on a bad answer."""
+def take_extras(fields: Fields, is_kto_format: bool = True) -> dict[str, Any]:
+    """What the chat template takes besides the messages, and the mark on a bad answer.
+
+    That mark is `"label": False`. A label such as 0 or "no" may be a class as well, and gives `"label": 0`.
+    """
     extras: dict[str, Any] = {}
-    if fields.has("tools") and (tools := read_tools(fields.items("tools"))):
+    if fields.has("tools") and (tools := read_tools([parsed(tool) for tool in fields.items("tools")])):
         extras["tools"] = tools
     if fields.has("chat_template_kwargs"):
         options = parsed(fields.left.pop("chat_template_kwargs"))
         if not isinstance(options, Mapping):
             raise PackingError(f"'chat_template_kwargs' must be an object, not {options!r:.60}")
         extras["chat_template_kwargs"] = {str(key): value for key, value in options.items() if value is not None}
-    if _is_marked_bad(fields):
-        extras["label"] = False
+    word = str(fields.left.get("label")).strip().lower()
+    if _is_marked_bad(fields, "label", good=True):
+        extras["label"] = False if is_kto_format and word in _NO_CLASSES else 0
+    for name, good in _GOOD_VALUES.items():
+        if _is_marked_bad(fields, name, good):
+            extras["label"] = False
     return extras
 
 
-def _is_marked_bad(fields: Fields) -> bool:
-    """By a label, or by a loss mark on the whole record. Any other value, such as a class, is left unused."""
-    is_bad = False
-    for name in fields.left.keys() & _GOOD_VALUES.keys():
-        value = fields.left[name]
-        flag = _LABEL_WORDS.get(str(value).strip().lower(), as_flag(value))
-        if flag is not None:
-            del fields.left[name]
-            is_bad |= flag != _GOOD_VALUES[name]
-    return is_bad
+def _is_marked_bad(fields: Fields, name: str, good: bool) -> bool:
+    """A value that is neither good nor bad is left unused."""
+    if name not in fields.left:
+        return False
+    value = fields.left[name]
+    flag = _LABEL_WORDS.get(str(value).strip().lower(), as_flag(value))
+    if flag is not None:
+        del fields.left[name]
+    return flag is not None and flag != good
 
 
 def take_history(fields: Fields) -> list[Message]:

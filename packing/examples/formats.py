@@ -105,7 +105,7 @@ def _as_stream(text: str) -> io.TextIOWrapper:
 def _from_stream(stream: io.TextIOWrapper, suffix: str, options: Options) -> Records:
     head = stream.read(_HEAD).lstrip("\ufeff")
     has_fence = options.format != "text" and head.lstrip().startswith("```")  # as copied from a chat or a README
-    if has_fence and (fenced := _FENCED.fullmatch((head + stream.read()).rstrip())):
+    if has_fence and (fenced := _FENCED.fullmatch((head + stream.read(LARGEST_EXAMPLE)).rstrip())):
         stream = _as_stream(re.sub(r"[^\r\n]", "", fenced[1]) + fenced[2])  # with its line numbers as they were
         head = stream.read(_HEAD)
     if options.format in ("json", "jsonl") or (options.format is None and _is_json(head, suffix)):
@@ -123,7 +123,12 @@ def _lines(stream: IO[str]) -> Iterator[str]:
 
 
 def _from_lines(lines: Iterator[str], suffix: str, options: Options) -> Records:
-    first_lines = list(islice(lines, 200 + (options.header_line or 0)))
+    first_lines, size = [], 0
+    for line in lines:  # enough to find the header in
+        first_lines.append(line)
+        size += len(line)
+        if len(first_lines) >= 200 + (options.header_line or 0) or size > 2 * LARGEST_EXAMPLE:
+            break
     lines = chain(first_lines, lines)
     kind, may_be_a_table = options.format or suffix, options.format != "text" and any(map(str.strip, first_lines))
     if may_be_a_table and (header := header_of(first_lines, kind, options.columns, options.header_line)):
@@ -132,10 +137,20 @@ def _from_lines(lines: Iterator[str], suffix: str, options: Options) -> Records:
         return Records("Excel" if suffix == "xlsx" else SEPARATORS[header.separator], rows, notes)
     texts: Iterator[tuple[int, str]] = enumerate((line.rstrip("\r\n") for line in lines), 1)
     if options.paragraphs:
-        runs = (list(run) for _, run in groupby(texts, lambda each: bool(each[1].strip())))
-        texts = ((run[0][0], "\n".join(text for _, text in run)) for run in runs)
+        texts = _paragraphs(texts)
     items = ((f"Line {number}", text) for number, text in texts if text.strip())
     return Records("one example per paragraph" if options.paragraphs else "one example per line", items)
+
+
+def _paragraphs(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
+    for is_text, run in groupby(lines, lambda each: bool(each[1].strip())):
+        paragraph, first = io.StringIO(newline=""), 0
+        for number, text in run if is_text else ():
+            first = first or number
+            paragraph.write(f"\n{text}" if number > first else text)
+            if paragraph.tell() > LARGEST_EXAMPLE:
+                raise oversized(f"Line {first}")
+        yield first, paragraph.getvalue()
 
 
 def _is_json(head: str, suffix: str) -> bool:

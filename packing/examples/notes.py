@@ -40,6 +40,7 @@ class Notes(dict[Note, tuple[str, int, int]]):
         messages: list[str] = []
         for note, (place, examples, times) in self.items():
             of_units = f"{count(times, note.unit)} in " if note.unit else ""
-            cause = f"{note.what}: {of_units}{count(examples, 'example')}, first at {place.lower()}. {note.advice}"
+            first = place[:1].lower() + place[1:]
+            cause = f"{note.what}: {of_units}{count(examples, 'example')}, first at {first}. {note.advice}"
             messages.append(Message(cause.strip(), *note.remedies))
         return messages

@@ -24,7 +24,7 @@ def take_pair(fields: Fields) -> dict[str, Any]:
     in_turns = in_turns or any(fields.holds_turns(name) for name in ("prompt", "chosen", "rejected"))
     pair = _pair_of_turns(fields) if in_turns else _pair_of_texts(fields)
     extras = take_extras(fields)
-    if extras.pop("label", None) is False:
+    if "label" in extras:
         raise PackingError("it is a preference pair that is marked as bad, which may mean that the sides are swapped")
     return {**pair, **extras}
 
@@ -44,6 +44,8 @@ def _pair_of_texts(fields: Fields) -> dict[str, Any]:
         else:
             last_space = re.search(r"\s\S*$", shared[-200:])
             prompt = repeated = shared[: -len(last_space[0])] if last_space else ""
+            if not prompt.strip() or fields.blank & {"prompt", *QUESTIONS} or _other_text(fields, prompt):
+                raise _no_prompt(fields)
     return {"prompt": prompt, "chosen": chosen[len(repeated) :], "rejected": rejected[len(repeated) :]}
 
 
@@ -72,6 +74,16 @@ def _prompt_turns(fields: Fields) -> list[Message]:
         if fields.has(name):
             return take_history(fields) + fields.messages(name, "user")
     if not any(fields.has(name) for name in QUESTIONS):
-        remedy = Remedy("columns", {"prompt": "MY_COLUMN"}, "If it has another name")
-        raise PackingError("its preference pair has no prompt. Add a 'prompt'", remedy)
+        raise _no_prompt(fields)
     return [*take_history(fields), {"role": "user", "content": fields.joined(*QUESTIONS)}]
+
+
+def _other_text(fields: Fields, prompt: str = "") -> str | None:
+    """A column that may be the prompt. Then it is chance if both answers begin alike."""
+    texts = ((name, value.strip()) for name, value in fields.left.items() if isinstance(value, str))
+    return next((name for name, text in texts if " " in text and text not in prompt and name != "system"), None)
+
+
+def _no_prompt(fields: Fields) -> PackingError:
+    remedy = Remedy("columns", {"prompt": _other_text(fields) or "MY_COLUMN"}, "If it has another name")
+    return PackingError("its preference pair has no prompt. Add a 'prompt'", remedy)

@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import shutil
 import tempfile
 from collections import Counter
@@ -12,14 +11,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import PackingError, brief, count, errors_at, errors_with, require_choice, warn
+from ..errors import PackingError, count, errors_at, errors_with, printable, warn
 from .columns import UnknownColumns, is_blank, is_metadata, tidy
+from .folders import from_dataset
 from .formats import Options, Records, from_file, from_text
+from .left_out import LeftOut
 from .notes import Note, Notes
 from .recognising import SourcedExample, recognise, unknown_columns
 from .schemas import PAIR
 
-_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx|gz)$", re.IGNORECASE)
 _MOST_NAMES = 200  # of columns remembered, as a file may give each record keys of its own
 _MOST_UNUSED_NOTES = 10
 
@@ -87,8 +87,10 @@ class Inventory:
     schemas: Counter[str] = field(default_factory=Counter)
     columns: dict[str, None] = field(default_factory=dict)  # an ordered set, as is `unused`
     unused: dict[str, None] = field(default_factory=dict)
+    formats: dict[str, str] = field(default_factory=dict)  # "turns" or "text" -> the first prompt that is so
     bad_answers: int = 0
     notes: Notes = field(default_factory=Notes)
+    left_out: LeftOut = field(default_factory=LeftOut)
 
     def examples(self, place: str, record: Any) -> Iterator[SourcedExample]:
         """Recognise a record's examples, and count them. One that was read before keeps its place."""
@@ -96,10 +98,14 @@ class Inventory:
             for example in recognise(record, self.options.columns):
                 example.place = place
                 self.schemas[example.schema] += 1
+                if prompt := example.get("messages") or example.get("prompt"):
+                    self.formats.setdefault("text" if isinstance(prompt, str) else "turns", place)
                 self.bad_answers += example.get("label") is False
                 if len(self.columns) < _MOST_NAMES and (self.options.keep or not isinstance(record, str)):
                     self.columns.update(dict.fromkeys(map(str, example.columns)))
                 self._add_unused(example.unused, place)
+                if not self.options.columns:  # whoever names columns has chosen
+                    self.left_out.add(example, self.options.keep)
                 yield example
 
     def lacks(self, names: Iterable[str]) -> list[str]:
@@ -130,8 +136,10 @@ class Inventory:
 
     def merge(self, later: "Inventory") -> None:
         self.schemas.update(later.schemas)
+        self.formats = later.formats | self.formats
         self.bad_answers += later.bad_answers
         self.notes.merge(later.notes)
+        self.left_out.merge(later.left_out)
         for own, other in ((self.columns, later.columns), (self.unused, later.unused)):
             if len(own) < _MOST_NAMES:
                 own.update(other)
@@ -140,6 +148,7 @@ class Inventory:
         """Call it after the last record. It also refuses what only the whole file can show to be wrong."""
         if not self.schemas:
             raise PackingError("There are no examples. Give one per line, as plain text or as JSON.")
+        self.left_out.require_none_is_an_input()
         named = self.options.columns or {}
         if self.lacks(named.values()):
             raise UnknownColumns(unknown_columns(self.columns, named).at("The data cannot be read"), self.columns)
@@ -149,7 +158,7 @@ class Inventory:
             description += f" Labelled as bad: {count(self.bad_answers, 'answer')}."
         if self.unused:
             description += f" Columns not used: {', '.join(self.unused):.300}."
-        return description
+        return printable(description)
 
 
 def _collect(records: Records, options: Options) -> Examples:
@@ -178,40 +187,8 @@ def open_records(path: str | os.PathLike[str], split: str | None, options: Optio
                 if split not in (None, "train"):
                     records.notes.append(f"A file has no splits, so all of it was read, and not only {split!r}.")
             else:
-                records = _dataset(source, split)
+                records = from_dataset(source, split, options)
         except OSError as error:
             raise PackingError(f"{path} cannot be read: {error.strerror or error}.") from error
         with errors_with(records.notes):
             yield records
-
-
-def _dataset(path: Path, split: str | None) -> Records:
-    name = path.as_posix()
-    could_be_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _DATA_FILE.search(name)
-    if not path.is_dir() and (not could_be_on_hub or path.parent.is_dir()):
-        raise PackingError(f"There is no file or folder at {name}. A dataset on the Hub is named owner/name.")
-    import datasets
-
-    saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
-    try:
-        loaded: Any = datasets.load_from_disk(name) if saved else datasets.load_dataset(name)
-    except Exception as error:  # the Hub, the network and each file builder raise their own
-        where = "a folder of data" if path.is_dir() else "a local file, nor a dataset that the Hub would give"
-        raise PackingError(f"{name} is not {where} ({brief(error)}). Check the name and your access.") from error
-    if isinstance(loaded, dict):
-        split = split or (next(iter(loaded)) if len(loaded) == 1 else "train")
-        require_choice("split", split, list(loaded))
-        loaded = loaded[split]
-    rows = ((f"Row {number}", record) for number, record in enumerate(loaded.with_format(None), 1))
-    kind = f"a dataset (split {split})" if split else "a dataset"
-    notes = [] if saved or not path.is_dir() else _unread(path, split)
-    return Records(kind, rows, notes, len(loaded))
-
-
-def _unread(folder: Path, split: str | None) -> list[str]:
-    """`datasets` picks a folder's files by their names, and says nothing of the rest."""
-    import datasets
-
-    read = {Path(file).resolve() for file in datasets.load_dataset_builder(str(folder)).config.data_files[split]}
-    unread = sorted(f.name for f in folder.rglob("*") if _DATA_FILE.search(f.name) and f.resolve() not in read)
-    return [f"Left out {count(len(unread), 'file')} of the folder: {', '.join(unread):.300}."] if unread else []

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import Message, PackingError, Remedy, errors_at, require_choice
 from ..labels import PER_TOKEN
-from .columns import ANY_PAIR, UnknownColumns, field_name, is_missing, tidy
+from .columns import ANY_PAIR, UnknownColumns, field_name, is_blank, is_missing, tidy
 from .fields import Fields
 from .messages import is_turn
 from .schemas import FIELDS, SCHEMAS, Schema
@@ -22,6 +22,14 @@ class SourcedExample(dict[str, Any]):
     columns: Mapping[Any, Any]  # the record's own, so that `tokenize` can keep some
     schema: str
     unused: dict[str, Any]  # what is left over of the record, at any depth: its name -> its value
+
+
+class PartOfAList(list[Any]):
+    """One item of a list that is too long to hold, with its number there."""
+
+    def __init__(self, item: Any, number: int) -> None:
+        super().__init__([item])
+        self.number = number
 
 
 def checked_columns(columns: Mapping[str, str] | None) -> dict[str, str] | None:
@@ -60,13 +68,19 @@ def recognise(record: Any, columns: Mapping[str, str] | None = None, level: int 
     if schema is None:
         yield from _recognise_inside(record, names, columns, level)
         return
-    fields = Fields({name: record[column] for name, column in names.items()})
+    if "label" in names and "label" in (columns or {}):  # the user says that it is a mark, and no class
+        names["kto_tag"] = names.pop("label")
+    fields = Fields({name: record[column] for name, column in names.items()}, blank=_blank_fields(record, columns))
     example = SourcedExample(schema.build(fields))
     example.schema, example.columns = schema.name, {key: None if key in PER_TOKEN else record[key] for key in record}
     if isinstance(record, SourcedExample):  # it was read before
         example.columns = {**record.columns, **{key: record[key] for key in record if key not in example}}
     example.unused = {str(names.get(name, name)): value for name, value in fields.left.items()} | fields.unused_inside
     yield example
+
+
+def _blank_fields(record: Mapping[Any, Any], columns: Mapping[str, str] | None) -> set[str]:
+    return {field_name(column, columns) for column, value in record.items() if is_blank(value)}
 
 
 def _as_mapping(record: Any) -> Mapping[Any, Any]:
@@ -109,7 +123,7 @@ def _recognise_inside(
     [key] = lists
     outer = {column: value for column, value in record.items() if column != key}
     inner_records = [{"messages": record[key]}] if is_turn(record[key][0]) else record[key]
-    for number, inner in enumerate(inner_records, 1):
+    for number, inner in enumerate(inner_records, getattr(record[key], "number", 1)):
         with errors_at(f"item {number} of {key!r:.60}"):
             inner = {column: value for column, value in _as_mapping(inner).items() if not is_missing(value)}
             joined = {f"outer {column}" if column in inner else column: value for column, value in outer.items()}

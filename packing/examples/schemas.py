@@ -7,7 +7,7 @@
     {"prompt": ..., "chosen": ..., "rejected": ...}     all three text, or all three messages, as in TRL
     {"input_ids": [int], "labels": [int]}
 
-Where a record has them, `tools` and `chat_template_kwargs` are added, and `"label": False` for a bad answer.
+Where a record has them, `tools` and `chat_template_kwargs` are added, and a `label` for a bad answer.
 A schema takes the fields that it uses. Whatever is left over is reported, so nothing is dropped in silence.
 Errors are phrased to follow "Line 3: ".
 """
@@ -87,14 +87,14 @@ def _question_answer(name: str, question: str, answer: str, *contexts: str) -> S
         if history := take_history(fields):
             asked = {"role": "user", "content": fields.joined(question, *contexts)}
             messages = [*take_system(fields), *history, asked, *fields.messages(answer, "assistant")]
-            return {"messages": messages, **take_extras(fields)}
+            return {"messages": messages, **take_extras(fields, is_kto_format=False)}
         prompt = fields.joined("system", question, *contexts) + "\n"
-        return {"prompt": prompt, "completion": fields.text(answer), **take_extras(fields)}
+        return {"prompt": prompt, "completion": fields.text(answer), **take_extras(fields, is_kto_format=False)}
 
     return Schema(name, (question, answer), (*contexts, "history", *_CHAT_FIELDS), build)
 
 
-_CHAT_FIELDS = ("system", "tools", "chat_template_kwargs", "label")
+_CHAT_FIELDS = ("system", "tools", "chat_template_kwargs", "label", "kto_tag")
 PAIR = "preference pairs"
 
 SCHEMAS = (  # the first that fits is taken

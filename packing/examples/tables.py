@@ -1,39 +1,108 @@
-"""Binary tables: Parquet, Arrow and Feather give records, and a sheet of an Excel workbook gives lines of TSV."""
+"""Binary tables: Parquet, Arrow and Feather give records, and a sheet of an Excel workbook gives lines of TSV.
+
+All of them can unpack to far more than their size. So what their headers say of that is checked before they are read.
+"""
 
 import csv
 import io
+import json
+import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import IO, Any
 
 from ..errors import Message, PackingError, Remedy, brief, require_choice
-from .decoding import require_within
+from .columns import as_text, without_nulls
+from .decoding import LARGEST_EXAMPLE, oversized, require_within
+
+_AT_ONCE = 256 << 20  # bytes that any part of a file may unpack to
+_MOST_RATIO = 200  # a larger part may unpack to this many times its size. Text stays under a tenth of that.
+_LARGEST_ROW = 4 * LARGEST_EXAMPLE  # bytes; no example within the limit takes more
+_ROWS_AT_ONCE = 256
+_COMPRESSED_BUFFER = re.compile(
+    rb"(.{8})(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)", re.DOTALL
+)  # its size, then zstd or LZ4
+
+
+def _require_unpackable(packed: int, unpacked: int) -> None:
+    if unpacked > max(_AT_ONCE, _MOST_RATIO * packed):
+        raise PackingError(
+            f"A part of the file unpacks from {packed:,} bytes to {unpacked / 2**20:,.0f} MB, so an example may "
+            f"have over {LARGEST_EXAMPLE:,} characters. Split or remove it, or save the file without compression."
+        )
 
 
 def arrow_records(source: IO[bytes], start: bytes, limit: int | None) -> Iterator[tuple[str, Any]]:
     """`start` are the file's first bytes."""
     import pyarrow as pa
-    from pyarrow import feather, parquet
 
-    number = size = 0
     try:
-        if start.startswith(b"PAR1"):
-            file = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
-            require_within(sum(file.metadata.row_group(n).total_byte_size for n in range(file.num_row_groups)), limit)
-            batches = file.iter_batches(16 if limit else 256, use_threads=False)
-        elif start.startswith(b"ARROW1"):
-            file = pa.ipc.open_file(source)
-            batches = map(file.get_batch, range(file.num_record_batches))
-        elif start.startswith(b"FEA1"):
-            batches = feather.read_table(source).to_batches()
-        else:
-            batches = pa.ipc.open_stream(source)
-        for batch in batches:
-            require_within(size := size + batch.nbytes, limit)
-            for record in (record for at in range(0, len(batch), 256) for record in batch[at : at + 256].to_pylist()):
-                yield f"Row {(number := number + 1)}", record
+        batches = _parquet_batches(source, limit) if start.startswith(b"PAR1") else _arrow_batches(source, start)
+        yield from records_of(batches, limit)
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise PackingError(f"The file is damaged or cut short ({brief(error)}). Copy it again.") from error
+
+
+def records_of(batches: Iterable[Any], limit: int | None = None) -> Iterator[tuple[str, Any]]:
+    """Arrow's record batches -> the records that were put into them."""
+    number = size = 0
+    for batch in batches:
+        require_within(size := size + batch.nbytes, limit)
+        for at in range(0, len(batch), _ROWS_AT_ONCE):
+            rows = batch[at : at + _ROWS_AT_ONCE]
+            may_be_too_large = rows.nbytes > LARGEST_EXAMPLE // 8
+            for part in [rows[index : index + 1] for index in range(len(rows))] if may_be_too_large else [rows]:
+                if may_be_too_large and _is_too_large(part):
+                    raise oversized(f"Row {number + 1}")
+                for record in part.to_pylist(maps_as_pydicts="strict"):
+                    yield f"Row {(number := number + 1)}", without_nulls(record)
+
+
+def _is_too_large(row: Any) -> bool:
+    """By the characters that it would take in JSON."""
+    if not LARGEST_EXAMPLE // 8 < row.nbytes <= _LARGEST_ROW:
+        return row.nbytes > _LARGEST_ROW
+    return (
+        len(json.dumps(row.to_pylist(), ensure_ascii=False, separators=(",", ":"), default=str)) > LARGEST_EXAMPLE + 2
+    )
+
+
+def _parquet_batches(source: IO[bytes], limit: int | None) -> Iterator[Any]:
+    from pyarrow import parquet
+
+    file = parquet.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False)
+    groups = [file.metadata.row_group(number) for number in range(file.num_row_groups)]
+    require_within(sum(group.total_byte_size for group in groups), limit)
+    for number, group in enumerate(groups):
+        columns = [group.column(index) for index in range(group.num_columns)]
+        unpacked = group.total_byte_size + 4 * sum(column.num_values for column in columns)
+        _require_unpackable(sum(column.total_compressed_size for column in columns), unpacked)
+        # A dictionary may give every row the group's longest value.
+        rows = min(max(_AT_ONCE // max(unpacked, 1), 1), _ROWS_AT_ONCE)
+        yield from file.iter_batches(rows, row_groups=[number], use_threads=False)
+
+
+def _arrow_batches(source: IO[bytes], start: bytes) -> Iterator[Any]:
+    import pyarrow as pa
+    from pyarrow import feather
+
+    if start.startswith(b"FEA1"):  # it has no compression
+        yield from feather.read_table(source).to_batches()
+        return
+    is_file = start.startswith(b"ARROW1")  # which holds a stream, after 8 bytes
+    source.seek(8 * is_file)
+    with suppress(pa.ArrowException):  # the reading below says what is damaged
+        for message in pa.ipc.MessageReader.open_stream(source):
+            if message.body is not None and message.body.size < _AT_ONCE // 4:
+                sizes = (int.from_bytes(size, "little") for size in _COMPRESSED_BUFFER.findall(message.body))
+                _require_unpackable(message.body.size, sum(size for size in sizes if size < 1 << 40))
+    source.seek(0)
+    if is_file:
+        file = pa.ipc.open_file(source)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        yield from pa.ipc.open_stream(source)
 
 
 def sheet_lines(file: IO[bytes], sheet: str | None, limit: int | None, notes: list[str]) -> Iterator[str]:
@@ -41,7 +110,9 @@ def sheet_lines(file: IO[bytes], sheet: str | None, limit: int | None, notes: li
     import openpyxl
 
     try:
-        require_within(sum(part.file_size for part in zipfile.ZipFile(file).infolist()), limit)
+        parts = zipfile.ZipFile(file).infolist()
+        require_within(unpacked := sum(part.file_size for part in parts), limit)
+        _require_unpackable(sum(part.compress_size for part in parts), unpacked)
         workbook = openpyxl.load_workbook(file, read_only=True, data_only=True)
         names = [each.title for each in workbook.worksheets]
         require_choice("sheet", sheet or names[0], names)
@@ -49,8 +120,11 @@ def sheet_lines(file: IO[bytes], sheet: str | None, limit: int | None, notes: li
             others = f"Only the sheet {names[0]!r} was read, and not {', '.join(map(repr, names[1:])):.200}."
             notes.append(Message(others, Remedy("sheet", when="To read another")))
         (rows := workbook[sheet or names[0]]).reset_dimensions()  # some writers state them wrongly
-        for row in rows.iter_rows(values_only=True):
-            csv.writer(line := io.StringIO(), delimiter="\t").writerow(row)
+        for number, row in enumerate(rows.iter_rows(values_only=True), 1):
+            cells = ["" if value is None else as_text(value) for value in row]
+            if sum(map(len, cells)) > LARGEST_EXAMPLE:
+                raise oversized(f"Line {number}")
+            csv.writer(line := io.StringIO(), delimiter="\t").writerow(cells)
             yield line.getvalue()
     except PackingError:
         raise

@@ -1,6 +1,7 @@
 """A chat template, and what it can express. That is learnt by rendering a few tiny conversations, once."""
 
 import json
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import product
@@ -25,6 +26,7 @@ _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "descrip
 _TOOLS = [{"type": "function", "function": {"name": "Ztool", "description": "A tool.", "parameters": _PARAMETERS}}]
 
 _AS_JSON = "The chat template has no place for {}, so they were written as JSON text in the {} turn"
+_AS_THINK_BLOCK = Note("The chat template has no place for reasoning, so it was written as a <think> block")
 _ONE_CALL = Note("The chat template takes one tool call a turn, so turns with several were split")
 _AS_REASONING = Note("The chat template has no place for text beside reasoning and a call, so it joined the reasoning")
 
@@ -44,8 +46,8 @@ class Template:
         self._has_tools = self._shows([QUESTION, ANSWER], "Ztool")
         self._has_parallel_calls = self._shows([QUESTION, CALL | {"tool_calls": _TWO_CALLS}], FUNCTION, "Zsecond")
         self._has_text_with_reasoning = bool(self.sample([QUESTION, CALL | REASONING | {"content": "Zanswer"}]))
-        # DeepSeek R1's knows reasoning only as a <think> block at the start of the text.
-        self._reasoning_in_content = "think>" in source and not self.has_reasoning and "reasoning_content" not in source
+        # DeepSeek R1's knows reasoning only as a <think> block at the start of the text. Many know none at all.
+        self._reasoning_in_content = not self.has_reasoning and not re.search("reasoning_content|_thinking", source)
 
     def text(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
@@ -79,7 +81,9 @@ class Template:
         self, messages: list[Message], tools: list[Any] | None, on_note: OnNote
     ) -> tuple[list[Message], list[Any] | None]:
         """The conversation, with whatever the template would drop or refuse moved to where it has a place."""
-        if self._reasoning_in_content:
+        if self._reasoning_in_content and any(map(reasoning_of, messages)):
+            if "think>" not in self.source:
+                on_note(_AS_THINK_BLOCK)
             messages = [_reasoning_into_content(message) for message in messages]
         callers = [message for message in messages if message.get("tool_calls")]
         if callers and not self.has_calls:

@@ -12,7 +12,7 @@ from ..labels import PER_TOKEN, Feature
 from ..models.encoder import Encoded, Encoder, first_token
 from ..segments import IGNORE
 from .chat import ChatRenderer
-from .columns import ANY_PAIR, is_missing, tidy
+from .columns import ANY_PAIR, is_missing, tidy, without_nulls
 from .controls import GUARD, Controls
 from .decoding import LARGEST_EXAMPLE
 from .formats import Options
@@ -54,10 +54,10 @@ def tokenize(
     examples: Iterable[Any],
     tokenizer: Any,
     *,
-    chat: bool = False,
+    chat: bool | None = None,
     chat_template: str | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    per_turn: bool = False,
+    per_turn: bool | None = None,
     answers: str | None = None,
     keep: Sequence[str] = (),
     control_tokens: str | None = None,
@@ -69,11 +69,13 @@ def tokenize(
 
     Args:
         examples: from `read_examples`, or strings and dicts in any format that it recognises.
-        chat: put prompt/completion pairs through the chat template, as a user and an assistant turn.
+        chat: put prompt/completion pairs through the chat template, as a user and an assistant turn. Beside
+            conversations it must be given, as they would otherwise be in two formats.
         chat_template: a Jinja template to use in place of the tokenizer's.
         chat_template_kwargs: variables for the template, such as `enable_thinking`. An example's own come first.
         per_turn: where the template rewrites earlier turns, as by dropping their reasoning, make an example for
-            each such turn, in the form that the model sees when it generates that turn.
+            each such turn, in the form that the model sees when it generates that turn. By default that is done
+            for a conversation whose reasoning would otherwise be lost.
         answers: for preference pairs and labelled answers: "chosen", "rejected" or "both". By default the chosen
             ones, with a warning. "both" adds a column `chosen`, which is false for a rejected answer.
         keep: columns of the source, such as "id", to copy into each result.
@@ -89,10 +91,10 @@ class Tokenizing:
     """`tokenize` as a stream, for callers that show progress or collect the notes. The options are the same."""
 
     tokenizer: Any  # may be None if every example is tokenised already
-    chat: bool = False
+    chat: bool | None = None
     chat_template: str | None = None
     chat_template_kwargs: Mapping[str, Any] | None = None
-    per_turn: bool = False
+    per_turn: bool | None = None
     answers: str | None = None
     keep: Sequence[str] = ()
     control_tokens: str | None = None
@@ -123,6 +125,8 @@ class Tokenizing:
         if isinstance(examples, str | Mapping):
             raise PackingError("tokenize takes a list of examples. Put a single one in a list.")
         inventory, notes = Inventory(Options(keep=self.keep)), Notes()
+        if hasattr(examples, "with_format"):  # a dataset
+            examples = map(without_nulls, examples.with_format(None))
         if isinstance(examples, Sequence):
             Inventory(inventory.options).require_kept((f"Example {n}", each) for n, each in enumerate(examples, 1))
         found = (
@@ -131,9 +135,20 @@ class Tokenizing:
         while some := list(islice(found, BATCH)):
             for index, feature in self.features([example for _, example in some], notes):
                 yield some[index][0], feature
+            self.require_one_format(inventory)
         inventory.require_kept()
+        inventory.left_out.require_none_is_an_input()
         for sentence in inventory.notes.sentences() + notes.sentences():
             on_note(sentence)
+
+    def require_one_format(self, inventory: Inventory) -> None:
+        if self.chat is None and len(inventory.formats) > 1:
+            raise PackingError(
+                f"{inventory.formats['turns']} is a conversation, which gets the chat template, and "
+                f"{inventory.formats['text'].lower()} is a prompt in plain text, which does not",
+                Remedy("chat", True, "To give all of them the template"),
+                Remedy("chat", False, "To train on both formats"),
+            )
 
     def features(self, examples: Sequence[SourcedExample], notes: Notes) -> Iterator[tuple[int, Feature]]:
         """Tokenise recognised examples. Each result comes with its example's index."""
@@ -159,7 +174,7 @@ class Tokenizing:
     def _drafts(self, example: SourcedExample, on_note: OnNote) -> Iterator[tuple[Draft, dict[str, Any]]]:
         """Each with the columns that its result has already: those to keep, and all if it came tokenised."""
         kept = {name: _column(example, name) for name in self.keep}
-        for side, is_chosen in _sides(example):
+        for side, is_chosen in _sides(example, self._is_good(example)):
             if self.answers is None and not is_chosen:
                 on_note(_LEFT_OUT)
             if self.answers != "both" and is_chosen == (self.answers == "rejected"):
@@ -170,9 +185,23 @@ class Tokenizing:
             else:
                 yield from ((_checked(draft), columns) for draft in self._side_drafts(side, on_note))
 
+    def _is_good(self, example: SourcedExample) -> bool:
+        label = example.get("label", True)
+        if isinstance(label, bool):
+            return label
+        if self.answers is None and "label" not in map(tidy, self.keep):
+            raise PackingError(
+                "its 'label' may mark a bad answer, which is left out, or may be a class",
+                Remedy("answers", "chosen", "If it is such a mark"),
+                Remedy("answers", "both", "If it is a class"),
+            )
+        return self.answers is None
+
     def _side_drafts(self, example: Mapping[str, Any], on_note: OnNote) -> list[Draft]:
         if self.tokenizer is None:
-            raise PackingError("it is not tokenised, and there is no tokenizer")
+            raise PackingError(
+                "it is not tokenised, and there is no tokenizer", Remedy("tokenizer", when="To name your model's")
+            )
         if self.chat and "prompt" in example:
             question = {"role": "user", "content": example["prompt"].removesuffix("\n")}
             extras = {key: value for key, value in example.items() if key not in ("prompt", "completion")}
@@ -238,10 +267,10 @@ class Tokenizing:
         return first, last, encoding.token_to_chars(first)[0] if first < last else start
 
 
-def _sides(example: SourcedExample) -> list[tuple[Mapping[str, Any], bool]]:
+def _sides(example: SourcedExample, is_good: bool) -> list[tuple[Mapping[str, Any], bool]]:
     """The example's answers, each as an example of its own, and whether it is a good one."""
     if "chosen" not in example:
-        return [(example, example.get("label", True))]
+        return [(example, is_good)]
     extras = {key: value for key, value in example.items() if key not in ("prompt", "chosen", "rejected")}
     prompt, answers = example["prompt"], [(example["chosen"], True), (example["rejected"], False)]
     if isinstance(prompt, str):

@@ -5,7 +5,6 @@ The body's entry then packs the batch, and the rest of the model runs around it 
 """
 
 import inspect
-from collections.abc import MutableMapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
@@ -14,7 +13,7 @@ import torch
 from torch import nn
 
 from ..batch.contents import Contents, HostCopies, read_contents, stated_offsets, tokens_of
-from ..batch.dense_masks import MaskCrossesBoundaries
+from ..batch.dense_masks import MaskCrossesBoundaries, additive, holds_flags
 from ..batch.labels import LABEL_NAMES
 from ..errors import PackingError
 from ..models import internals
@@ -22,7 +21,7 @@ from ..models.parts import bodies
 from ..models.state import is_experiment
 from . import upkeep
 from .patch import Patch
-from .policy import ISOLATION, Isolation, isolations_in
+from .policy import ISOLATION, Isolation
 from .routing import route
 from .running import padding, refusals
 from .running.body import run_body
@@ -55,6 +54,7 @@ class Entry(Patch):
         if self.isolation.removed:
             return request.run_as_it_came()
         if scope is None or scope.isolation is not self.isolation:  # the first entry that this call reaches
+            request = self._with_additive_mask(request)
             if call := self._read_call(request):
                 with self._measuring():
                     return route(call, request)
@@ -63,6 +63,16 @@ class Entry(Patch):
         if isinstance(scope, Call) and self.is_body:  # the second: the model's own code is calling its body
             return run_body(scope, request)
         return request.run_as_it_came()
+
+    def _with_additive_mask(self, request: Request) -> Request:
+        """Attention adds a 4D mask to its scores, so one of 0 and 1 would block nothing. Only SDPA takes booleans."""
+        mask, model = request.inputs.get("attention_mask"), self.isolation.model
+        if not torch.is_tensor(mask) or mask.ndim != 4 or internals.is_being_transformed():
+            return request
+        is_understood = mask.dtype == torch.bool and internals.attention_implementation(model.config) == "sdpa"
+        if is_understood or not holds_flags(mask):
+            return request
+        return request.with_inputs({**request.inputs, "attention_mask": additive(mask, model.dtype)})
 
     def _measuring(self) -> AbstractContextManager:
         """On an accelerator, a job's first step measures the memory that its calls take."""
@@ -79,6 +89,8 @@ class Entry(Patch):
             self._leave("torch.func or a trace is following it", warns=options.remove_padding)
             return None
         host = HostCopies(*map(inputs.get, ("input_ids", *LABEL_NAMES)))
+        if not isolation.trial:
+            refusals.refuse_dropped_boundaries(inputs, host)
         caches = refusals.caches_of(inputs)
         if not all(map(refusals.is_empty, caches)):
             refusals.refuse_to_continue(inputs, caches, host)
@@ -164,29 +176,7 @@ def _prepare_transformers() -> None:
     """For the whole process. Calling it again changes nothing."""
     register_attention()
     internals.after_forward_is_set(_enter_a_new_forward)
-    internals.before_trainer_counts(_leave_out_stray_labels)
-
-
-def _leave_out_stray_labels(trainer: Any, batches: list[Any]) -> None:
-    """Trainer counts a step's labels before the model sees one, and keeps them from it for label smoothing."""
-    isolation = next(iter(isolations_in(trainer.model)), None)
-    batches = [batch for batch in batches if isinstance(batch, MutableMapping)]
-    if isolation is None or isolation.removed:
-        return
-    is_own_loss = trainer.compute_loss_func or not trainer.compute_loss.__module__.startswith(("transformers.", "trl."))
-    names = ("input_ids", "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", *LABEL_NAMES)
-    host = HostCopies(*(batch.get(name) for batch in batches for name in names))  # one wait for all of them
-    for batch in batches:
-        is_labelled = any(name in batch for name in LABEL_NAMES)
-        has_dense_mask = getattr(batch.get("attention_mask"), "ndim", 2) != 2
-        if not is_labelled or (has_dense_mask and "position_ids" not in batch):
-            continue
-        contents = read_contents({**batch, "attention_mask": None} if has_dense_mask else batch, host)
-        if contents is not None and (contents.packed or isolation.options.remove_padding):
-            changes, warnings = padding.apply_to_labels(isolation, batch, contents, host, bool(is_own_loss))
-            batch.update(changes)
-            for message in warnings:
-                isolation.warn_once(message)
+    internals.before_trainer_counts(padding.before_trainer_counts)
 
 
 def _enter_a_new_forward(model: Any) -> None:

@@ -94,6 +94,9 @@ class Isolation:
         self.standings: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and way to pack it
         self.has_hidden_noise = False  # it draws random numbers even with all its dropout rates at 0
         self.is_accounted_for = False  # its gain is known to the user, so its first calls need not show one
+        self.trains_on_padding = False  # the labels of this optimiser step need the outputs of padding
+        self.steps_interrupted = 0  # the whole steps in a row in whose middle the loop has used the gradients
+        self.steps_to_wait = 0  # before a whole step is tried again
         self.step: Any = None  # the whole optimiser step that it is in
         self.capacity: Any = None  # that of its steps, once it has been in one
         self._warned: set[str] = set()

@@ -50,7 +50,9 @@ def route(call: Call, request: Request) -> Any:
         record_as_it_came(isolation, why, call.contents, warns=False)
         return run_untouched(call, request)
 
-    warnings = _leave_out_stray_labels(call, request)
+    if call.caller_packed and not request.is_body:
+        call.inputs = without_repeated_rows(dict(call.inputs), request.module)
+    warnings = padding.leave_out_stray_labels(call)
     kind, why, raised = kind_of(call, request), None, []
     ways = [*ways_of_step, *choices.ways(call)]
     for way in ways:
@@ -102,7 +104,7 @@ def _attempt(call: Call, request: Request, standing: Standing) -> Any:
     output = run_packed(call, request)
     assert call.outcome is not None
     standing.worked()
-    padding.guard_outputs(call, output, warns=verdict is _Verdict.CHECK_FIRST)
+    padding.guard_outputs(call, output, is_checked=verdict is _Verdict.CHECK_FIRST)
     record_packed(call, call.outcome)
     return output
 
@@ -115,15 +117,6 @@ def _check(call: Call, request: Request, standing: Standing) -> None:
             raise
         call.isolation.warn_once(f"A packed row could not be confirmed to match a padded batch, because {doubt}.")
     standing.passed_a_check()
-
-
-def _leave_out_stray_labels(call: Call, request: Request) -> list[str]:
-    """Changes `call.inputs`. Returns the warnings that are due if the call is then packed."""
-    if call.caller_packed and not request.is_body:
-        call.inputs = without_repeated_rows(dict(call.inputs), request.module)
-    changes, warnings = padding.apply_to_labels(call.isolation, call.inputs, call.contents, call.host)
-    call.inputs = {**call.inputs, **changes}
-    return warnings
 
 
 def _reason(error: Exception, call: Call) -> str:

@@ -32,6 +32,9 @@ class Totals:
     def __add__(self, other: "Totals") -> "Totals":
         return Totals(*(vars(self)[name] + value for name, value in vars(other).items()))
 
+    def __sub__(self, other: "Totals") -> "Totals":
+        return Totals(*(vars(self)[name] - value for name, value in vars(other).items()))
+
     def __str__(self) -> str:
         lines = [
             f"In all: {self.packed_calls:,} of {count(self.calls, 'call')} packed; {count(self.slots, 'slot')}, "

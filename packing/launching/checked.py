@@ -87,7 +87,7 @@ def _finish(request: dict[str, Any], check: Callable[..., Any]) -> NoReturn:
             print(f"packing: {stage}", file=sys.stderr, flush=True)
 
     try:
-        report = check(max_length=request["max_length"], on_progress=say)
+        report = check(**request["options"], on_progress=say)
     except Exception as error:  # the job must not go on to train, whatever has happened
         report = Report(findings=list(could_not_run("run", error).findings))
     on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if is_spread else 1

@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..batch import Batch
 from ..detector.catalogue import finding
 from ..detector.conclusion import Evidence
+from ..detector.data.collated import with_additions
 from ..detector.data.locate import locate
 from ..detector.data.rows import Case, Reader, extra_inputs, is_tokenised, rows_of_batch
 from ..detector.data.sample import SAMPLE, Sample
@@ -81,7 +82,12 @@ def watch_loader(loader: DataLoader, drawn: MutableSequence[Drawn]) -> None:
 
 
 def check_loop(
-    steps: list[Seen], loss: Tensor, drawn: list[Drawn], max_length: int | None, on_progress: Progress
+    steps: list[Seen],
+    loss: Tensor,
+    drawn: list[Drawn],
+    max_length: int | None,
+    eos_ends_example: bool | None,
+    on_progress: Progress,
 ) -> Report:
     trained = [each for each in steps if any(t.requires_grad for t in tensors(each.call.output).values())] or steps
     model, autocast = trained[-1].model, trained[-1].autocast
@@ -91,7 +97,9 @@ def check_loop(
     examine, logits = Detector(max_length, on_progress).examine, logits_of(calls[-1].output)
     # The graph of the real step is judged first, and then freed.
     if len(calls) == 1 and logits is not None and logits.ndim == 3 and logits.shape[-1] >= vocabulary.size:
-        evidence = _examine_next_tokens(Seen(model, calls[0], autocast), loss, source, vocabulary, examine)
+        evidence = _examine_next_tokens(
+            Seen(model, calls[0], autocast), loss, source, vocabulary, eos_ends_example, examine
+        )
     else:
         padding = check_padding(calls, loss)
         inputs = on_all_shards(model, [replace(call, output=None, hidden=None) for call in calls])
@@ -101,7 +109,12 @@ def check_loop(
 
 
 def _examine_next_tokens(
-    seen: Seen, loss: Tensor, source: Drawn | None, vocabulary: Vocabulary, examine: Callable[..., Evidence]
+    seen: Seen,
+    loss: Tensor,
+    source: Drawn | None,
+    vocabulary: Vocabulary,
+    eos_ends_example: bool | None,
+    examine: Callable[..., Evidence],
 ) -> Evidence:
     model, call = seen.model, seen.call
     names = _origins(call, source.loaded.batch) if source else {}
@@ -124,14 +137,16 @@ def _examine_next_tokens(
         rows, first_rows = source.loaded.rows, _first_rows(source)
     else:
         rows = first_rows = rows_of_batch({**call.inputs, "labels": _labels(call, source)}, reader.inputs)
-    sample = Sample(on_all_shards(model, first_rows), vocabulary, reader)
-    real_loss = _check_real_loss(subject, call, loss, Case("", list(map(sample.reader.read, rows))))
+    sample = Sample(on_all_shards(model, first_rows), vocabulary, reader, eos_ends_example)
+    own_rows, _ = with_additions(subject, list(map(sample.reader.read, rows)))
+    real_loss = _check_real_loss(subject, call, loss, Case("", own_rows))
     call.output = call.hidden = None
 
     sample.has_labels |= not (has_rows and can_collate)  # then the collator cannot be asked for them
     loaded = on_all_shards(model, [LoadedBatch(rows, {name: _on_host(value) for name, value in call.inputs.items()})])
     evidence = examine(subject, probes_of(subject, sample, loaded, "the loop", has_rows and can_collate))
     evidence.results += [real_loss, sample.result(None) if has_rows else Result("", notes=sample.notes())]
+    evidence.results = sample.asked(evidence.results)
     return evidence
 
 

@@ -17,8 +17,9 @@ _STANDARD_ERROR = 2  # the job's output goes there, so that standard output hold
 _VARIABLES = {"TORCHDYNAMO_DISABLE": "1"}  # one step does not repay compiling
 
 
-def check_command(command: Sequence[str], max_length: int | None) -> Report:
-    with started(command, "checked", {"max_length": max_length}, _VARIABLES, stdout=_STANDARD_ERROR) as (job, folder):
+def check_command(command: Sequence[str], **options: Any) -> Report:
+    """`options` are those of `check_trainer`."""
+    with started(command, "checked", {"options": options}, _VARIABLES, stdout=_STANDARD_ERROR) as (job, folder):
         while not _are_all(written := _written(folder)) and job.poll() is None and not (folder / "refusal").exists():
             time.sleep(0.1)
         if _are_all(written):

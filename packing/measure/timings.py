@@ -82,7 +82,12 @@ class Race:
     def why_no_gain(self, timing: Timing) -> str | None:
         """For a packed arm that is no faster than the baseline: the likeliest cause."""
         gain, arm = self.measured_gain(timing), ARMS[timing.arm]
-        if gain is None or gain >= _LEAST_GAIN or timing is self.baseline or not (arm.kernel or arm.batching in RECIPES):
+        if (
+            gain is None
+            or gain >= _LEAST_GAIN
+            or timing is self.baseline
+            or not (arm.kernel or arm.batching in RECIPES)
+        ):
             return None
         if self.predicted_gain(timing) < _LEAST_GAIN:
             return "these batches have next to no padding to remove"

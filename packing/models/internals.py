@@ -1,5 +1,6 @@
 """Every private name of torch and transformers that this library uses. Look here first after an upgrade."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -101,6 +102,15 @@ def remove_hooks(module: nn.Module, hooks: list[Any]) -> None:
         for key in [key for key, own in table.items() if own in hooks]:
             del table[key]
             module._forward_hooks_with_kwargs.pop(key, None)
+
+
+def enclosing_calls() -> Iterator[tuple[nn.Module, dict[str, Any]]]:
+    """Each module that this thread is in a call of, from the innermost out, with the keywords that it was given."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code is nn.Module._call_impl.__code__:
+            module, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
+            yield module, {"input_ids": args[0], **kwargs} if args else kwargs
 
 
 def is_replica(module: nn.Module) -> bool:
@@ -271,6 +281,10 @@ def cpu_flash_attention_backward(tensors: tuple[Tensor, ...], causal: bool, scal
 def is_registered_operator(function: Any) -> bool:
     """Whether it is called as `torch.ops.*`, as the kernels of bitsandbytes and flash-attn are."""
     return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+
+
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    return [*(parameter._backward_hooks or {}).values(), *accumulation_hooks(parameter).values()]
 
 
 def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:

@@ -10,17 +10,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..errors import PackingError, warn
 from ..isolation import autopack
 from ..isolation.policy import isolations_in
+from ..isolation.running.padding import labels_foreseen
 from ..isolation.stepping.backward import Backward
 from ..isolation.stepping.capacity import Capacity
 from ..isolation.stepping.foresight import read_ahead
 from ..isolation.stepping.step import Step
 from ..models import internals
 from ..planning.steps import require_capacity
-
-_STEPPED_EARLY = (
-    "optimizer.step() was called inside packing.step, before the gradients were complete. They are now, but any "
-    "clipping or unscaling before it missed a part of them. Clip and step after the `with` block."
-)
 
 
 @contextmanager
@@ -32,8 +28,8 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
                 model(**batch).loss.backward()
         optimizer.step()
 
-    The gradients are complete when the block ends, and must be taken with `backward()`. A call that is none of
-    `batches` runs as under `autopack(model)`.
+    Gradients must be taken with `backward()`. Using them before the last one ends the sharing in that step. A call
+    that is none of `batches` runs as under `autopack(model)`.
 
     Args:
         model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.
@@ -54,9 +50,9 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
         warn("packing.step cannot drive a DeepSpeed engine, so each micro-batch is packed by itself. Use a Trainer.")
         batches = []
 
-    loop = _Loop(model, batches, backward, capacity)
+    loop = _Loop(model, batches := list(batches), backward, capacity)
     try:
-        with register_optimizer_step_pre_hook(loop.before_optimizer):
+        with register_optimizer_step_pre_hook(loop.before_optimizer), labels_foreseen(isolations_in(model), batches):
             yield
         loop.finish()
     except BaseException as error:
@@ -74,7 +70,7 @@ class _Loop:
         if of_job is None or of_job.asked != capacity:
             of_job = Capacity(capacity)
         tokens = of_job.begin_step(isolations, backward, columns)
-        self._step = Step(isolations, columns, backward, tokens, capacity is None, self._settle_soon)
+        self._step = Step(isolations, columns, backward, tokens, capacity is None, self._settle_soon, self.finish)
         self._held = ExitStack()
         if self._step.regroups:
             self._held.enter_context(backward.not_the_last())
@@ -113,6 +109,4 @@ class _Loop:
         own = set(self._model.parameters())
         if self._step.is_over or not any(each in own for group in optimizer.param_groups for each in group["params"]):
             return
-        if self._step.owes_gradients or (self._step.regroups and self._step.backward.must_end_the_step):
-            warn(_STEPPED_EARLY)
         self.finish()

@@ -1,5 +1,7 @@
 """What packing has saved a trainer so far, for its logs and for the line that ends its training."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,7 +19,7 @@ class Savings:
     def __init__(self, isolations: list[Isolation], capacity: Capacity, why_not_whole_steps: str | None = None) -> None:
         self.isolations, self.why_not_whole_steps = isolations, why_not_whole_steps
         self._capacity = capacity
-        self._before, self._why_not_served = self._totals(), ""
+        self._in_training, self._why_not_served = Totals(), ""  # without the calls of evaluation and of callbacks
         self._tokens = torch.zeros(3, dtype=torch.long)  # slots, real and computed, of all models on all ranks
         # Of the policy's steps on this rank: what was planned, and what a capacity that held each step would give.
         self._planned_tokens = self._planned_passes = self._least_tokens = self._steps = self._ample = 0
@@ -40,11 +42,17 @@ class Savings:
         self._steps += 1
         self._ample = max(self._ample, planned.tree.distinct)
 
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        """Around the calls that train."""
+        before = self._totals()
+        yield
+        self._in_training += self._totals() - before
+
     def count(self, accelerator: Any) -> None:
         """At the end of a step, on every rank."""
-        now, before = self._totals(), self._before
-        tokens = [getattr(now, name) - getattr(before, name) for name in ("slots", "real_tokens", "computed_tokens")]
-        self._tokens = torch.tensor(tokens)
+        own = self._in_training
+        self._tokens = torch.tensor([own.slots, own.real_tokens, own.computed_tokens])
         if accelerator.num_processes > 1:
             self._tokens = accelerator.reduce(self._tokens.to(accelerator.device), "sum")
 
@@ -59,7 +67,7 @@ class Savings:
             f"packing: computed {computed:,} tokens for {real:,} real ones in {slots:,} slots ({gain:.2f}x fewer)."
         ]
         if gain < _LEAST_GAIN:
-            reasons = (self._totals().left_as_they_came - self._before.left_as_they_came).most_common(1)
+            reasons = self._in_training.left_as_they_came.most_common(1)
             sentences += [f"A typical micro-batch gained nothing, because {why}." for why, _ in reasons]
         if self._steps:
             sentences.append(f"The capacity was {self._capacity.tokens:,} tokens, {self._capacity.reason}.")
@@ -70,12 +78,12 @@ class Savings:
             return f"Nothing was shared across micro-batches, because {why}."
         if not self._steps:
             return ""
-        if self._planned_passes == self._steps or self._ample <= self._capacity.tokens:
+        passes = round(self._planned_passes / self._steps, 1)
+        if passes == 1 or self._ample <= self._capacity.tokens:
             return "A larger capacity would gain nothing."
         saved = f"{1 - self._least_tokens / self._planned_tokens:.0%}"
         tokens = "but compute as many tokens" if saved == "0%" else f"and {saved} fewer tokens"
-        passes = f"1 pass instead of {self._planned_passes / self._steps:.0f}"
-        return f"With capacity={self._ample:,}, a step would take {passes}, {tokens}."
+        return f"With capacity={self._ample:,}, a step would take 1 pass instead of {passes:g}, {tokens}."
 
     def _totals(self) -> Totals:
         return sum((isolation.totals for isolation in self.isolations), Totals())

@@ -95,7 +95,11 @@ def training_step_of(trainer: Any, note: Callable[[str], None], micro_batches: l
         _, items = trainer.get_batch_samples(iter(whole_step), len(whole_step), trainer.args.device)
         trainer.current_gradient_accumulation_steps = len(whole_step)
         try:
-            with overridden([trainer.accelerator], backward=on_backward), trainer.accelerator.autocast():
+            with (
+                overridden([trainer.args], gradient_accumulation_steps=len(whole_step)),
+                overridden([trainer.accelerator], backward=on_backward),
+                trainer.accelerator.autocast(),
+            ):
                 trainer.training_step(trainer.model, dict(batch), items)
         except Exception:
             if reached or not _has_own_training_step(trainer):

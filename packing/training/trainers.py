@@ -225,7 +225,7 @@ class _Job:
             yield
             return
         try:
-            with ExitStack() as stack:
+            with self.savings.counting(), ExitStack() as stack:
                 self._current = model, stack
                 backward = partial(self._backward, trainer, trainer.accelerator.backward)
                 stack.enter_context(overridden([trainer.accelerator], backward=backward))
@@ -234,7 +234,10 @@ class _Job:
                 elif not _generates(trainer):
                     self.look_ahead(trainer)
                 yield
-            self._after_micro_batch(trainer)
+            with self.savings.counting():
+                self._after_micro_batch(trainer)
+            if not self._batches:
+                self.savings.count(trainer.accelerator)
         except BaseException:
             self.abandon_step()
             raise
@@ -276,8 +279,6 @@ class _Job:
             self._step.settle(is_final=False)
         elif self._step is not None:
             self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
-        if not self._batches:
-            self.savings.count(trainer.accelerator)
 
     def _end_step(self, ends_the_step: bool) -> None:
         assert self._step is not None

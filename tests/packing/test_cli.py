@@ -6,6 +6,9 @@ import pytest
 import packing
 from packing.cli import main
 from packing.models.tiny import tiny_model
+from tests.conftest import INSTRUCT
+
+PACK = f"pack data.jsonl --tokenizer {INSTRUCT}"
 
 
 @pytest.fixture
@@ -31,19 +34,19 @@ def test_stats(run):
 
 
 def test_pack_writes_every_example_once_and_overwrites_nothing(run, tokenizer, tmp_path):
-    assert run("pack data.jsonl -o out --capacity 64")[0] == 0
+    assert run(f"{PACK} -o out --capacity 64")[0] == 0
     rows, manifest = datasets.load_from_disk("out"), (tmp_path / "out/packing.json").read_text()
     batch = packing.collate(rows)
     found = [ids.tolist() for ids in batch["input_ids"][0].split(batch["cu_seq_lens_q"].diff().tolist())]
     wanted = [feature["input_ids"] for feature in packing.tokenize(packing.read_examples("data.jsonl"), tokenizer)]
     assert sorted(found) == sorted(wanted)
     assert json.loads(manifest).items() >= {"format": "packing-lab/dataset", "version": 1, "capacity": 64}.items()
-    code, _, err = run("pack data.jsonl -o out")
+    code, _, err = run(f"{PACK} -o out")
     assert code == 2 and "nothing is overwritten" in err and (tmp_path / "out/packing.json").read_text() == manifest
 
 
 def test_a_failed_or_interrupted_pack_leaves_nothing(run, tmp_path, monkeypatch):
-    code, _, err = run("pack data.jsonl -o deep/out --capacity 8")
+    code, _, err = run(f"{PACK} -o deep/out --capacity 8")
     assert code == 2 and "Raise the capacity" in err
     save = datasets.Dataset.save_to_disk
 
@@ -52,7 +55,7 @@ def test_a_failed_or_interrupted_pack_leaves_nothing(run, tmp_path, monkeypatch)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(datasets.Dataset, "save_to_disk", interrupted)
-    assert run("pack data.jsonl -o deep/out")[0] == 130
+    assert run(f"{PACK} -o deep/out")[0] == 130
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
 
@@ -116,3 +119,57 @@ def test_stats_predicts_the_tokens_that_trainer_computes(run, tokenizer, batch_s
     assert (in_steps.slots, in_steps.real_tokens) == (job["padded"], job["packed"])
     assert (in_batches.computed_tokens, in_steps.computed_tokens) == (job["shared_in_batches"], job["shared_with_room"])
     assert job["shared_with_room"] < job["shared_in_batches"]
+
+
+def test_pack_chooses_no_tokenizer_but_needs_none_for_tokenised_data(run, tmp_path):
+    code, _, err = run("pack data.jsonl -o out")
+    assert code == 2 and "pass --tokenizer" in err and not (tmp_path / "out").exists()
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [5, 6, 7]}')
+    assert run("pack ids.jsonl -o out")[0] == 0
+
+
+def test_pack_fills_an_empty_folder_and_keeps_it(run, tmp_path):
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [5, 6, 7]}')
+    (tmp_path / "out/lost+found").mkdir(parents=True)
+    (tmp_path / "out").chmod(0o700)
+    before = (tmp_path / "out").stat()
+    assert run("pack ids.jsonl -o out")[0] == 0 and len(datasets.load_from_disk("out")) == 1
+    after = (tmp_path / "out").stat()
+    assert (after.st_ino, after.st_mode) == (before.st_ino, before.st_mode) and not list(tmp_path.glob("out/.*"))
+
+
+@pytest.mark.parametrize("suffix", ["txt", "json", "html"])
+def test_a_report_replaces_only_an_earlier_report(run, tmp_path, suffix):
+    tiny_model("llama", num_hidden_layers=1).save_pretrained("model")
+    for target in ("data.jsonl", "model/config.json"):
+        before = (tmp_path / target).read_bytes()
+        for command in (f"check model --data data.jsonl -o {target}", f"check -o {target} -- python train.py"):
+            code, _, err = run(command)
+            assert code == 2 and "not overwritten" in err and (tmp_path / target).read_bytes() == before
+    assert [run(f"check model --recipe naive --max-length 32 -o report.{suffix}")[0] for _ in range(2)] == [1, 1]
+
+
+@pytest.mark.parametrize("record", [{"text": "hi", "\x1b[2J": "x"}, {"\x1b[2J": "x"}, {"text": "hi", "\x9b2J id": 1}])
+def test_a_columns_name_cannot_drive_the_terminal(run, tmp_path, record):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    _, out, err = run("stats a.jsonl")
+    assert "2J" in err and not {"\x1b", "\x9b"} & set(out + err)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "pack ids.jsonl -o a::b",
+        *(f"pack ids.jsonl -o out --{flag} {10**30}" for flag in ("capacity", "seed", "workers", "header-line")),
+        "pack ids.jsonl -o out --seed -1",
+        f"stats ids.jsonl --batch-size {10**19}",
+        f"bench --rows {10**9}",
+    ],
+)
+def test_absurd_values_get_a_message(run, tmp_path, capsys, words):
+    (tmp_path / "ids.jsonl").write_text('{"input_ids": [5, 6, 7]}')
+    try:
+        code, _, err = run(words)
+    except SystemExit as stop:
+        code, err = stop.code, capsys.readouterr().err
+    assert code == 2 and "error:" in err and "Traceback" not in err

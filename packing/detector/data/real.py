@@ -40,7 +40,7 @@ class RealProbes:
         in_prompts = {token for token, label in pairs if label == IGNORE}
         uses = Counter(token for token, _ in pairs if token not in in_prompts and not vocabulary.is_special(token))
         tokens = [token for token, _ in uses.most_common()]
-        if not tokens:
+        if not tokens or any(row.spans is None for row in self._short):
             return []
         others = dict(zip(tokens, cycle([*vocabulary.edges, *vocabulary.pool[: len(tokens)].tolist()])))
         cases = [self._renamed("your rows with other tokens, the lowest and highest ids among them", others)]

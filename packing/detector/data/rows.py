@@ -13,13 +13,13 @@ from numpy.typing import NDArray
 from ...batch import BOUNDARY_NAMES
 from ...batch.contents import read_contents
 from ...errors import PackingError
-from ...labels import PER_TOKEN, masked_labels
+from ...labels import PER_TOKEN, masked_labels, real_tokens
 from ...models.anatomy import is_plain
 from ...segments import IGNORE
 
 _DIMENSIONS_OF_ONE_IMAGE = {"pixel_values": 3, "image_grid_thw": 1, "video_grid_thw": 1, "image_sizes": 1}
 _NO_CONTENT = {*PER_TOKEN, *BOUNDARY_NAMES, "shift_labels", "logits_to_keep", "use_cache", "num_items_in_batch"}
-_MARKS = ("attention_mask", "position_ids", "seq_idx", "seq_lengths", "cu_seq_lens_q")
+MARKS = ("attention_mask", "position_ids", "seq_idx", "seq_lengths", "cu_seq_lens_q")
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +77,8 @@ class Reader:
             arrays["labels"] = np.append(IGNORE, next_tokens[:-1])
         labels = masked_labels(arrays)
         labels[labels < 0] = IGNORE
+        if "attention_mask" in arrays and arrays["attention_mask"].max(initial=0) == 1:
+            arrays["attention_mask"] = real_tokens(arrays)
 
         spans = self._spans(columns, arrays)
         extras = {name: columns[name] for name in self.inputs if columns.get(name) is not None}
@@ -93,7 +95,7 @@ class Reader:
 
     def _spans(self, columns: Mapping[str, Any], arrays: dict[str, NDArray]) -> list[NDArray]:
         ids = arrays["input_ids"]
-        marks = {name: torch.as_tensor(arrays[name])[None] for name in ("input_ids", *_MARKS) if name in arrays}
+        marks = {name: torch.as_tensor(arrays[name])[None] for name in ("input_ids", *MARKS) if name in arrays}
         if columns.get("seq_lengths") is not None:
             ends = np.append(array(columns["seq_lengths"]).cumsum().clip(max=len(ids)), len(ids))
             marks["seq_lengths"] = np.diff(ends, prepend=0)  # type: ignore[assignment]
@@ -132,7 +134,7 @@ class Row:
         columns = dict(self.columns)
         for name in ("input_ids", "labels"):
             if columns.get(name) is not None:
-                columns[name] = _like(columns[name], [tokens.get(old, old) for old in array(columns[name]).tolist()])
+                columns[name] = like(columns[name], [tokens.get(old, old) for old in array(columns[name]).tolist()])
         return self.reader.read(columns)
 
     def only(self, example: int) -> "Row":
@@ -154,12 +156,14 @@ class Row:
         columns = dict(self.columns)
         for name, values in self.columns.items():
             if name == "seq_lengths":
-                columns[name] = _like(values, [length])
+                columns[name] = like(values, [length])
+            elif type(values) is int and values == size:  # the example's length, under any name
+                columns[name] = length
             elif _is_per_token(values, size):
                 padding = (0, (self.reader.width or length) - length)
                 filler = IGNORE if name == "labels" else 0
                 chosen = np.pad(own.get(name, array(values)[indices]), padding, constant_values=filler)
-                columns[name] = _like(values, chosen.tolist())
+                columns[name] = like(values, chosen.tolist())
         return (
             replace(self.reader, labels_of=None).read(columns) if len(self.examples) > 1 else self.reader.read(columns)
         )
@@ -194,13 +198,13 @@ def spans_in(inputs: Mapping[str, Any]) -> list[NDArray]:
 def rows_of_batch(batch: Mapping[str, Any], inputs: frozenset[str]) -> list[dict[str, Any]]:
     """For a batch of model inputs whose rows we were not shown: the columns of each example that it marks."""
     shape = batch["input_ids"].shape
-    marks = {name: batch.get(name) for name in ("input_ids", *_MARKS)}
+    marks = {name: batch.get(name) for name in ("input_ids", *MARKS)}
     spans, rows = spans_in(marks), list[dict[str, Any]]()
     for span in spans:
         row, places = span[0] // shape[1], span % shape[1]
         columns = {}
         for name, values in batch.items():
-            if not torch.is_tensor(values) or name not in {*PER_TOKEN, *inputs} - {*_MARKS}:
+            if not torch.is_tensor(values) or name not in {*PER_TOKEN, *inputs} - {*MARKS}:
                 continue
             if values.shape == shape:
                 columns[name] = values[row].cpu()[places]
@@ -233,7 +237,7 @@ def _is_per_token(values: Any, size: int) -> bool:
     return is_sequence and len(values) == size and isinstance(values[0], int | float | np.number | torch.Tensor)
 
 
-def _like(original: Any, values: list[Any]) -> Any:
+def like(original: Any, values: list[Any]) -> Any:
     if torch.is_tensor(original):
         return original.new_tensor(values)
     return np.array(values, original.dtype) if isinstance(original, np.ndarray) else values

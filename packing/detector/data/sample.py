@@ -20,10 +20,18 @@ class Sample:
     """
     Args:
         reader: what the job's settings say about its rows.
+        eos_ends_example: what the user says of an EOS inside a row. With None, the rows must show it.
         was_packed: the job's settings say that it joined examples.
     """
 
-    def __init__(self, rows: Sequence[Any], vocabulary: Vocabulary, reader: Reader, was_packed: bool = False) -> None:
+    def __init__(
+        self,
+        rows: Sequence[Any],
+        vocabulary: Vocabulary,
+        reader: Reader,
+        eos_ends_example: bool | None,
+        was_packed: bool = False,
+    ) -> None:
         self.columns: list[Mapping[str, Any]] = [row for row in rows if is_tokenised(row)]
         self.has_labels = any(row.get(name) is not None for row in self.columns for name in ("labels", *MASKS))
         self._vocabulary = vocabulary
@@ -34,8 +42,10 @@ class Sample:
         self._rows = [reader.read(row) for row in self.columns]
         self._texts = [example.ids for row in self._rows for example in row.examples]
         self._after_eos = {b for ids in self._texts for a, b in pairwise(ids[:-1]) if a == vocabulary.eos != b}
-        is_marked = any(len(row.examples) > 1 or "seq_lengths" in row.columns for row in self._rows)
-        self.is_joined = bool(self._after_eos) and ((was_packed and not is_marked) or not self._are_conversations())
+        if eos_ends_example is None and self._after_eos:
+            eos_ends_example = self._eos_ends_example(was_packed)
+        self.is_unclear = bool(self._after_eos) and eos_ends_example is None
+        self.is_joined = bool(self._after_eos and eos_ends_example)
         self.reader = replace(reader, ends_examples=vocabulary.eos if self.is_joined else None)
 
     def _labels_are_shifted(self) -> bool:
@@ -46,18 +56,32 @@ class Sample:
         like_next = sum((labels == ids[1:]).sum() for ids, labels in pairs)
         return like_next > sum((labels == ids[:-1]).sum() for ids, labels in pairs)
 
-    def _are_conversations(self) -> bool:
-        """An EOS ends an example, unless a chat template carries the text on after it, and the text is one whole."""
-        eos, texts = self._vocabulary.eos, self._texts
-        template = self._vocabulary.chat_template
-        words = [(self._vocabulary.text_of(token) or "").strip() for token in self._after_eos]
-        is_carried_on = len(self._after_eos) == 1 or (template and all(word in template for word in words))
-
+    def _eos_ends_example(self, was_packed: bool) -> bool | None:
+        """None unless the rows show it."""
+        vocabulary, texts = self._vocabulary, self._texts
+        if any(len(row.examples) > 1 for row in self._rows):  # they mark their boundaries
+            return False
         opening = tuple(commonprefix(texts))  # type: ignore[type-var]
-        has_a_start_or_an_end = bool(opening) or all(eos in ids[-2:] for ids in texts)
-        first_turn = opening[: opening.index(eos)] if len(texts) > 1 and eos in opening else ()
-        starts_again = self._vocabulary.bos in self._after_eos or any(_recurs(first_turn, ids) for ids in texts)
-        return bool(is_carried_on) and has_a_start_or_an_end and not starts_again
+        first_turn = opening[: opening.index(vocabulary.eos)] if len(texts) > 1 and vocabulary.eos in opening else ()
+        starts_again = vocabulary.bos in self._after_eos or any(_recurs(first_turn, ids) for ids in texts)
+        is_cut_into_blocks = len(texts) > 2 and len({len(ids) for ids in texts[:-1]}) == 1 and not opening
+        is_cut_into_blocks &= not any(ids[-1] == vocabulary.eos for ids in texts[:2])
+        if starts_again or is_cut_into_blocks or (was_packed and "seq_lengths" not in self.columns[0]):
+            return True
+        words = [(vocabulary.text_of(token) or "").strip() for token in self._after_eos]
+        template_carries_on = vocabulary.chat_template and all(word in vocabulary.chat_template for word in words)
+        return False if template_carries_on else None
+
+    def asked(self, results: list[Result]) -> list[Result]:
+        """The results of reading the rows as whole examples, and the question if that was a guess."""
+        if not self.is_unclear:
+            return results
+        how = (
+            "If the rows are joined examples, set eos_ends_example=True, or pass --eos-ends-example to packing check. "
+            "If they are conversations, set it to False, or pass --no-eos-ends-example."
+        )
+        takes_eos_for_an_end = any(found.code == "inner_special_token" for each in results for found in each.findings)
+        return [*([] if takes_eos_for_an_end else results), Result("dataset", [finding("eos_unclear", how)])]
 
     def result(self, capacity: int | None) -> Result:
         eos, rows, findings = self._vocabulary.eos, self._rows, []
@@ -80,12 +104,10 @@ class Sample:
         return Result("dataset", findings, self.notes())
 
     def notes(self) -> list[str]:
-        if self.is_joined:
-            return ["The rows run on past an EOS, and not as one conversation does. So each EOS ends an example."]
-        note = (
-            "Examples run on past an EOS. They were taken for conversations; if they are joined examples, those leak."
-        )
-        return [note] if self._after_eos else []
+        if not self._after_eos or self.is_unclear:
+            return []
+        what = "joined examples, so each EOS ends one" if self.is_joined else "conversations, so an EOS ends a turn"
+        return [f"The rows run on past an EOS. They are {what}. eos_ends_example overrides that."]
 
 
 def _recurs(run: tuple[int, ...], ids: tuple[int, ...]) -> bool:

@@ -6,19 +6,15 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-import numpy as np
-
 from ...models import internals
 from ...models.anatomy import model_inside
 from ...models.vocabulary import Vocabulary
-from ...segments import IGNORE
 from ...training.loader import LoadedBatch, on_all_shards
 from ..catalogue import finding
-from ..data.locate import locate
+from ..data.collated import as_labelled_alone, read_batch, read_row
 from ..data.real import RealProbes
-from ..data.rows import Case, Example, Reader, Row, extra_inputs, is_tokenised, rows_of_batch
+from ..data.rows import Case, Reader, Row, extra_inputs
 from ..data.sample import SAMPLE, Sample
-from ..data.targets import BatchTargets
 from ..report import Finding
 from ..running.subject import Subject
 
@@ -26,20 +22,22 @@ _MEDIA_COLUMNS = {"image", "images", "video", "videos", "audio", "pixel_values",
 _MEDIA_INPUTS = ("pixel", "image", "video", "audio", "input_features", "input_values")
 
 
-def sample_of(trainer: Any) -> Sample:
+def sample_of(trainer: Any, eos_ends_example: bool | None) -> Sample:
     model = model_inside(trainer.model)
     # TRL leaves this column in place when it is told to train on prompts too.
     unused = {"completion_mask"} if getattr(trainer, "completion_only_loss", True) is False else set()
     was_packed = internals.trl_prepared_its_dataset(trainer) and getattr(trainer.args, "packing", False)
     rows = on_all_shards(model, list(islice(trainer.train_dataset, SAMPLE)))
     reader = Reader(extra_inputs(model), frozenset(unused))
-    return Sample(rows, Vocabulary(model, trainer.processing_class), reader, was_packed)
+    return Sample(rows, Vocabulary(model, trainer.processing_class), reader, eos_ends_example, was_packed)
 
 
 def probes_of(
     subject: Subject, sample: Sample, loaded: list[LoadedBatch], whose: str, can_collate: bool = True
 ) -> RealProbes:
-    reader = sample.reader if sample.has_labels else replace(sample.reader, labels_of=partial(_labelled, subject))
+    reader = (
+        sample.reader if sample.has_labels else replace(sample.reader, labels_of=partial(as_labelled_alone, subject))
+    )
     own = [
         Case(f"batch {number} of {whose}", _rows(subject, reader, each), each.batch, is_real=True)
         for number, each in enumerate(loaded, 1)
@@ -54,29 +52,7 @@ def probes_of(
 
 
 def _rows(subject: Subject, reader: Reader, loaded: LoadedBatch) -> list[Row]:
-    """What a row does not say, the collator says when it is given that row alone."""
-
-    def in_batch(batch: Any) -> list[Row]:
-        return list(map(replace(reader, labels_of=None, width=None).read, rows_of_batch(batch, reader.inputs)))
-
-    def read(columns: Any) -> Row:
-        if is_tokenised(columns):
-            return reader.read(columns)
-        return Row(columns, Case("", in_batch(subject.batch([Row(columns, [])]))).examples)
-
-    return [read(columns) for columns in loaded.rows] or in_batch(loaded.batch)
-
-
-def _labelled(subject: Subject, columns: Any, example: Example) -> Example:
-    """The collator may mask a prompt. But the EOS that ends an answer stays a target, and padding is none."""
-    batch = subject.batch([Row(columns, [example])])
-    found = locate(batch, [example])
-    given, places = BatchTargets(batch, found, [example]).given, found.places[0]
-    if given is None or (places[:-1] < 0).any():
-        return example
-    is_target = np.append(False, given[places[:-1]] != IGNORE)
-    is_target[1:] |= (np.array(example.ids[1:]) == subject.vocabulary.eos) & is_target[:-1]
-    return replace(example, labels=tuple(np.where(is_target, example.ids, IGNORE).tolist()))
+    return [read_row(subject, reader, columns) for columns in loaded.rows] or read_batch(reader, loaded.batch)
 
 
 def lost_media(model: Any, loaded: list[LoadedBatch]) -> Iterator[Finding]:

@@ -21,13 +21,14 @@ _OWN_LOSS = (
 )
 _NO_ACCUMULATION = "trainer.args.gradient_accumulation_steps = 1  # and raise the batch size to match"
 _UNWRAP = 'args.packing_strategy = "bfd"  # before the trainer is built, and on examples that are not packed yet'
+_ACCUMULATION_FAULTS = {"accumulation", "accumulation_factor"}
 _LOSS_FAULTS = {"double_shift", "no_shift", "loss_weighting"}
 
 
 def trainer_fixes(trainer: Any, report: Report, check: Callable[[Change], Report]) -> Iterator[Fix]:
     """`check` checks a stand-in after changing it."""
     codes = {found.code for found in report.findings}
-    others = codes - {"accumulation"}
+    others = codes - _ACCUMULATION_FAULTS
     starts: list[list[str]] = [[_ISOLATE, _COLLATE]] if others else [[]]
     if others and others <= MODEL_FAULTS:
         starts.insert(0, [_ISOLATE])
@@ -35,7 +36,7 @@ def trainer_fixes(trainer: Any, report: Report, check: Callable[[Change], Report
         starts = [[_UNWRAP], [_UNWRAP, _ISOLATE]]
 
     endings: list[list[str]] = [[]]
-    if "accumulation" in codes:
+    if codes & _ACCUMULATION_FAULTS:
         endings = [[_OWN_LOSS], [_NO_ACCUMULATION]]
     elif codes & _LOSS_FAULTS:
         endings = [[], [_OWN_LOSS]]
@@ -59,4 +60,4 @@ def _apply(lines: list[str], trainer: Any) -> None:
     if _NO_ACCUMULATION in lines:
         trainer.args.gradient_accumulation_steps = 1
     if _UNWRAP in lines:
-        trainer.train_dataset = with_boundaries(sample_of(trainer))
+        trainer.train_dataset = with_boundaries(sample_of(trainer, eos_ends_example=True))

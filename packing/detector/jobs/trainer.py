@@ -22,6 +22,7 @@ from ..catalogue import finding
 from ..causes.repair import attempt
 from ..conclusion import Evidence
 from ..data.rows import is_tokenised
+from ..data.sample import Sample
 from ..examination import Detector, Progress, comparable
 from ..fixes import with_fix
 from ..report import Report
@@ -33,12 +34,23 @@ from .dataset import lost_media, probes_of, sample_of
 from .fixes import Change, trainer_fixes
 
 
-def check_trainer(trainer: Any, *, max_length: int | None = None, on_progress: Progress | None = None) -> Report:
+def check_trainer(
+    trainer: Any,
+    *,
+    max_length: int | None = None,
+    eos_ends_example: bool | None = None,
+    on_progress: Progress | None = None,
+) -> Report:
     """Check a transformers or TRL trainer as it would train. With several processes, call it in all.
 
     It runs the first batches of the trainer's own loader, and probes made from its rows, through the trainer's own
     step. It also reads the first rows of the dataset, and checks the loss's weighting under gradient accumulation.
     The trainer and its model are left as they were found.
+
+    Args:
+        max_length, on_progress: as for `check`.
+        eos_ends_example: for rows that run on past an EOS and mark no boundary. True if they are joined examples, and
+            False if they are conversations. Where the rows do not show which, the verdict is `inconclusive` without it.
     """
     if not isinstance(trainer, transformers.Trainer):
         raise PackingError(f"Expected a transformers Trainer; got {type(trainer).__name__}. For a loop, use check.")
@@ -49,7 +61,7 @@ def check_trainer(trainer: Any, *, max_length: int | None = None, on_progress: P
         stand_in = stand_in_for(trainer)
         change(stand_in)
         with as_in_training(stand_in, model):
-            evidence = _examine(stand_in, model, partial(detector.examine, stop_early=stop_early))
+            evidence = _examine(stand_in, model, partial(detector.examine, stop_early=stop_early), eos_ends_example)
             evidence.results.append(ranks)
             return evidence.report(trainer=type(trainer).__name__)
 
@@ -58,19 +70,19 @@ def check_trainer(trainer: Any, *, max_length: int | None = None, on_progress: P
     return with_fix(report, trainer.model, fixes, detector.on_progress) if ranks.passed else report
 
 
-def _examine(trainer: Any, model: Any, examine: Callable[..., Evidence]) -> Evidence:
+def _examine(trainer: Any, model: Any, examine: Callable[..., Evidence], eos_ends_example: bool | None) -> Evidence:
     stage = "its loader"
     try:
         collate, loaded = load_batches(trainer)
         stage = "its first batch"
         if _predicts_next_tokens(model, loaded[0]):
-            return _examine_batches(trainer, model, collate, loaded, examine)
+            return _examine_batches(trainer, model, collate, loaded, sample_of(trainer, eos_ends_example), examine)
         return _examine_calls(trainer, model, loaded, examine)
     except Exception as error:  # the trainer's own code
         failure = could_not_run(
             "run", error, f"This {type(trainer).__name__} cannot be checked, because {stage} fails."
         )
-        dataset = attempt(lambda: sample_of(trainer).result(None))  # which may be why
+        dataset = attempt(lambda: sample_of(trainer, eos_ends_example).result(None))  # which may be why
         return Evidence(model, results=[failure, dataset or Result("")])
 
 
@@ -84,9 +96,14 @@ def _predicts_next_tokens(model: Any, first: LoadedBatch) -> bool:
 
 
 def _examine_batches(
-    trainer: Any, model: Any, collate: Callable, loaded: list[LoadedBatch], examine: Callable[..., Evidence]
+    trainer: Any,
+    model: Any,
+    collate: Callable,
+    loaded: list[LoadedBatch],
+    sample: Sample,
+    examine: Callable[..., Evidence],
 ) -> Evidence:
-    sample, notes = sample_of(trainer), list[str]()
+    notes: list[str] = []
     capacity = getattr(trainer.args, "max_length", None) if internals.trl_prepared_its_dataset(trainer) else None
     step, vocabulary = training_step_of(trainer, notes.append), Vocabulary(model, trainer.processing_class)
     subject = Subject(model, collate, step, vocabulary, capacity, isinstance(trainer, EqualExampleWeight))
@@ -98,6 +115,7 @@ def _examine_batches(
         evidence.results.append(check_accumulation(trainer, subject, rows, evidence.loss_scale))
     except Exception as error:  # the trainer's own code
         evidence.results.append(could_not_run("accumulation", error))
+    evidence.results = sample.asked(evidence.results)
     return evidence
 
 

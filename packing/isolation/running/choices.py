@@ -38,7 +38,7 @@ def why_keep_padding(call: Call, request: Request) -> str | None:
         return "attention weights were asked for"
     if may_take_gradients_of_hidden_states(call):
         return "its hidden states or their gradients were asked for in training, and those belong to whole rows"
-    return padding.why_masked_tokens_matter(call, request)
+    return padding.why_labels_need_padding(call) or padding.why_masked_tokens_matter(call, request)
 
 
 def why_rows_are_no_examples(contents: Contents) -> str | None:

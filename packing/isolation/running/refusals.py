@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+
 from ...batch import BOUNDARY_NAMES
 from ...batch.contents import HostCopies, read_contents, stated_offsets, tokens_of
 from ...batch.features import is_media
@@ -14,6 +16,7 @@ from .head import NoCache
 from .inputs import Request, unused_columns
 
 _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
+_MARKS = ("attention_mask", "position_ids", *BOUNDARY_NAMES)
 ADAPTER_BY_ROW = (
     "Activated LoRA and PEFT's adapter_names choose an adapter for each row of a batch, so they cannot tell the "
     "examples of a packed row apart. Use padded batches, or plain LoRA."
@@ -51,6 +54,28 @@ def check_packed_call(call: Call, request: Request) -> None:
         isolation.warn_once("A packed row gives no attention weights. For those, use a padded batch.")
 
 
+def refuse_dropped_boundaries(inputs: Mapping[str, Any], host: HostCopies) -> None:
+    """A wrapper may get a packed row and pass it on without its boundaries, as PEFT's prompt and prefix tuning do."""
+    tokens = tokens_of(inputs)
+    if tokens is None:
+        return
+    for wrapper, given in internals.enclosing_calls():
+        own = tokens_of(given)
+        is_same_row = own is not None and len(own) == len(tokens) and own.shape[1] <= tokens.shape[1]
+        if not is_same_row or all(given.get(name) is inputs.get(name) for name in _MARKS):
+            continue
+        before = read_contents(given, host)
+        if before is None or not before.packed:
+            continue
+        after = read_contents(inputs, host) if before.shape[1] == tokens.shape[1] else None
+        if after is None or len(after.segments) < len(before.segments):
+            raise PackingError(
+                f"{type(wrapper).__name__} got a packed row, and passed it to the model without its boundaries, so the "
+                "examples would read each other. Prompt and prefix tuning do that: use LoRA, or padded batches. A "
+                "wrapper of your own must pass on position_ids and cu_seq_lens_q."
+            )
+
+
 def refuse_to_transform(inputs: Mapping[str, Any]) -> None:
     """Under `torch.func` or a trace, a padded batch runs as it came. A packed row must not."""
     try:
@@ -81,8 +106,17 @@ def refuse_to_continue(inputs: Mapping[str, Any], caches: list[Any], host: HostC
     if any(isinstance(cache, NoCache) for cache in caches):
         raise PackingError(NoCache.PROBLEM)
     # Continuous batching states boundaries too, but has its own kind of cache and handles them itself.
-    if tokens_of(inputs) is None or any("Paged" in type(cache).__name__ for cache in caches):
+    tokens, mask = tokens_of(inputs), inputs.get("attention_mask")
+    if tokens is None or tokens.shape[1] == 1 or any("Paged" in type(cache).__name__ for cache in caches):
         return
     offsets = stated_offsets(inputs, host)
-    if offsets is not None and len(offsets) > 2:
+    if offsets is not None:
+        is_packed = len(offsets) > 2
+    elif mask is None or (torch.is_tensor(mask) and mask.ndim == 2):
+        own_mask = None if mask is None else mask[:, -tokens.shape[1] :]  # without the cache's tokens
+        contents = read_contents({**inputs, "attention_mask": own_mask}, host)
+        is_packed = contents is not None and contents.packed
+    else:  # any other mask decides by itself, as in speculative decoding
+        is_packed = False
+    if is_packed:
         raise PackingError("A packed row cannot follow a cache or a tuned prefix. Use padded batches, or LoRA.")

@@ -98,6 +98,11 @@ class PassRun:
     def has_graph(self) -> bool:
         return self._graph is not None
 
+    @property
+    def is_finite(self) -> bool:
+        values = [kept.value for kept in self.outputs.values() if kept.value is not None]
+        return all(bool(value.isfinite().all()) for value in values)
+
     def forward(self, body: Body, is_live: bool) -> None:
         if body.trains:
             self._random_state = RandomState(body.accelerators)

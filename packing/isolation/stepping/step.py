@@ -11,20 +11,24 @@ from ...batch import PER_EXAMPLE
 from ...batch.labels import LABEL_NAMES
 from ...devices import autocast_dtype
 from ...errors import PackingError
-from ...models import sharding
+from ...models import hooks, internals, sharding
 from ...models.anatomy import embeddings_of
-from ...models.hooks import code_of
+from ...models.hooks import Hook, code_of
 from ...models.properties import input_device
-from ...models.state import overridden
+from ...models.state import is_experiment, overridden
 from ...models.trees import tensors
 from ...segments import Segments
 from ..policy import Isolation
 from ..running import choices
 from ..running.call import Call, Way
 from ..running.inputs import BodyInputs, Request
+from ..running.scan import Scan
+from ..running.scopes import entered_scope
 from ..totals import LastCall, Totals
 from .backward import Backward, Gradients
 from .foresight import Column
+from .gradients import before_each_use_of_grad
+from .hooks import a_hook_computes, has_gradient_hooks
 from .passes import Body, PassRun
 from .plans import Plans, can_have_trunk
 from .settings import Settings
@@ -33,6 +37,7 @@ from .weights import Weights
 
 _MOST_STREAMS = 4  # of one model and column; beyond that its mode changes so often that passes would be wasted
 _FOR_THE_LOSS = ("num_items_in_batch", "ignore_index", PER_EXAMPLE, *LABEL_NAMES)
+_BY_MICRO_BATCH = "pack each micro-batch by itself, with packing.autopack(model) alone"
 _TOO_LATE = (
     "This loss was computed in a step that has ended, and the step's own passes have had their backward pass. "
     "Call backward() once for each loss, before the step ends."
@@ -42,9 +47,15 @@ _PRUNED = (
     "or backward(inputs=...). Leave `inputs` out, or use packing.autopack(model) by itself."
 )
 _WEIGHTS_CHANGED = (
-    "The weights changed in the middle of a step, while gradients of earlier micro-batches were still to go through "
-    "the layers. Those gradients were taken at the new weights. Change weights only between steps."
+    "The weights changed in the middle of a step, before the gradients of earlier micro-batches had gone through the "
+    f"layers. Change weights only between steps, or {_BY_MICRO_BATCH}."
 )
+_USES_GRADIENTS = "the loop reads or changes gradients in the middle of a step"
+_USES_SPREAD_GRADIENTS = (
+    f"On several ranks, gradients are complete only when the step ends, but {_USES_GRADIENTS}. Clip, zero or log them "
+    f"after its last backward pass, or {_BY_MICRO_BATCH}."
+)
+_HOOK_COMPUTES = "a hook computes in the layers, and may do so in another way for each micro-batch"
 
 
 class Step:
@@ -55,6 +66,7 @@ class Step:
         capacity: the most distinct tokens in a pass.
         is_all_the_memory: what is kept for later passes counts against the capacity too.
         on_gradient: is called in each backward pass that leaves gradients here.
+        finish: ends the step. It is called if the loop wants the gradients after its last micro-batch.
     """
 
     def __init__(
@@ -65,9 +77,10 @@ class Step:
         capacity: int,
         is_all_the_memory: bool,
         on_gradient: Callable[[], None] = lambda: None,
+        finish: Callable[[], None] | None = None,
     ) -> None:
         self.isolations = [each for each in isolations if each.options.share_prefixes]
-        self.backward, self._on_gradient = backward, on_gradient
+        self.backward, self._on_gradient, self._finish = backward, on_gradient, finish
         self.columns, self.capacity = columns, capacity
         self.plans = Plans(capacity, is_all_the_memory)
         self.in_lockstep = backward.is_deepspeed  # ZeRO-2 reduces gradients in each backward pass
@@ -78,11 +91,15 @@ class Step:
         self.is_over = self.has_served = False
         self.why_not_served = "none of its calls could be served from passes of its own"
         self._guards = ExitStack()
+        self._is_stopped = self._is_settling = self._has_gradients = self._mutes_hooks = False
 
         plans = (self.plans.of(each, own, can_have_trunk(own)) for own in self.isolations for each in self.columns)
         self.regroups = any(planned.is_worth_it for planned in plans)
         if backward.is_spread:
             self.regroups = bool(sharding.largest_on_any_rank(self.regroups, backward.wrapper))
+        if self.regroups and (why := self._why_not_regrouped()):
+            self.regroups = False
+            self._stop(why)
         for isolation in self.isolations:
             isolation.step = self if self.regroups else None
         if self.regroups:
@@ -90,11 +107,29 @@ class Step:
                 name: partial(self._refuse_pruning, name, vars(torch.autograd)[name]) for name in ("backward", "grad")
             }
             self._guards.enter_context(overridden([torch.autograd], **guarded))
+        if self.regroups and not backward.is_deepspeed:  # which keeps the gradients to itself
+            self._guards.enter_context(before_each_use_of_grad(backward.wrapper.parameters(), self._complete_gradients))
+
+    def _why_not_regrouped(self) -> str | None:
+        if any(has_gradient_hooks(each.model) for each in self.isolations):
+            return "a hook on a weight would see the gradient of a pass, and not that of each micro-batch"
+        waiting = [each for each in self.isolations if each.steps_to_wait]
+        for isolation in waiting:
+            isolation.steps_to_wait -= 1
+        return _USES_GRADIENTS if waiting else None
+
+    def _stop(self, why: str) -> None:
+        """The calls that are still to come compute their own tokens."""
+        self._is_stopped, self.why_not_served = True, why
+        for isolation in self.isolations[:1]:
+            isolation.warn_once(f"A step packed each micro-batch by itself, because {why}.")
 
     # Forward.
 
     def ways(self, call: Call) -> list[Way]:
         """The ways in which this step can serve the call."""
+        if self._is_stopped:
+            return []
         column, _ = self._find(call)
         why = choices.why_no_sharing(call)
         self.why_not_served = why or self.why_not_served
@@ -125,15 +160,22 @@ class Step:
         if place < 0 or not is_agreed or column is None or options is None:
             return None
 
+        zeros = {name: inputs.per_token[name].dtype for name in inputs.token_marks}
+        body = Body(call, request, options, zeros, settings)
+        if not call.is_check and a_hook_computes(body):
+            self._mutes_hooks = True
+            self._stop(_HOOK_COMPUTES)
+            return None
         if stream is None:
             plan_of = self.plans.in_lockstep if call.in_lockstep else self.plans.of
             planned = plan_of(column, call.isolation, call.way is Way.STEP_WITH_TRUNK)
-            zeros = {name: inputs.per_token[name].dtype for name in inputs.token_marks}
-            stream = Stream(Body(call, request, options, zeros, settings), planned.plan, planned.tree, planned.examples)
+            stream = Stream(body, planned.plan, planned.tree, planned.examples)
             if not call.is_check:
                 self._streams[key] = stream
                 self.has_served = True
-        output, computed, last_pass = stream.serve(place, segments, partial(self._note_gradient, stream))
+        if (served := stream.serve(place, segments, partial(self._note_gradient, stream))) is None:
+            return None
+        output, computed, last_pass = served
         call.outcome = LastCall(call.contents.size, segments.total, computed, None, dict(last_pass.kernels.values()))
         return self.backward.with_a_weight(output)
 
@@ -162,7 +204,25 @@ class Step:
     def _note_gradient(self, stream: Stream) -> None:
         if self.is_over and stream not in self._streams.values():
             raise PackingError(_TOO_LATE)
+        self._has_gradients = True
         self._on_gradient()
+
+    def _complete_gradients(self) -> None:
+        """The loop is about to use a gradient, and must find what the plain loop would."""
+        is_in_the_loop = internals.backward_pass_id() == -1 and entered_scope() is None and not is_experiment()
+        if self._is_settling or not is_in_the_loop or not self._has_gradients:
+            return
+        if not any(stream.expects_more for stream in self._streams.values()):
+            self._finish() if self._finish else self.settle(is_final=True)
+            return
+        if self.backward.is_spread:
+            raise PackingError(_USES_SPREAD_GRADIENTS)
+        if not self._is_stopped:
+            self._stop(_USES_GRADIENTS)
+            for isolation in self.isolations:  # a loop that always does so would waste a pass in each step
+                isolation.steps_to_wait = 2**isolation.steps_interrupted - 1
+                isolation.steps_interrupted += 1
+        self.settle(is_final=True)
 
     def _refuse_pruning(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Asked for the gradients of some weights, autograd would silently skip the step's passes."""
@@ -185,11 +245,17 @@ class Step:
     def settle(self, is_final: bool, ends_the_step: bool = False) -> None:
         """Send the gradients that are complete through the body. With `is_final`, all that have come."""
         due = [(stream, run) for stream in self._streams.values() for run in stream.take_due(is_final)]
-        for stream in dict.fromkeys(stream for stream, _ in due):
-            isolation = stream.body.call.isolation
-            if self._has_changed(isolation):
-                stream.drop_graphs()  # they refer to the old weights
-                isolation.warn_once(_WEIGHTS_CHANGED)
+        if due or (ends_the_step and self.regroups):
+            with overridden([self], _is_settling=True), hooks.muted(self._hooks_that_woke()):
+                self._send_back(due, ends_the_step)
+
+    def _hooks_that_woke(self) -> list[Hook]:
+        """They did nothing when the passes first ran, so they must do nothing when those are recomputed."""
+        return [hook for each in self.isolations for hook in Scan(each.model).hooks] if self._mutes_hooks else []
+
+    def _send_back(self, due: list[tuple[Stream, PassRun]], ends_the_step: bool) -> None:
+        if any(map(self._has_changed, dict.fromkeys(stream.body.call.isolation for stream, _ in due))):
+            raise PackingError(_WEIGHTS_CHANGED)
         ends_the_step &= self.regroups and self.backward.must_end_the_step
         for number, (stream, run) in enumerate(due, 1):
             is_last = ends_the_step and number == len(due)
@@ -203,6 +269,8 @@ class Step:
         if not self.is_over:
             for isolation, outer in zip(self.isolations, self._outer, strict=True):
                 isolation.step = outer
+                if self._has_gradients and not self._is_stopped:
+                    isolation.steps_interrupted = 0
         self.is_over = True
         self._guards.close()
         for key, stream in list(self._streams.items()):

@@ -13,6 +13,8 @@ from ...segments import Segments
 from ..running.kept import Reading
 from .passes import Body, PassRun
 
+Served = tuple[Any, int, PassRun]  # the output for a micro-batch, how many tokens that took, and the last pass
+
 
 class Stream:
     """Passes run when a call first needs them. Each micro-batch is served once: a second call needs its own dropout."""
@@ -26,16 +28,25 @@ class Stream:
         self._runs: list[PassRun] = []
         self._stages: dict[int, list[PassRun]] = {}  # by their number in `plan.stages`; the trunk's is 0
         self._answered: set[int] = set()  # the micro-batches whose gradients have come
+        self._not_finite: set[int] = set()  # windows
         self._owing: set[int] = set()  # the stages that hold gradients
 
     # Forward.
 
-    def serve(self, place: int, segments: Segments, on_gradient: Callable[[], None]) -> tuple[Any, int, PassRun]:
-        """The body's output for the distinct tokens of a micro-batch, how many tokens that took, and the last pass."""
+    def serve(self, place: int, segments: Segments, on_gradient: Callable[[], None]) -> Served | None:
+        """None if the micro-batch's passes are not finite. They would spoil the gradient of its neighbours."""
         number = self._window_of(place)
+        is_new = number not in self._stages
         self.is_open = False  # until it is known that the passes did not fail halfway
         computed = self._run_stage(0) + self._run_stage(number)
         self.is_open = True
+        needed = [*self._stages[0], *self._stages[number]]
+        if is_new and self.body.trains and self.body.call.on_any_rank(not all(run.is_finite for run in needed)):
+            self._not_finite.add(number)
+        if number in self._not_finite:
+            for run in self._stages[number]:
+                run.drop_everything()
+            return None
         self.body.gather_shared_weights()
 
         places = np.concatenate([self._places[example] for example in self._tree.examples_of[place]])
@@ -92,6 +103,11 @@ class Stream:
     def awaits_gradients(self) -> bool:
         return self.body.trains and self._answered != self.served
 
+    @property
+    def expects_more(self) -> bool:
+        """Whether some micro-batch has still to bring its gradient."""
+        return self.body.trains and len(self._answered) < len(self.plan.trunk.micro_batches)
+
     def take_due(self, is_final: bool) -> list[PassRun]:
         """The passes whose gradients are complete, in the order in which they must go back."""
 
@@ -103,10 +119,6 @@ class Stream:
         windows = [run for number in due if number for run in self._stages[number]]
         trunk = self._stages[0][::-1] if 0 in due else []  # a later pass of it reads the earlier ones
         return [*sorted(windows, key=lambda run: not run.has_graph), *trunk]
-
-    def drop_graphs(self) -> None:
-        for run in self._runs:
-            run.drop_graph()
 
     def drop_everything(self) -> None:
         self.is_open, self._owing = False, set()

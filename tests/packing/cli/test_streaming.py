@@ -13,6 +13,9 @@ import pytest
 import packing
 from packing.cli import main
 from packing.cli.pack import _scratch_for
+from tests.conftest import INSTRUCT
+
+PACK = f"pack data.jsonl --tokenizer {INSTRUCT}"
 
 
 @pytest.fixture
@@ -38,7 +41,7 @@ def test_workers_give_the_rows_of_the_library(run, tokenizer):
     records = questions(200)
     records[150]["hint"] = records[190]["hint"] = "Use your fingers."
     records[199]["source"] = "a book"
-    code, _, err = run("pack data.jsonl -o out --capacity 64 --seed 3 --workers 2 --keep id --keep source", records)
+    code, _, err = run(f"{PACK} -o out --capacity 64 --seed 3 --workers 2 --keep id --keep source", records)
     assert code == 0 and "'hint' is not used, and does not reach the model: 2 examples, first at line 151" in err
     with pytest.warns(packing.PackingWarning, match="hint"):
         features = packing.tokenize(records, tokenizer, keep=["id", "source"])
@@ -47,7 +50,7 @@ def test_workers_give_the_rows_of_the_library(run, tokenizer):
 
 
 def test_a_workers_error_names_its_line_and_leaves_nothing(run, tmp_path):
-    code, _, err = run("pack data.jsonl -o out --workers 2", [*questions(200), {"question": "Why?"}, *questions(50)])
+    code, _, err = run(f"{PACK} -o out --workers 2", [*questions(200), {"question": "Why?"}, *questions(50)])
     assert code == 2 and "Line 201" in err and "needs 'answer'" in err and "Traceback" not in err
     assert [path.name for path in tmp_path.iterdir()] == ["data.jsonl"]
 
@@ -62,7 +65,7 @@ def test_memory_does_not_grow_with_the_file(run, monkeypatch):
     for number in (20, 100, 500):  # the first run only loads modules
         run("stats data.jsonl --workers 1", [{"input_ids": list(range(1000, 2000))}] * number)
         tracemalloc.start()
-        assert run(f"pack data.jsonl -o out{number} --workers 1")[0] == 0
+        assert run(f"{PACK} -o out{number} --workers 1")[0] == 0
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] < 1.5 * peaks[1]
@@ -72,6 +75,7 @@ def test_memory_does_not_grow_with_the_file(run, monkeypatch):
 def test_a_rerun_clears_what_a_killed_run_left_but_not_a_running_ones_folder(run, tmp_path):
     (tmp_path / "big.jsonl").write_text((json.dumps({"input_ids": [5] * 100}) + "\n") * 200_000)
     command = [sys.executable, "-m", "packing", "pack", "big.jsonl", "-o", "out", "--workers", "2"]
+    command += ["--tokenizer", INSTRUCT]
     with psutil.Popen(command, stderr=subprocess.DEVNULL) as killed:
         while len(workers := killed.children()) < 2:
             assert killed.poll() is None
@@ -82,7 +86,7 @@ def test_a_rerun_clears_what_a_killed_run_left_but_not_a_running_ones_folder(run
     assert len(list(tmp_path.glob(".out-partial-*"))) == 1
     with _scratch_for(tmp_path / "out") as running:
         assert list(tmp_path.glob(".out-partial-*")) == [running]
-        assert run("pack data.jsonl -o out", [{"input_ids": [1, 2]}])[0] == 0
+        assert run(f"{PACK} -o out", [{"input_ids": [1, 2]}])[0] == 0
         assert list(tmp_path.glob(".out-partial-*")) == [running]
 
 
@@ -102,10 +106,10 @@ def test_stats_shows_both_sides_and_the_gain_from_sharing(run):
 
 
 def test_pack_takes_rejected_answers_only_when_asked_and_shares_their_prompts(run, tokenizer):
-    code, _, err = run("pack data.jsonl -o chosen", PAIRS)
+    code, _, err = run(f"{PACK} -o chosen", PAIRS)
     assert code == 0 and "left out: 8 examples" in err
     assert "No" not in tokenizer.decode(datasets.load_from_disk("chosen")[0]["input_ids"])
-    code, out, _ = run("pack data.jsonl -o both --answers both --share-prefixes --capacity 64")
+    code, out, _ = run(f"{PACK} -o both --answers both --share-prefixes --capacity 64")
     assert code == 0 and "8 rows of 64 distinct tokens" in out
     assert [sorted(row["chosen"]) for row in datasets.load_from_disk("both")] == [[False, True]] * 8
 

@@ -110,7 +110,7 @@ MANY = [{"question": f"Why {number}?", "answer": number + 0.5, "id": float("nan"
 def test_a_streamed_list_reads_as_a_whole_one(content, monkeypatch):
     data = json.dumps(content, indent=1).encode()
     whole = read_bytes(data, "a.json", Options())
-    monkeypatch.setattr(json_records.json_records, "__defaults__", (1000,))
+    monkeypatch.setattr(json_records, "LARGEST_EXAMPLE", 1000)
     assert read_bytes(data, "a.json", Options()) == whole and len(whole) == 300
     with pytest.raises(PackingError, match="broken JSON"):
         read_bytes(data[:-40], "a.json", Options())

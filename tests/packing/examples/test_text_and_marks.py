@@ -109,6 +109,7 @@ def test_a_pair_is_dropped_whole_and_numbered_as_in_its_file(tmp_path, capsys, t
     pairs = [{"prompt": "Say it: ", "chosen": "yes", "rejected": "no " * length} for length in (1, 2, 40)]
     (path := tmp_path / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     command = ["pack", str(path), "-o", str(tmp_path / "rows"), "--capacity", "32", "--answers", "both"]
+    command += ["--tokenizer", tokenizer.name_or_path]
     assert main(command) == 2 and "the first at line 3" in capsys.readouterr().err
     assert main([*command, "--overflow", "drop"]) == 0 and "pair goes whole" in capsys.readouterr().err
     features = datasets.Dataset.from_list(packing.tokenize(pairs, tokenizer, answers="both"))

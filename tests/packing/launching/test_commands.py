@@ -28,7 +28,7 @@ def python(tmp_path_factory):
     venv.create(folder, symlinks=True)
     [theirs] = folder.glob("lib/*/site-packages")
     left_out = ("packing", "__editable__", "gradio", "plotly", "datasets", "pyarrow", "highspy", "peft", "deepspeed")
-    left_out += ("ijson", "openpyxl")
+    left_out += ("openpyxl",)
     for path in Path(sysconfig.get_path("purelib")).iterdir():
         if not path.name.startswith(left_out):
             (theirs / path.name).symlink_to(path)

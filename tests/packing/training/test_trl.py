@@ -169,3 +169,23 @@ def test_grpo_that_generates_more_or_less_often_than_it_steps(tmp_path, more):
     trainer = assert_same_weights(grpo, "llama", tmp_path, packing.autopack, **sizes(1, 4), **more)
     totals = packing.explain(trainer.model).totals
     assert totals.computed_tokens < 0.7 * totals.real_tokens
+
+
+def test_the_manuals_move_from_trls_packing_keeps_the_objective_in_training_and_evaluation(tmp_path, tokenizer):
+    turns = [
+        [{"role": "user", "content": q}, {"role": "assistant", "content": a}]
+        for q, a in zip(PROMPTS, LONG, strict=True)
+    ]
+    chats = datasets.Dataset.from_dict({"messages": turns})
+
+    def job():
+        config = trl.SFTConfig(tmp_path, **COMMON | {"max_steps": 1}, max_length=2048)
+        model = tiny_model("llama", vocab_size=len(tokenizer), num_hidden_layers=1)
+        return trl.SFTTrainer(model, config, train_dataset=chats, eval_dataset=chats, processing_class=tokenizer)
+
+    plain, moved = job(), job()
+    packing.isolate(moved.model)
+    moved.data_collator = packing.collate
+    moved.train_dataset = packing.pack_dataset(moved.train_dataset.select_columns(["input_ids", "labels"]), 2048)
+    found, wanted = ((each.train().training_loss, each.evaluate()["eval_loss"]) for each in (moved, plain))
+    assert found == pytest.approx(wanted, rel=1e-5) and error(weights(moved.model), weights(plain.model)) < 1e-5

@@ -176,3 +176,12 @@ def test_the_last_line_tells_what_ran_and_not_what_was_planned(tmp_path, capsys,
     packing.autopack(trainer).train()
     last = capsys.readouterr().out.splitlines()[-1]
     assert reason in last and "capacity=" not in last and "computed 0 " not in last
+
+
+def test_the_logs_count_no_tokens_of_evaluation(tmp_path):
+    plain, evaluating = trainer_for(tmp_path), trainer_for(tmp_path)
+    evaluating.eval_dataset, evaluating.args.eval_strategy, evaluating.args.eval_steps = FEATURES, "steps", 1
+    for trainer in (plain, evaluating):
+        packing.autopack(trainer).train()
+    assert any("eval_loss" in entry for entry in evaluating.state.log_history)
+    assert torch.equal(logged(evaluating, "real_tokens"), logged(plain, "real_tokens"))
