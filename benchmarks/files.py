@@ -97,7 +97,7 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             path = f"{folder}/data.jsonl"
             write_file(Path(path), size, args.kind, args.exchanges)
-            options = ["--capacity", str(CAPACITY), "--overflow", "split"]
+            options = ["--tokenizer", DEFAULT_TOKENIZER, "--capacity", str(CAPACITY), "--overflow", "split"]
             ours = measured("packing", "pack", path, "-o", f"{folder}/ours", *options)
             rows.append([f"{size:,}", "packing pack", *ours])
             if not args.no_trl:

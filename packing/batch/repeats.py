@@ -12,7 +12,7 @@ from accelerate.state import GradientState, PartialState
 from torch import distributed, nn
 from torch.utils.data import IterableDataset
 
-from ..errors import warn
+from ..errors import PackingError
 from ..segments import IGNORE
 
 
@@ -28,11 +28,10 @@ def without_repeated_rows(inputs: dict[str, Any], model: nn.Module) -> dict[str,
 
     width = _width_of_new_rows(state.active_dataloader, state.remainder, inputs.get("input_ids"))
     if width is None:
-        warn(
-            "Accelerate repeats rows to fill the last evaluation batch, and they could not be found in it, so they "
-            "count twice. Evaluate a dataset that is not shuffled, or set per_device_eval_batch_size=1."
+        raise PackingError(
+            "Accelerate repeats rows to fill the last evaluation batch. They cannot be found in it, and would count "
+            "twice. Evaluate a dataset that is not shuffled, or set per_device_eval_batch_size=1."
         )
-        return inputs
     labels[:, width:] = IGNORE
     if inputs.get("num_items_in_batch") is None:
         return inputs

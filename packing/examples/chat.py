@@ -3,7 +3,7 @@
 import inspect
 import json
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from ..errors import PackingError, Remedy, brief
@@ -54,6 +54,8 @@ class ChatRenderer:
                 raise PackingError(f"{cause}. Use a template that knows this role, or merge it into another turn")
         _note_unused_keys(template, found.text, messages, tools, on_note)
         per_turn = self._per_turn
+        if per_turn is None and variables.get("enable_thinking") is not False:
+            on_note = partial(_refusing_lost_reasoning, on_note)
         if per_turn is None:
             lost = (mark for mark in found.dropped if _loss(mark, messages[mark.message]))
             per_turn = any(_per_turn_restores(template, mark, messages) for mark in lost)
@@ -89,6 +91,13 @@ class ChatRenderer:
             raise PackingError(f"the tokenizer has no default chat template ({brief(error)})") from error
         template = Template(self._tokenizer, source, variables, with_tools)
         return template, SpanFinder(template)
+
+
+def _refusing_lost_reasoning(on_note: OnNote, note: Note) -> None:
+    if note is _REASONING_DROPPED:
+        cause = "the chat template leaves out the reasoning of an assistant turn. Use a model whose template keeps it"
+        raise PackingError(cause, *note.remedies, Remedy("per_turn", False, "To train without the reasoning"))
+    on_note(note)
 
 
 def _trained_parts(found: Found, messages: list[Message], only: int | None = None) -> list[Span]:

@@ -217,6 +217,9 @@ class Tokenizing:
             return [_segments_draft(example["segments"])]
         if "messages" in example:
             return self._renderer.render(example, on_note)
+        if example.get("tools") and self.chat is None:
+            remedies = Remedy("chat", True, "To use it"), Remedy("chat", False, "To train without the tools")
+            raise PackingError("it has tools, which reach the model only through the chat template", *remedies)
         if example.get("tools") or example.get("chat_template_kwargs"):
             on_note(_NOT_CHAT)
         text = example["prompt"] + example["completion"]
