@@ -44,10 +44,10 @@ class Savings:
 
     @contextmanager
     def counting(self) -> Iterator[None]:
-        """Around the calls that train."""
-        before = self._totals()
+        """Around the calls that train. It may be nested."""
+        outside_training = self._totals() - self._in_training
         yield
-        self._in_training += self._totals() - before
+        self._in_training = self._totals() - outside_training
 
     def count(self, accelerator: Any) -> None:
         """At the end of a step, on every rank."""

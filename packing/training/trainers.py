@@ -69,8 +69,11 @@ def training(trainer: Any) -> Iterator[None]:
     """Around `train()` of an autopacked trainer."""
     job = getattr(trainer, _JOB)
     job.start(trainer)
+    own_step = vars(trainer).get("training_step")  # it takes the place of ours, which counts the tokens
+    counted = {"training_step": job.savings.counting()(own_step)} if own_step else {}
     try:
-        yield
+        with overridden([trainer], **counted):
+            yield
     finally:
         job.abandon_step()
     job.savings.count(trainer.accelerator)

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import inspect
 import io
+import re
 import shlex
 from pathlib import Path
 
@@ -20,6 +21,8 @@ from tests.support import distinct_tokens, error, make_family, make_features, ru
 
 HERE = Path(__file__).parent
 SIGNATURES = sorted({line for file in HERE.glob("*/signatures.txt") for line in file.read_text().splitlines()})
+# CHANGELOG.md says what to do about each: the data now decides the first two, and `pack` needs a tokenizer.
+NEW_DEFAULTS = re.compile(r"chat|per_turn|\w+ --(chat|per-turn) 0 False|pack --tokenizer .*")
 MODEL = "--device cpu --dtype float32 --attention sdpa"
 DATA = "--tokenizer t --columns prompt=q --split train --encoding utf-8 --paragraphs --chat --trust-remote-code"
 
@@ -33,7 +36,7 @@ def test_each_function_takes_the_arguments_that_it_took(line):
     assert list(signature.parameters)[: len(positional)] == [text.partition("=")[0] for text in positional]
     signature.bind(*[None for text in positional if "=" not in text])
     for argument, _, default in (text.partition("=") for text in arguments if "=" in text):
-        assert repr(signature.parameters[argument].default) == default
+        assert repr(signature.parameters[argument].default) == default or NEW_DEFAULTS.fullmatch(argument)
 
 
 @pytest.mark.parametrize(
@@ -60,7 +63,8 @@ def test_each_flag_takes_as_many_values_and_has_its_default():
         for action in command._actions
         for flag in action.option_strings
     }
-    assert set((HERE / "7cff2c5/flags.txt").read_text().splitlines()) - offered == set()
+    changed = set((HERE / "7cff2c5/flags.txt").read_text().splitlines()) - offered
+    assert all(map(NEW_DEFAULTS.fullmatch, changed)), changed
 
 
 @pytest.mark.filterwarnings("ignore::packing.PackingWarning")

@@ -24,12 +24,12 @@ from ...reference import OtherRounding
 from ..running.call import Call, UnsupportedOnAllRanks
 from ..running.inputs import Request
 from ..running.mixing import MixWatch
+from ..running.watching import HookWatch, NoCollectives, TalksToOtherRanks
 from ..running.whole import run_packed, run_untouched
 from . import outputs, subsets
 from .kinds import Standing
 from .outputs import EVERYTHING, Output
 from .subsets import Subset
-from .watching import HookWatch, NoCollectives, TalksToOtherRanks
 
 _MOST_SUBSETS = 4  # in the first check of a kind; each later check takes one
 _MOST_NOISE_RUNS = 8  # they are made only while a result stands out

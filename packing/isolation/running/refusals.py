@@ -72,7 +72,8 @@ def refuse_dropped_boundaries(inputs: Mapping[str, Any], host: HostCopies) -> No
             raise PackingError(
                 f"{type(wrapper).__name__} got a packed row, and passed it to the model without its boundaries, so the "
                 "examples would read each other. Prompt and prefix tuning do that: use LoRA, or padded batches. A "
-                "wrapper of your own must pass on position_ids and cu_seq_lens_q."
+                "wrapper of your own must pass on position_ids and cu_seq_lens_q. If another library has patched the "
+                "model, call packing.isolate(model) again."
             )
 
 

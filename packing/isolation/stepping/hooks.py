@@ -7,7 +7,7 @@ from torch import nn
 from ...models import hooks, internals
 from ...models.state import undisturbed
 from ...segments import Segments
-from ..checking.watching import HookWatch
+from ..running.watching import HookWatch
 from .passes import Body
 
 _TRIAL_ROW = np.zeros(2, np.int64)

@@ -120,8 +120,8 @@ def test_the_format_the_template_and_per_turn_are_flags(run, tmp_path):
         "{% for m in messages %}{{ m.reasoning_content if loop.last and think }}{{ m.content }}<|im_end|>{% endfor %}"
     )
     line = 'stats data.jsonl --json --chat-template last.jinja --chat-template-kwargs {"think":true}'
-    _, out, err = run(line, [{"messages": turns * 3}])
+    _, out, err = run(line + " --no-per-turn", [{"messages": turns * 3}])
     assert json.loads(out)["examples"] == 1 and "--per-turn" in err
-    _, out, err = run(line + " --per-turn")
+    _, out, err = run(line)
     assert json.loads(out)["examples"] == 3 and "warning" not in err
     assert "1 example: text, one example per line" in run("stats data.jsonl --format text")[2]

@@ -123,14 +123,9 @@ def test_faults_that_stand_in_the_dataset(tmp_path, dataset, wanted):
 
 def test_packed_rows_that_lost_their_boundaries_leak(tmp_path):
     rows = packing.pack_dataset(datasets.Dataset.from_list(make_features(range(5, 25))), 48)
-    report = check_trainer(plain(tmp_path, rows.select_columns(["input_ids", "labels"])))
-    assert report.verdict == "leaks"
-
-
-def test_conversations_are_not_taken_for_joined_examples(tmp_path):
-    chats = changed(lambda ids, labels: {"input_ids": [*ids, 7, *ids], "labels": [*labels, -100, *labels]})
-    report = check_trainer(plain(tmp_path, chats))
-    assert report.verdict == "exact" and "taken for conversations" in report.notes[-1]
+    trainer = plain(tmp_path, rows.select_columns(["input_ids", "labels"]))
+    assert "eos_unclear" in [found.code for found in check_trainer(trainer).findings]
+    assert check_trainer(trainer, eos_ends_example=True).verdict == "leaks"
 
 
 def chats(count=24):

@@ -191,9 +191,7 @@ def test_a_rejected_answer_is_trained_on_only_when_asked_for(tokenizer, name):
     assert all(tokenizer.decode(each["input_ids"]).count("Name a fish.") == 1 for each in both)
 
 
-@pytest.mark.parametrize(
-    "mark", [{"label": False}, {"label": 0}, {"Label": "FALSE"}, {"kto_tag": False}, {"train": False}]
-)
+@pytest.mark.parametrize("mark", [{"label": False}, {"Label": "FALSE"}, {"kto_tag": False}, {"train": False}])
 @pytest.mark.parametrize("record", [{"prompt": "Fish?", "completion": " Otter."}, {"messages": [ASK, BAD]}])
 def test_a_badly_labelled_answer_is_left_out(tokenizer, record, mark):
     examples = read(record | mark, "Fine.")

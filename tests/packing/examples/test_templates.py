@@ -176,7 +176,7 @@ def test_the_masks_are_those_of_trls_training_templates(letters, name):
         wanted = runs(letters, theirs["input_ids"], theirs["assistant_masks"])
         for own_name in (name, f"{name}_training"):
             try:
-                [(text, trained)], _ = render(letters, own_name, example)
+                [(text, trained)], _ = render(letters, own_name, example, per_turn=False)
             except PackingError:
                 continue
             if text in (wanted_text, wanted_text + "</s>"):
@@ -202,9 +202,9 @@ def test_a_tools_result_inside_the_assistants_turn_carries_no_loss(letters):
 
 @pytest.mark.parametrize("name", ["qwen3", "gptoss", "deepseek_r1_distill", "glm4_7", "nemotron_3_nano"])
 def test_per_turn_trains_on_each_turn_after_the_prompt_of_inference(letters, name):
-    _, said = render(letters, name, REASONING)
+    _, said = render(letters, name, REASONING, per_turn=False)
     assert "set per_turn=True" in said
-    results, said = render(letters, name, REASONING, per_turn=True)
+    results, said = render(letters, name, REASONING)
     assert not said and [words("gen", trained) for _, trained in results] == [
         ["genWhyOne", "genOne"],
         ["genWhyTwo", "genTwo"],
@@ -228,7 +228,7 @@ def test_the_number_of_renderings_does_not_grow_with_the_turns(letters, monkeypa
         counts = []
         for repeats in (2, 20):
             calls.clear()
-            render(letters, name, {"tools": TOOLS, "messages": AGENT["messages"][:-1] * repeats})
+            render(letters, name, {"tools": TOOLS, "messages": AGENT["messages"][:-1] * repeats}, per_turn=False)
             counts.append(len(calls))
         assert counts[0] == counts[1], name
 

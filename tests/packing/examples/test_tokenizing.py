@@ -49,7 +49,8 @@ def test_a_conversation_has_the_tokens_of_its_template(tokenizer):
 def test_there_is_exactly_one_bos(tokenizer):
     own = copy.deepcopy(tokenizer)
     own.backend_tokenizer.post_processor = TemplateProcessing("<|im_start|> $A", special_tokens=[("<|im_start|>", 1)])
-    for feature in tokenize(["a", "<|im_start|>a", {"prompt": "a", "completion": "b"}, {"messages": CHAT}], own):
+    examples = ["a", "<|im_start|>a", {"prompt": "a", "completion": "b"}, {"messages": CHAT}]
+    for feature in tokenize(examples, own, chat=False):
         assert feature["input_ids"][0] == 1 != feature["input_ids"][1]
 
 

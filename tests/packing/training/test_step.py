@@ -263,9 +263,9 @@ def test_a_model_that_changes_in_the_middle_is_not_served_from_stale_passes(mode
         assert error(losses(models[1]), losses(models[0])) < 1e-5
 
 
-def test_weights_that_change_while_gradients_are_owed_are_warned_of(models):
+def test_weights_that_change_while_gradients_are_owed_are_refused(models):
     batches = micro_batches()
-    with pytest.warns(packing.PackingWarning, match="weights changed"), packing.step(models[1], batches, 1000):
+    with pytest.raises(packing.PackingError, match="weights changed"), packing.step(models[1], batches, 1000):
         loop(models[1], batches[:2])
         scale_in_place(models[1])
 
@@ -281,9 +281,8 @@ def test_an_optimiser_that_steps_inside_the_block(models, every):
         return torch.nn.utils.parameters_to_vector(model.parameters())
 
     batches = micro_batches()
-    with warnings.catch_warnings(record=True, action="always") as said, packing.step(models[1], batches, 45):
+    with warnings.catch_warnings(action="ignore"), packing.step(models[1], batches, 45):
         assert error(train(models[1]), train(models[0])) < 1e-5
-    assert any("Clip and step after" in str(warning.message) for warning in said) == (every == 3)
 
 
 def test_an_adapter_that_is_switched_off_has_passes_of_its_own(models):

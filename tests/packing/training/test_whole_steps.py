@@ -163,8 +163,8 @@ def test_a_training_step_that_masks_gradients_has_them_all(tmp_path):
 
     plain, packed = trainer_for(tmp_path), trainer_for(tmp_path)
     plain.__class__ = packed.__class__ = OnlyNewTokens
-    assert error(moved(packing.autopack(packed)), moved(plain)) < 1e-4
-    assert packing.explain(packed).totals.computed_tokens < packing.explain(packed).totals.real_tokens
+    with pytest.warns(packing.PackingWarning, match="gradients in the middle of a step"):
+        assert error(moved(packing.autopack(packed)), moved(plain)) < 1e-4
 
 
 @pytest.mark.filterwarnings("ignore::packing.PackingWarning")

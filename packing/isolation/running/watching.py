@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...models.trees import tensors
-from ..running.scopes import current_row
+from .scopes import current_row
 
 _READ_OUT = ("item", "tolist", "numpy", "__float__", "__array__")
 
