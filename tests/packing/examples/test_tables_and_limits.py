@@ -1,15 +1,17 @@
 """Spreadsheets, Arrow files, headers, and files that are larger than one example may be."""
 
+import gzip
 import io
 import json
 import tracemalloc
+import zipfile
 
 import openpyxl
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from pyarrow import feather
+from pyarrow import feather, parquet
 
 from packing import PackingError
 from packing.examples import json_records
@@ -137,3 +139,35 @@ def test_an_example_past_the_limit_is_refused_without_taking_its_memory(tmp_path
         assert tracemalloc.get_traced_memory()[1] < 4 * LARGEST_EXAMPLE
     finally:
         tracemalloc.stop()
+
+
+def one_long_example(container, characters):
+    text, file = "x" * characters, io.BytesIO()
+    if container == "parquet":
+        parquet.write_table(pa.table({"text": [text]}), file, compression="zstd", write_statistics=False)
+    elif container == "arrow":
+        feather.write_feather(pa.table({"text": [text]}), file, compression="zstd")
+    elif container == "xlsx":
+        (workbook := openpyxl.Workbook()).active.append(["MARK"])
+        workbook.save(short := io.BytesIO())  # it would cut a long cell
+        with zipfile.ZipFile(short) as parts, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as long:
+            for name in parts.namelist():
+                long.writestr(name, parts.read(name).replace(b"MARK", text.encode()))
+    else:
+        file.write(gzip.compress((text[:1023] + "\n").encode() * (characters // 1024 + 1), 1))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize("container", ["parquet", "arrow", "xlsx", "txt.gz"])
+@pytest.mark.parametrize("times", [1, 17])
+def test_the_limit_on_one_example_holds_in_a_compressed_container(container, times):
+    """A file that would unpack to 17 times the limit is refused without being unpacked."""
+    content, arrow_before = one_long_example(container, times * LARGEST_EXAMPLE + 9), pa.total_allocated_bytes()
+    tracemalloc.start()
+    try:
+        with pytest.raises(PackingError, match="over 16,777,216 characters") as refusal:
+            read_bytes(content, f"a.{container}", Options(paragraphs=container == "txt.gz"))
+        taken = tracemalloc.get_traced_memory()[1] + pa.total_allocated_bytes() - arrow_before
+    finally:
+        tracemalloc.stop()
+    assert taken < 12 * LARGEST_EXAMPLE, refusal
