@@ -49,13 +49,14 @@ def records_of(batches: Iterable[Any], limit: int | None = None) -> Iterator[tup
     number = size = 0
     for batch in batches:
         require_within(size := size + batch.nbytes, limit)
+        maps = "strict" if any("map<" in str(kind) for kind in batch.schema.types) else None  # which is slower
         for at in range(0, len(batch), _ROWS_AT_ONCE):
             rows = batch[at : at + _ROWS_AT_ONCE]
             may_be_too_large = rows.nbytes > LARGEST_EXAMPLE // 8
             for part in [rows[index : index + 1] for index in range(len(rows))] if may_be_too_large else [rows]:
                 if may_be_too_large and _is_too_large(part):
                     raise oversized(f"Row {number + 1}")
-                for record in part.to_pylist(maps_as_pydicts="strict"):
+                for record in part.to_pylist(maps_as_pydicts=maps):
                     yield f"Row {(number := number + 1)}", without_nulls(record)
 
 
