@@ -50,6 +50,6 @@ def _start_app(argv: Sequence[str]) -> None:
     if on_zero_gpu():
         import_module("spaces")  # it patches torch, so it must come first
     print("Starting Packing Lab" + (" in public mode." if hosting.public else "."), flush=True)
-    from .server.serving import serve
+    from .page.serving import serve
 
     serve(hosting)

@@ -11,6 +11,7 @@ from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .batch import collate, unpack
+    from .batch.showing import show
     from .dataset import pack_dataset
     from .detector import check, check_trainer, survey
     from .errors import PackingError, PackingWarning
@@ -35,6 +36,7 @@ __all__ = [
     "plan_rows",
     "read_examples",
     "restore",
+    "show",
     "step",
     "survey",
     "tokenize",
@@ -43,6 +45,7 @@ __all__ = [
 
 _HOMES = {
     "batch": ["collate", "unpack"],
+    "batch.showing": ["show"],
     "dataset": ["pack_dataset"],
     "detector": ["check", "check_trainer", "survey"],
     "errors": ["PackingError", "PackingWarning"],

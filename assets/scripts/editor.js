@@ -1,83 +1,57 @@
 // The mask that the visitor edits. An edit changes the settings and is drawn at once; the model's answer follows.
 
-import { all, byId, clamp, make, on, pick } from "./dom.js";
+import { byId, make, on, pick } from "./dom.js";
+import { Grid } from "./grid.js";
+import * as panels from "./panels.js";
 import * as store from "./store.js";
 import * as tokens from "./tokens.js";
 
 let panel = null; // while it shows a mask
 let tool = "cell";
-let cursor = null; // [line, column], for the keyboard
-let scrolled = 0;
 let earlier = []; // the edits before each of the latest changes, for Undo
 
-export function start() {
-  store.subscribe(() => panel && paint());
-}
+const grid = new Grid("mask", "The mask. Arrow keys move, Space switches, and Enter shows the line's predictions.", {
+  onCell: (line, column) => toggle(tool, line, column),
+  onLine: (line) => tokens.choose(panel, line),
+  onColumn: (column) => toggle("column", data().row.captions.length - 1, column),
+});
 
+store.subscribe(() => panel && paint());
+
+let switched = new Set(); // as of the last painting
 const flips = () => new Set(store.settings().flips.split("_").filter(Boolean));
 const data = () => panel.shown.data;
 const isOpen = (switched, line, column) => Boolean(data().unswitched[line][column]) !== switched.has(`${line}.${column}`);
 
-export function attach(given) {
-  if (given.name !== "editor") return;
+panels.onShow("editor", (given) => {
   const holder = given.body.querySelector(".grid-holder");
   panel = holder && given;
   if (!panel) return;
   const { row, offsets } = data();
-  const size = row.captions.length;
-  const grid = Object.assign(make("div", "grid"), { id: "mask-grid", tabIndex: 0, role: "application" });
-  grid.ariaLabel = "The mask. Arrow keys move, Space switches, and Enter shows the line's predictions.";
-  grid.style.setProperty("--size", size);
-
-  const label = (className, index) => {
-    const element = make("span", className, tokens.visible(row.captions[index]));
-    element.style.setProperty("--c", tokens.colourOf(row, index));
-    element.dataset[className] = index;
-    return element;
-  };
-  grid.append(make("span"), ...row.captions.map((_, column) => label("column", column)));
-  for (let line = 0; line < size; line++) {
-    grid.append(label("line", line));
-    for (let column = 0; column < size; column++) {
-      const cell = grid.appendChild(make("i"));
-      cell.dataset.cell = `${line}.${column}`;
-      cell.style.setProperty("--c", tokens.colourOf(row, line));
-      cell.classList.toggle("after-line", line > 0 && offsets.includes(line));
-      cell.classList.toggle("after-column", column > 0 && offsets.includes(column));
-    }
-  }
-  holder.replaceChildren(grid);
-  holder.after(Object.assign(make("p", "reach"), { id: "mask-cell", ariaLive: "polite" }));
-  holder.scrollLeft = scrolled;
-  holder.onscroll = () => (scrolled = holder.scrollLeft);
+  const labels = row.captions.map((caption, index) => ({
+    text: tokens.visible(caption),
+    colour: tokens.colourOf(row, index),
+    startsBlock: index > 0 && offsets.includes(index),
+  }));
+  const caption = Object.assign(make("p", "reach"), { id: "mask-cell", ariaLive: "polite" });
+  holder.after(caption);
+  grid.show(holder, { lines: labels, columns: labels, cellAt, caption, chosenLine: () => tokens.chosen(panel) });
   byId(`tool-${tool}`).checked = true;
-  if (cursor && Math.max(...cursor) >= size) cursor = null;
   paint();
-}
+});
 
 function paint() {
-  const { row } = data();
   earlier = earlier.filter((each) => each.row === rowKey());
   byId("undo-edit").disabled = !earlier.length;
-  const [switched, chosen] = [flips(), tokens.chosen(panel)];
-  for (const cell of all("#mask-grid [data-cell]")) {
-    const [line, column] = placeOf(cell);
-    const belongs = row.seq_idx[line] === row.seq_idx[column] && column <= line;
-    const state = isOpen(switched, line, column) ? (belongs ? "open" : "leaking") : belongs ? "lacking" : "";
-    if (cell.dataset.state !== state) cell.dataset.state = state;
-    cell.classList.toggle("chosen", line === chosen);
-    cell.classList.toggle("cursor", line === cursor?.[0] && column === cursor[1]);
-  }
-  for (const label of all("#mask-grid .line")) label.classList.toggle("chosen", Number(label.dataset.line) === chosen);
-  if (cursor) describe(...cursor);
+  switched = flips();
+  grid.paint();
 }
 
-const placeOf = (cell) => cell.dataset.cell.split(".").map(Number);
-
-function describe(line, column) {
-  const { row } = data();
-  const verb = isOpen(flips(), line, column) ? "can" : "cannot";
-  byId("mask-cell").textContent = `${tokens.named(row, line)} ${verb} read ${tokens.named(row, column)}.`;
+function cellAt(line, column) {
+  const { row, right } = data();
+  const [open, belongs] = [isOpen(switched, line, column), right[line][column]];
+  const says = `${tokens.named(row, line)} ${open ? "can" : "cannot"} read ${tokens.named(row, column)}.`;
+  return { says, state: open ? (belongs ? "open" : "leaking") : belongs ? "lacking" : "" };
 }
 
 /** The cells that a tool switches together with this one. A token always reads itself. */
@@ -99,7 +73,6 @@ function toggle(toolName, line, column) {
     if (Boolean(data().unswitched[l][c]) === wanted) switched.delete(`${l}.${c}`);
     else switched.add(`${l}.${c}`);
   }
-  cursor = [line, column];
   edit({ flips: [...switched].sort().join("_") });
 }
 
@@ -113,22 +86,7 @@ const rowKey = () => JSON.stringify(pick(store.settings(), [...store.config.grou
 
 on("click", "#undo-edit", () => earlier.length && store.change(earlier.pop().edits));
 
-on("click", "#mask-grid [data-cell]", (cell) => toggle(tool, ...placeOf(cell)));
-on("pointerover", "#mask-grid [data-cell]", (cell) => describe(...placeOf(cell)));
-on("click", "#mask-grid .line", ({ dataset }) => tokens.choose(panel, Number(dataset.line)));
-on("click", "#mask-grid .column", ({ dataset }) => toggle("column", data().row.captions.length - 1, Number(dataset.column)));
 on("change", "[name=tool]", ({ value }) => (tool = value));
-
-on("keydown", "#mask-grid", (_, event) => {
-  const step = { ArrowUp: [-1, 0], ArrowDown: [1, 0], ArrowLeft: [0, -1], ArrowRight: [0, 1] }[event.key];
-  if (!step && event.key !== " " && event.key !== "Enter") return;
-  event.preventDefault();
-  cursor ??= [tokens.chosen(panel), 0];
-  if (step) cursor = cursor.map((index, axis) => clamp(index + step[axis], 0, data().row.captions.length - 1));
-  if (event.key === " ") toggle(tool, ...cursor);
-  if (event.key === "Enter") tokens.choose(panel, cursor[0]);
-  paint();
-});
 
 on("click", "[data-boundary]", ({ dataset }) => {
   const { shifts: before } = store.settings();

@@ -23,7 +23,7 @@ export function onThemeChange(listener) {
   new MutationObserver(listener).observe(document.body, { attributeFilter: ["class"] });
 }
 
-/** Run one of the events of demos/ui/page.py, and yield its results. Aborting the signal cancels it. */
+/** Run one of the events of demos/page/events.py, and yield its results. Aborting the signal cancels it. */
 export async function* call(name, argument, signal) {
   // A client for each call, because closing its stream is what makes the server stop the work.
   const client = await Client.connect(APP.href);

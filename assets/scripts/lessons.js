@@ -1,7 +1,8 @@
-// Runs a lesson's card against the live panel: starts it, veils it until the reader has predicted, and quotes it.
+// Runs a lesson's card against the live panel: starts it, hides the answer until the reader has predicted, and quotes it.
 
 import { all, button, byId, download, isSame, make, on } from "./dom.js";
 import * as panels from "./panels.js";
+import * as progress from "./progress.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
 
@@ -14,8 +15,8 @@ export function start() {
 }
 
 const card = () => byId("lesson").firstChild;
-const progressKey = ({ number, step }) => `step/${number}.${step}`;
-const progress = () => storage.read(progressKey(open.place)) ?? {};
+const lessonOf = (id) => store.config.lessons.find((steps) => steps.includes(id));
+const pathOf = ({ id, isQuick }) => (isQuick ? store.config.quickPath : lessonOf(id));
 
 function follow() {
   if (store.lesson !== (open?.place ?? null)) begin(store.lesson);
@@ -23,59 +24,70 @@ function follow() {
 }
 
 function begin(place) {
-  const step = place && store.config.course[place.number - 1][place.step - 1];
+  const step = place && store.config.steps[place.id];
   const panel = step && panels.panels.get(step.section);
   open = step && { ...step, place, panel, inputs: panels.inputsOf(panel, store.resolved(store.stepSettings(place))) };
   byId("lesson").innerHTML = step?.html ?? "";
   byId("lab").classList.toggle("in-lesson", Boolean(open));
+  byId("lab").classList.remove("asking");
   byId("lesson-focus").textContent = open ? focusStyles(open) : "";
-  for (const each of panels.panels.values()) veil(each, false);
   if (open) {
-    open.choice = progress().choice;
-    const isLast = place.step === store.config.course[place.number - 1].length;
-    storage.write(`place/${place.number}`, isLast ? null : place.step);
-    if (!card().querySelector(".choice")) storage.write(progressKey(place), { done: true });
-    card().querySelector("h2").focus({ preventScroll: true });
-    card().closest("aside").scrollTop = 0;
-    document.querySelector(`nav [data-lesson="${place.number}"]`).scrollIntoView({ block: "nearest", inline: "center" });
-    byId("lab").scrollIntoView();
-    const isAsSet = isSame(open.inputs, panels.inputsOf(panel));
-    const isKnown = panels.resultFor(panel, open.inputs) || isSame(panel.run?.inputs, open.inputs);
-    if (panel.onDemand && isAsSet && !isKnown) panels.run(panel);
+    open.choice = progress.of(place.id).choice;
+    if (!place.isQuick) progress.noteVisit(pathOf(place), place.id);
+    if (!card().querySelector(".choice")) progress.finish(place.id);
+    sayWhereOnThePath(place);
   }
   markProgress();
+  if (!open) return;
+  card().querySelector("h2").focus({ preventScroll: true });
+  document.querySelector("nav [aria-current]").scrollIntoView({ block: "nearest", inline: "center" });
+  byId("lab").scrollIntoView();
+  const isAsSet = isSame(open.inputs, panels.inputsOf(panel));
+  const isKnown = panels.resultFor(panel, open.inputs) || isSame(panel.run?.inputs, open.inputs);
+  if (panel.onDemand && isAsSet && !isKnown) panels.run(panel);
 }
 
-/** Shows only the step's figure, without the parts that the course has not reached. */
-function focusStyles({ section, figure, hide }) {
-  const panel = `#lab [data-panel=${section}]`;
-  const others = `${panel} .content > :not([data-figure=${figure}], .problem, .note)`;
-  const parts = hide.map((name) => `#lab [data-part=${name}]:is(${panel} *, [data-for=${section}])`);
-  return `${[others, ...parts, "#lab [data-figure=architectures]"].join(", ")} { display: none; }`;
+function sayWhereOnThePath(place) {
+  const path = pathOf(place);
+  const isLast = place.id === path.at(-1);
+  card().querySelector(".count").textContent = `Step ${path.indexOf(place.id) + 1} of ${path.length}`;
+  card().querySelector(".next").textContent = !neighbour(1) ? "Summary" : isLast ? "Next lesson" : "Next";
+  card().querySelector(".back").disabled = !neighbour(-1);
+  if (place.isQuick) card().querySelector(".top span").textContent = "Packing in ten minutes";
+}
+
+/** Shows only the step's figure, without the parts that the course has not reached, or that give the answer away. */
+function focusStyles({ section, figure, hide, conceal, formulas }) {
+  const panel = `[data-panel=${section}]`;
+  const partsNamed = (names) => `:is(${names.map((name) => `[data-part=${name}]`)}):is(${panel} *, [data-for=${section}])`;
+  const hidden = [
+    `${panel} .content > :not([data-figure=${figure}], .problem, .note)`,
+    `${panel} .formula${formulas.map((name) => `:not([data-formula=${name}])`).join("")}`,
+    `[role=tabpanel]:has(> ${panel}) > :is(.panel:not(${panel}), [data-for]:not([data-for=${section}]))`,
+    partsNamed(hide),
+    "[data-figure=architectures]",
+  ];
+  return `#lab :is(${hidden}) { display: none; }
+    #lab.asking ${partsNamed(conceal)} { position: relative; visibility: hidden; --concealed: "?"; }`;
 }
 
 function update() {
-  const { panel, inputs, choice } = open;
+  const { panel, inputs, choice, place } = open;
+  const isAsSet = isSame(inputs, panels.inputsOf(panel));
   const live = panels.resultFor(panel, inputs)?.facts;
-  if (live && !open.facts) storage.write(`facts/${open.place.number}.${open.place.step}`, live, "sessionStorage");
-  const isChanged = !isSame(inputs, panels.inputsOf(panel)); // then a reload brings no result for the card
-  open.facts ??= live ?? ((isChanged && storage.read(`facts/${open.place.number}.${open.place.step}`, "sessionStorage")) || undefined);
-  for (const place of all("[data-fact]", card())) place.textContent = open.facts?.[place.dataset.fact] ?? (open.facts ? "–" : "…");
+  if (live && !open.facts) storage.write(`facts/${place.id}`, live, "sessionStorage");
+  // With other settings in force, a reload brings no result for the card.
+  open.facts ??= live ?? ((!isAsSet && storage.read(`facts/${place.id}`, "sessionStorage")) || undefined);
+  for (const each of all("[data-fact]", card())) each.textContent = open.facts?.[each.dataset.fact] ?? (open.facts ? "–" : "…");
   card().toggleAttribute("data-ready", Boolean(open.facts));
 
-  const isAsSet = isSame(inputs, panels.inputsOf(panel));
   const asks = Boolean(card().querySelector(".choice"));
   const quotes = asks || Boolean(card().querySelector("[data-fact]"));
   card().querySelector(".changed").hidden = isAsSet || !quotes;
   card().classList.toggle("asking", asks && choice === undefined);
-  veil(panel, asks && choice === undefined && isAsSet && !panel.shown?.failed);
+  byId("lab").classList.toggle("asking", asks && choice === undefined && isAsSet);
   sayWhatIsAwaited(quotes && !open.facts, isAsSet);
   if (choice !== undefined) judge();
-}
-
-function veil(panel, isVeiled) {
-  panel.root.classList.toggle("veiled", isVeiled);
-  panel.body.inert = isVeiled;
 }
 
 function sayWhatIsAwaited(isAwaited, isAsSet) {
@@ -104,39 +116,45 @@ function judge() {
 
 function markProgress() {
   for (const link of all("nav [data-lesson]")) {
-    const number = Number(link.dataset.lesson);
-    const isDone = store.config.course[number - 1].every((_, at) => storage.read(progressKey({ number, step: at + 1 }))?.done);
-    link.classList.toggle("done", isDone);
-    const steps = store.config.course[number - 1].map((_, at) => at + 1);
-    const left = steps.filter((step) => !storage.read(progressKey({ number, step }))?.done);
-    if (number === open?.place.number) saySkipped(left.filter((step) => step < open.place.step));
-    link.title = left.length && left.length < steps.length ? `Still to do: step ${left.join(", ")}` : "";
-    link.ariaDescription = isDone ? "Done" : null;
-    link.ariaCurrent = number === open?.place.number ? "step" : null;
+    const path = pathAt(link);
+    const left = path.filter((id) => !progress.of(id).done);
+    const isOpen = Boolean(open) && path === pathOf(open.place);
+    link.classList.toggle("done", !left.length);
+    link.title = left.length && left.length < path.length ? `Still to do: step ${left.map((id) => path.indexOf(id) + 1).join(", ")}` : "";
+    link.ariaDescription = left.length ? null : "Done";
+    link.ariaCurrent = isOpen ? "step" : null;
+    if (isOpen) saySkipped(path, open.place.id === path.at(-1) ? left.filter((id) => id !== open.place.id) : []);
   }
 }
 
+const pathAt = ({ dataset }) => (dataset.lesson === "quick" ? store.config.quickPath : store.config.lessons[dataset.lesson - 1]);
+
 /** On a lesson's last card: the steps that still keep it from its tick. */
-function saySkipped(steps) {
-  const buttons = steps.map((step) => button(`Step ${step}`, () => store.enter({ number: open.place.number, step })));
-  card().querySelector(".skipped")?.replaceChildren(...(steps.length ? ["Still to do in this lesson: ", ...buttons] : []));
+function saySkipped(path, skipped) {
+  const buttons = skipped.map((id) => button(`Step ${path.indexOf(id) + 1}`, () => store.enter({ ...open.place, id })));
+  card().querySelector(".skipped").replaceChildren(...(skipped.length ? ["Still to do: ", ...buttons] : []));
 }
 
-function move(by) {
-  const places = store.config.course.flatMap((steps, at) => steps.map((_, step) => ({ number: at + 1, step: step + 1 })));
-  const next = places[places.findIndex((place) => isSame(place, open.place)) + by];
-  store.enter(next ?? null, next ? {} : { view: "summary" });
+function neighbour(by) {
+  const ids = open.place.isQuick ? store.config.quickPath : store.config.lessons.flat();
+  const id = ids[ids.indexOf(open.place.id) + by];
+  return id ? { ...open.place, id } : null;
 }
 
-on("click", "[data-lesson]", ({ dataset }, event) => {
+on("click", "[data-lesson]", (link, event) => {
   event.preventDefault();
-  const number = Number(dataset.lesson);
-  const isOpen = number === open?.place.number; // a second click starts it again
-  store.enter({ number, step: (!isOpen && storage.read(`place/${number}`)) || 1 });
+  const path = pathAt(link);
+  if (link.dataset.lesson === "quick") return store.enter({ id: path[0], isQuick: true });
+  store.enter({ id: link.ariaCurrent ? path[0] : progress.resumeAt(path) }); // a second click starts it again
 });
 
-on("click", ".card .next", () => move(1));
-on("click", ".card .back", () => move(-1));
+on("click", "a[data-step]", ({ dataset }, event) => {
+  event.preventDefault();
+  store.enter({ id: dataset.step });
+});
+
+on("click", ".card .next", () => store.enter(neighbour(1), neighbour(1) ? {} : { view: "summary" }));
+on("click", ".card .back", () => store.enter(neighbour(-1)));
 on("click", ".card .close", () => store.enter(null));
 on("keydown", ".card", (_, { key }) => {
   if (key !== "Escape") return;
@@ -172,9 +190,14 @@ on("click", ".card .to-figure", () => {
   figure.focus();
 });
 
+/** The way back from the picture: the button after it, or Escape anywhere in it. */
+const backToTheCard = () => card().querySelector(card().matches(".asking:not(.folded)") ? ".choice" : ".next").focus();
+on("click", "#to-card", backToTheCard);
+on("keydown", ".in-lesson #views", (_, { key }) => key === "Escape" && backToTheCard());
+
 on("click", "[data-choice]", (button) => {
   open.choice = button.dataset.choice;
-  storage.write(progressKey(open.place), { done: true, choice: open.choice });
+  progress.finish(open.place.id, open.choice);
   update();
   markProgress();
   card().querySelector(".reveal").scrollIntoView({ block: "nearest" });
@@ -185,11 +208,13 @@ on("click", "[data-term]", (button) => {
   card().querySelector(".definition")?.remove();
   for (const term of all("[data-term]")) term.setAttribute("aria-expanded", term === button && !wasOpen);
   const { term } = button.dataset;
-  if (!wasOpen) button.closest("p").after(make("p", "definition", `${term}: ${store.config.glossary[term]}`));
+  if (!wasOpen) button.closest("p, ul, ol").after(make("p", "definition", `${term}: ${store.config.glossary[term]}`));
 });
 
 on("click", "#keep-summary", () => {
   const style = "body { max-width: 46em; margin: 2em auto; font: 14px/1.4 system-ui; } button { display: none; }";
+  const page = byId("summary").cloneNode(true);
+  for (const link of all("a", page)) link.href = new URL(link.search, store.config.address ?? location.href);
   const head = `<!doctype html><meta charset="utf-8"><title>Packing Lab</title><style>${style}</style>`;
-  download("summary.html", head + byId("summary").innerHTML.replace("<details>", "<details open>"));
+  download("summary.html", head + page.innerHTML.replace("<details>", "<details open>"));
 });

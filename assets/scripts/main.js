@@ -2,10 +2,8 @@
 
 import * as controls from "./controls.js";
 import { make } from "./dom.js";
-import * as editor from "./editor.js";
 import * as gradio from "./gradio.js";
 import * as lessons from "./lessons.js";
-import "./measured.js";
 import * as navigation from "./navigation.js";
 import * as panels from "./panels.js";
 import * as store from "./store.js";
@@ -16,9 +14,12 @@ export async function start(element, config) {
   const page = Object.assign(make("div"), { id: "lab", innerHTML: config.html, inert: true });
   page.append(Object.assign(make("style"), { id: "lesson-focus" }));
   gradio.mount(element, page);
+  // The style sheet is inlined in the page, and so cannot name a file beside it.
+  document.fonts.add(new FontFace("STIX Two Math", `url(${new URL("../vendor/stix-two-math.woff2", import.meta.url)})`));
   store.load(config);
   await navigation.start();
-  for (const module of [controls, uploads, panels, tokens, editor, lessons]) module.start(); // panels need their tabs
+  await Promise.all(config.scripts.map((name) => import(`./${name}.js`))); // those of the views
+  for (const module of [controls, uploads, panels, tokens, lessons]) module.start(); // panels need their tabs
   store.publish();
   page.inert = false;
 }

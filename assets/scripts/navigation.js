@@ -30,11 +30,14 @@ function place() {
 function record(method) {
   if (isMoving) return;
   const { lesson, view } = place();
-  const query = new URLSearchParams(lesson ? { lesson: lesson.number, step: lesson.step } : { view });
+  const query = new URLSearchParams(lesson ? queryOf(lesson) : { view });
   history[method](place(), "", `?${query}`);
 }
 
-function goTo({ lesson, view, part }) {
+const queryOf = ({ id, isQuick }) => ({ step: id, ...(isQuick && { path: "quick" }) });
+
+function goTo({ lesson: stored, view, part }) {
+  const lesson = store.placeOf(stored);
   isMoving = true;
   if (!isSame(lesson, store.lesson)) store.enter(lesson);
   store.change({ view, part });
@@ -46,13 +49,15 @@ async function openLink() {
   const query = new URLSearchParams(location.search);
   const named = [...query.keys()].filter((name) => !gradio.isOwnParameter(name, query.get(name)));
   if (!named.length) return;
-  const asksServer = location.hash || named.some((name) => name !== "lesson" && name !== "step");
+  const asksServer = location.hash || named.some((name) => !["lesson", "step", "path"].includes(name));
   const opened = asksServer && (await untilReachable(() => gradio.ask("open_link", link)));
-  const [number, step] = [Number(query.get("lesson")), Number(query.get("step") ?? 1)];
-  const isStep = Boolean(store.config.course[number - 1]?.[step - 1]);
-  if (query.has("lesson") && !isStep) notice("The link names a lesson or a step that does not exist.");
+  const asked = query.has("lesson")
+    ? { number: query.get("lesson"), step: query.get("step") ?? 1 } // as earlier releases wrote it
+    : { id: query.get("step"), isQuick: query.get("path") === "quick" };
+  const step = store.placeOf(asked);
+  if (!step && (query.has("lesson") || query.has("step"))) notice("The link names a lesson or a step that does not exist.");
   isMoving = true;
-  store.enter(isStep ? { number, step } : null);
+  store.enter(step);
   if (opened) store.takeFromLink(opened.settings, { isWhole: query.has("v") });
   isMoving = false;
   opened?.problems?.forEach(notice);
@@ -75,7 +80,7 @@ on("click", "#share", async () => {
   if (!isSame(settings, store.settings())) return;
   if (made.problem) return notice(`No link could be made. ${made.problem}`);
   const link = new URL(made.link, store.config.address ?? location.href);
-  if (lesson) link.search += `&lesson=${lesson.number}&step=${lesson.step}`;
+  if (lesson) link.search += `&${new URLSearchParams(queryOf(lesson))}`;
   const box = Object.assign(make("input"), { value: link.href, readOnly: true, ariaLabel: "The link" });
   const copy = make("button", "small", "Copy");
   copy.dataset.copy = "";

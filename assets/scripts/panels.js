@@ -4,22 +4,20 @@
 // either asked for again or, if it waits for a button, given a note that names the difference.
 
 import { all, button, byId, download, isSame, make, notice, on, pick } from "./dom.js";
-import * as editor from "./editor.js";
 import * as gradio from "./gradio.js";
 import * as plots from "./plots.js";
-import * as rows from "./rows.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
 import * as tokens from "./tokens.js";
 
 const MOST_KEPT = 40;
 const MOST_STORED = 500_000; // characters of one result
-const TYPING_MS = 120;
 const RETRY_MS = 2000;
 
 export const panels = new Map();
 const finished = new Map(); // results by key, oldest first
 const listeners = [];
+const drawers = new Map(); // by panel
 let pausedFor = null; // what the page is busy with, such as an upload
 
 export function start() {
@@ -41,6 +39,11 @@ export function subscribe(listener) {
   listeners.push(listener);
 }
 
+/** For a view's script: `draw` gets the panel whenever its HTML has been replaced. */
+export function onShow(name, draw) {
+  drawers.set(name, draw);
+}
+
 export const inputsOf = (panel, settings = store.settings()) => pick(settings, panel.reads);
 export const resultFor = (panel, inputs) => finished.get(keyOf(panel.name, inputs));
 const keyOf = (name, inputs) => JSON.stringify([name, inputs]);
@@ -54,7 +57,7 @@ function follow(panel, typing = false) {
   if (isOpen(panel) && !isCurrent && !panel.run && !panel.stopped) {
     const known = resultFor(panel, inputs);
     if (known) show(panel, known);
-    else if (!panel.onDemand && !pausedFor) run(panel, typing ? TYPING_MS : 0);
+    else if (!panel.onDemand && !pausedFor) run(panel, typing ? panel.pauseMs : 0);
   }
   if (!isOpen(panel) && panel.shown?.failed && !panel.onDemand) panel.shown.inputs = null; // try again on return
   refresh(panel);
@@ -139,8 +142,7 @@ function show(panel, result) {
   panel.body.innerHTML = result.html;
   for (const id of unfolded) byId(id)?.setAttribute("open", "");
   tokens.attach(panel);
-  editor.attach(panel);
-  rows.attach(panel);
+  drawers.get(panel.name)?.(panel);
   plots.attach(panel, reusable);
   if (!result.status) addDownloads(panel, result);
   if (result.data.needsAttention) panel.root.closest("details").open = true;

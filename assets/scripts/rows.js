@@ -1,6 +1,7 @@
 // Slides each example from its padded row to its place in a packed one: once when first seen, and on request.
 
 import { all, on } from "./dom.js";
+import * as panels from "./panels.js";
 import * as store from "./store.js";
 
 let seenIn; // the step of a lesson, or null outside one, in which it last ran by itself
@@ -13,12 +14,12 @@ const sightings = new IntersectionObserver((entries) => {
   }
 }, { threshold: 0.6 });
 
-export function attach({ body }) {
+panels.onShow("pack", ({ body }) => {
   const packed = body.querySelector("[data-rows=packed]");
   if (!packed) return;
   sightings.disconnect();
   sightings.observe(packed);
-}
+});
 
 function slide(figure) {
   if (matchMedia("(prefers-reduced-motion: reduce)").matches) return;

@@ -5,14 +5,14 @@
 // A lesson works on borrowed settings, and the visitor's own wait until it closes.
 
 import { isSame, pick } from "./dom.js";
+import * as progress from "./progress.js";
 import * as storage from "./storage.js";
 
-export const config = {}; // from demos/ui/page.py
+/** @type {any} */
+export const config = {}; // from demos/page/events.py
 export const drafts = new Map();
-export let lesson = null; // { number, step } while one is open
+export let lesson = null; // the place of a step, while one is open
 
-const TIED_TO_THE_ROW = ["token", "flips", "shifts", "challenge", "layer", "head"];
-const KEPT_AFTER_A_LESSON = ["checked", "checkpoint", "uploads", "own_checkpoint", "own_uploads", "own_saved"];
 const listeners = [];
 let own;
 let borrowed = null;
@@ -23,8 +23,16 @@ export function load(given) {
   addEventListener("storage", takeDraftsOfOtherTabs);
   const saved = storage.read("state", "sessionStorage") ?? storage.read("state") ?? {}; // this tab's, or the latest
   own = { ...defaults(), ...saved.own };
-  lesson = config.course[saved.lesson?.number - 1]?.[saved.lesson.step - 1] ? saved.lesson : null;
+  progress.start(config.releasedPositions);
+  lesson = placeOf(saved.lesson);
   borrowed = lesson && { ...defaults(), ...saved.borrowed };
+}
+
+/** A stored place of any release. Null if there is no such step. */
+export function placeOf(stored) {
+  const place = progress.placeFrom(stored);
+  if (!place || !Object.hasOwn(config.steps, place.id)) return null;
+  return config.quickPath.includes(place.id) ? place : { id: place.id };
 }
 
 /** Or a change of options here would write this tab's old copy of a draft over what was typed there. */
@@ -61,13 +69,13 @@ export function change(asked, { typing = false } = {}) {
   const [toSource, others] = split(changes);
   if (!borrowed) own.capacities = { ...own.capacities, [before.source]: before.capacity };
   Object.assign(target, others);
-  Object.assign(own, pick(others, KEPT_AFTER_A_LESSON.filter((name) => name in others)));
+  Object.assign(own, pick(others, config.groups.outlastLessons.filter((name) => name in others)));
   if (Object.keys(toSource).length) {
     const key = drafts.has(before.source) ? before.source : newKey();
     target.source = own.source = saveDraft(key, { ...pick(before, config.groups.source), ...toSource });
   }
   if (!isSame(pick(before, config.groups.row), pick(settings(), config.groups.row))) {
-    const lapsed = TIED_TO_THE_ROW.filter((name) => !(name in changes));
+    const lapsed = config.groups.tiedToTheRow.filter((name) => !(name in changes));
     Object.assign(target, pick(config.defaults, lapsed));
   }
   publish(typing);
@@ -108,8 +116,8 @@ export function enter(place, changes = {}) {
   publish();
 }
 
-export function stepSettings({ number, step }) {
-  return { ...defaults(), ...config.course[number - 1][step - 1].settings };
+export function stepSettings({ id }) {
+  return { ...defaults(), ...pick(own, config.groups.outlastLessons), ...config.steps[id].settings };
 }
 
 export function publish(typing = false) {

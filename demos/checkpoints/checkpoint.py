@@ -48,19 +48,10 @@ class Checkpoint:
 def chosen(settings: Settings, hosting: Hosting) -> Checkpoint:
     """The model of all views but the Detector."""
     if settings.model == OWN:
-        return _described(settings.own_checkpoint, settings.own_uploads, hosting)
+        return described(settings.own_checkpoint, settings.own_uploads, hosting)
     if settings.model:
         require_choice("model", settings.model, [hosting.model, *OFFERED])
     return named(settings.model, hosting)
-
-
-def checked(settings: Settings, hosting: Hosting) -> Checkpoint:
-    """The Detector's model."""
-    if settings.choice("checked") == "named":
-        return named(settings.checkpoint, hosting)
-    if not settings.uploads:
-        raise PackingError("No files are uploaded. Add the checkpoint's files, or choose “A named checkpoint”.")
-    return _described("", settings.uploads, hosting)
 
 
 def named(name: str, hosting: Hosting) -> Checkpoint:
@@ -75,7 +66,7 @@ def named(name: str, hosting: Hosting) -> Checkpoint:
     return Checkpoint(name, name, hosting, modified=max(times, default=0.0))
 
 
-def _described(name: str, uploads: tuple[Upload, ...], hosting: Hosting) -> Checkpoint:
+def described(name: str, uploads: tuple[Upload, ...], hosting: Hosting) -> Checkpoint:
     if not uploads:
         return named(name, hosting)
     if {"config.json", "adapter_config.json"} <= {upload.name for upload in uploads}:

@@ -1,6 +1,6 @@
 """What a real model does with a packed row."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -31,6 +31,17 @@ def by_token(heights: np.ndarray, top: float, segments: Segments, examples: Sequ
         bargap=0.1,
         meta="tokens",
     )
+
+
+def shares_by_layer(lines: Mapping[str, np.ndarray], title: str) -> Figure:
+    styles = [(LEAK, "solid"), ("var(--warn)", "dash"), (MUTED, "solid"), (ACCENT, "dot")]
+    traces = [
+        {"type": "scatter", "mode": "lines+markers", "y": np.nan_to_num(shares).astype(float).round(4).tolist()}
+        | {"name": name, "line": {"color": tone, "dash": dash}, "marker": {"size": 4}, "hovertemplate": "%{y:.1%}"}
+        for (name, shares), (tone, dash) in zip(lines.items(), styles, strict=False)
+    ]
+    axes = {"xaxis": axis("layer", tickformat="d"), "yaxis": axis(title, rangemode="tozero", tickformat=".0%")}
+    return chart(traces, 250, showlegend=len(lines) > 1, hovermode="x unified", **axes)
 
 
 def weights(found: Attention, segments: Segments, examples: Sequence[int]) -> Figure:

@@ -16,18 +16,20 @@ def stride(segments: Segments) -> int:
     return -(-segments.total // MOST_TOKENS)
 
 
-def mask(segments: Segments, examples: Sequence[int], isolated: bool) -> Figure:
+def mask(segments: Segments, examples: Sequence[int], isolated: bool, marks_leaks: bool = True) -> Figure:
     tokens = np.arange(0, segments.total, stride(segments))
     colours = [EMPTY, LEAK, *(colour(number) for number in range(1, 9))]  # closed, leaking, then each example's
     numbers = np.asarray(examples)[segments.segment_ids[tokens]]
     own = 2 + (numbers - 1) % 8
     cells = np.where(segments.mask(tokens), own[:, None], segments.mask(tokens, isolated=isolated))
+    if not marks_leaks:
+        colours[1:] = [MUTED] * 9
     gap = 1 if len(tokens) <= 64 else 0
     trace = categories(cells, colours, dx=stride(segments), dy=stride(segments), hoverinfo="skip", xgap=gap, ygap=gap)
     label = {"text": "<b>leak</b>", "font": {"color": PAPER}, "bgcolor": LEAK, "showarrow": False}
     middle = int(segments.offsets[max(1, len(segments) // 2)])
     label |= {"x": (middle - 1) / 2, "y": (middle + segments.total - 1) / 2}
-    labels = [label] if segments.leaking_pairs and not isolated else []
+    labels = [label] if segments.leaking_pairs and marks_leaks and not isolated else []
     return square([trace], segments, examples, annotations=labels)
 
 

@@ -5,41 +5,47 @@ from typing import Any
 from markupsafe import Markup
 
 from ..ui.markup import code, join, tag
-from .course import Step, course, glossary
+from .course import Step, all_steps, course, glossary, released_positions
 from .prose import inline, prose
 
 
 def menu() -> Markup:
+    quick = tag("a.quick", "In ten minutes", href=f"?step={_quick_path()[0]}&path=quick", data_lesson="quick")
     entries = [
-        tag("a", tag("b", number), lesson.title, href=f"?lesson={number}", data_lesson=number)
+        tag("a", tag("b", number), lesson.title, href=f"?step={lesson.steps[0].id}", data_lesson=number)
         for number, lesson in enumerate(course(), 1)
     ]
-    return tag("nav", tag("span", "Lessons"), tag("ol", *(tag("li", entry) for entry in entries)), aria_label="Lessons")
+    items = (tag("li", entry) for entry in (quick, *entries))
+    return tag("nav", tag("span", "Lessons"), tag("ol", *items), aria_label="Lessons")
 
 
 def course_data() -> dict[str, Any]:
     """The whole course goes to the browser at once, so that moving through it needs no server."""
-    lessons = [
-        [
-            {
-                "html": _card(number, at),
-                "settings": step.settings,
-                **{name: getattr(step, name) for name in ("section", "figure", "hide", "answer")},
-            }
-            for at, step in enumerate(lesson.steps, 1)
-        ]
+    fields = ("settings", "section", "figure", "hide", "conceal", "formulas", "answer")
+    steps = {
+        step.id: {"html": _card(f"Lesson {number} · {lesson.title}", step)}
+        | {name: getattr(step, name) for name in fields}
         for number, lesson in enumerate(course(), 1)
-    ]
-    return {"course": lessons, "glossary": glossary()}
+        for step in lesson.steps
+    }
+    return {
+        "steps": steps,
+        "lessons": [[step.id for step in lesson.steps] for lesson in course()],
+        "quickPath": _quick_path(),
+        "releasedPositions": released_positions(),
+        "glossary": glossary(),
+    }
 
 
-def _card(number: int, at: int) -> Markup:
-    lesson = course()[number - 1]
-    step = lesson.steps[at - 1]
+def _quick_path() -> list[str]:
+    return [step.id for step in all_steps() if step.quick]
+
+
+def _card(heading: str, step: Step) -> Markup:
     offered: set[str] = set()
     top = tag(
         "div.top",
-        tag("span", f"Lesson {number} · {lesson.title}"),
+        tag("span", heading),
         tag("button.fold", "Fold", aria_expanded="true"),
         tag("button.close", "✕", aria_label="Close the lesson, and bring back my settings"),
     )
@@ -56,15 +62,13 @@ def _card(number: int, at: int) -> Markup:
         prose(step.text, offered),
         _question(step, offered),
         tag("p.waiting-for", aria_live="polite"),
+        join([code(step.quoted_code), tag("small", "From examples/from_scratch.py")]) if step.quote else None,
         code(step.code.strip()) if step.code else None,
         tag("pre.prints", step.prints.strip(), aria_label="What it prints") if step.prints else None,
-        tag("p.skipped") if at == len(lesson.steps) else None,
+        tag("p.skipped"),
         tag("button.small.to-figure", "See the picture ↓"),
     )
-    after_the_lesson = "Next lesson" if number < len(course()) else "Summary"
-    onwards = "Next" if at < len(lesson.steps) else after_the_lesson
-    back = tag("button.back", "Back", disabled=(number, at) == (1, 1))
-    steps = tag("div.steps", back, tag("span", f"Step {at} of {len(lesson.steps)}"), tag("button.next", onwards))
+    steps = tag("div.steps", tag("button.back", "Back"), tag("span.count"), tag("button.next"))
     return tag("section.card", top, words, steps, aria_label="Lesson")
 
 

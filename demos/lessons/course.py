@@ -1,13 +1,15 @@
 """The lessons as data."""
 
+import ast
 import tomllib
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from .. import EXAMPLES
 from ..state.samples import samples
-from ..state.settings import CHOICES
+from ..views import SECTIONS, VIEWS
 from ..views.challenges import STARTS
 
 _FOLDER = Path(__file__).parent
@@ -16,18 +18,23 @@ _CARRIED_OVER = ("section", "figure", "hide", "set")
 
 @dataclass(frozen=True)
 class Step:
+    id: str  # links and stored progress hold it, so it never changes
     title: str
     text: str
     section: str
     figure: str
     set: dict[str, Any] = field(default_factory=dict)
     hide: list[str] = field(default_factory=list)  # parts of the figure that the course has not reached
+    formulas: list[str] = field(default_factory=list)  # those of the figure to show
+    quick: bool = False  # it is on the ten-minute path
     question: str = ""
+    conceal: list[str] = field(default_factory=list)  # parts of the figure that give the answer away
     choices: list[dict[str, str]] = field(default_factory=list)  # each has `text`, `why`, and maybe `when`
     answer: int | str = 0  # the right choice's number, or a fact: the choice whose `when` equals it is right
     reveal: str = ""
-    code: str = ""
-    prints: str = ""  # what the code prints
+    quote: list[str] = field(default_factory=list)  # functions of examples/from_scratch.py
+    code: str = ""  # a program that uses the library
+    prints: str = ""  # what it prints
     holds: dict[str, Any] = field(default_factory=dict)  # what the text takes for granted: fact -> value or range
 
     @property
@@ -35,8 +42,14 @@ class Step:
         """Those that differ from the defaults. `source` names the sample."""
         given = STARTS.get(self.set.get("challenge", ""), {}) | self.set
         sample = given.pop("sample", "secret")
-        place = {"view": "leak", "part": self.section} if self.section in CHOICES["part"] else {"view": self.section}
-        return {"source": sample, "capacity": samples()[sample].capacity, "timed": "small", **place, **given}
+        [view] = (view for view in VIEWS if SECTIONS[self.section] in view.sections)
+        return {"source": sample, "capacity": samples()[sample].capacity, "timed": "small", **view.opened_by, **given}
+
+    @property
+    def quoted_code(self) -> str:
+        source = (EXAMPLES / "from_scratch.py").read_text(encoding="utf-8")
+        functions = {node.name: node for node in ast.parse(source).body if isinstance(node, ast.FunctionDef)}
+        return "\n\n".join(ast.get_source_segment(source, functions[name]) or "" for name in self.quote)
 
 
 @dataclass(frozen=True)
@@ -57,6 +70,15 @@ def course() -> list[Lesson]:
             steps.append(Step(**entry | kept))
         lessons.append(Lesson(given["title"], steps))
     return lessons
+
+
+def all_steps() -> list[Step]:
+    return [step for lesson in course() for step in lesson.steps]
+
+
+@cache
+def released_positions() -> list[list[str]]:
+    return _read(_FOLDER / "positions.toml")["lessons"]
 
 
 @cache

@@ -1,42 +1,59 @@
-"""The small markup of the lessons: `code`, **a new term**, {a_fact}, and tables whose lines start with a bar."""
+"""The lessons' text: Markdown, with $LaTeX$, {a_fact} from the live panel, and a button on each glossary term."""
 
 import re
 from functools import cache
+from typing import Any
 
+from markdown_it import MarkdownIt
 from markupsafe import Markup
+from mdit_py_plugins.dollarmath import dollarmath_plugin
 
-from ..ui.markup import join, table, tag
+from ..ui.formulas import typeset
+from ..ui.markup import code, join, tag
 from .course import glossary
 
-_MARKED = re.compile(r"(\{\w+\}|`[^`]+`|\*\*[^*]+\*\*)")
+_FACT = re.compile(r"\{(\w+)\}")
 
 
 def prose(text: str, offered: set[str] | None = None) -> Markup:
     """With `offered`, the first use of each term that is not in it yet becomes a button for its definition."""
-    blocks = []
-    for block in filter(None, text.strip().split("\n\n")):
-        if block.startswith("|"):
-            head, *rows = ([inline(cell.strip()) for cell in line.strip("|").split("|")] for line in block.splitlines())
-            blocks.append(table(head, rows))
-        else:
-            blocks.append(tag("p", inline(block, offered)))
-    return join(blocks)
+    return Markup(_markdown().render(text, {"offered": offered}))
 
 
-def inline(text: str, offered: set[str] | None = None) -> Markup:
-    def marked(piece: str) -> Markup:
-        if piece.startswith("{"):
-            return tag("b.fact", "…", data_fact=piece[1:-1])
-        if piece.startswith("`"):
-            return tag("code", _with_terms(piece[1:-1], offered) if piece[1:-1] in glossary() else piece[1:-1])
-        return tag("b", _with_terms(piece[2:-2], offered))
+def inline(text: str) -> Markup:
+    return Markup(_markdown().renderInline(text, {"offered": None}))
 
-    pieces = _MARKED.split(text)
-    return join(marked(piece) if index % 2 else _with_terms(piece, offered) for index, piece in enumerate(pieces))
+
+def facts_in(text: str) -> set[str]:
+    return set(re.findall(r'data-fact="(\w+)"', prose(text)))
 
 
 def terms_in(text: str) -> list[str]:
     return [_term_of(word) for word in _terms().findall(text)]
+
+
+@cache
+def _markdown() -> MarkdownIt:
+    markdown = MarkdownIt("commonmark", {"html": False}).enable("table").use(dollarmath_plugin)
+    rules = {
+        "text": _text,
+        "code_inline": lambda text, offered: tag("code", _with_terms(text, offered) if text in glossary() else text),
+        "fence": lambda text, _: code(text.rstrip()),
+        "math_inline": lambda text, _: typeset(text, is_inline=True),
+        "math_block": lambda text, _: tag("div.maths", typeset(text)),
+    }
+    for kind, rule in rules.items():
+        markdown.add_render_rule(kind, _as_render_rule(rule))
+    return markdown
+
+
+def _as_render_rule(rule: Any) -> Any:
+    return lambda _, tokens, index, options, env: str(rule(tokens[index].content, env["offered"]))
+
+
+def _text(text: str, offered: set[str] | None) -> Markup:
+    pieces = enumerate(_FACT.split(text))  # words and facts take turns
+    return join(tag("b.fact", "…", data_fact=each) if at % 2 else _with_terms(each, offered) for at, each in pieces)
 
 
 def _with_terms(text: str, offered: set[str] | None) -> Markup:

@@ -2,14 +2,16 @@
 
 from markupsafe import Markup
 
+from ..server.hosting import Hosting
 from ..ui.markup import code, join, tag
+from ..ui.panels import View
 from .course import glossary, summary_text
 from .prose import inline, prose
 
 
-def summary() -> Markup:
+def _body(_: Hosting) -> Markup:
     text = summary_text()
-    answers = (join([tag("h3", each["question"]), prose(each["answer"])]) for each in text["questions"])
+    answers = map(_answered, text["questions"])
     terms = (join([tag("dt", term), tag("dd", meaning)]) for term, meaning in sorted(glossary().items(), key=_by_term))
     page = tag(
         "article",
@@ -27,5 +29,13 @@ def summary() -> Markup:
     return join([page, keep])
 
 
+def _answered(entry: dict[str, str]) -> Markup:
+    link = tag("a", "See it live", href=f"?step={entry['step']}", data_step=entry["step"])
+    return join([tag("h3", entry["question"]), prose(entry["answer"]), tag("p", link)])
+
+
 def _by_term(entry: tuple[str, str]) -> str:
     return entry[0].lower()
+
+
+VIEW = View("summary", "Summary", _body)

@@ -21,7 +21,7 @@ from packing.examples.tokenizing import Tokenizing
 from ..checkpoints.checkpoint import Checkpoint
 from ..checkpoints.holding import tokenizer_of
 from ..server.hosting import MB, PASTE_CHARACTERS, TURNS, Hosting
-from .settings import SOURCE, Settings, whole_or_none
+from .settings import SOURCE, Settings
 
 _PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 _BROKEN = "\ufffd"  # what part of a character decodes to
@@ -169,7 +169,7 @@ _from_large_file = lru_cache(3)(_tokenised)
 
 def reading_options(settings: Settings) -> Options:
     named: dict[str, Any] = {name: getattr(settings, name).strip() or None for name in ("encoding", "format", "sheet")}
-    header_line = whole_or_none("header's line", settings.header_line, 0, 10**6)
+    header_line = settings.number_or_none("header_line")
     return Options(settings.columns, settings.paragraphs, header_line=header_line, **named)
 
 

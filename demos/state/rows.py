@@ -18,7 +18,7 @@ from packing.segments import Segments
 from ..checkpoints.checkpoint import chosen
 from ..server.hosting import CAPACITY, Hosting
 from .examples import Data, data_of
-from .settings import Settings, whole
+from .settings import Settings
 
 
 class OverCapacity(PackingError):
@@ -116,7 +116,7 @@ def capacity_of(settings: Settings, data: Data) -> int:
     """A blank one fits the examples: two of the longest, and so most often several."""
     if settings.capacity in (None, ""):
         return min(capacity_for(2 * int(data.lengths.max())), CAPACITY)
-    return whole("capacity", settings.capacity, 1, CAPACITY)
+    return settings.number("capacity")
 
 
 def capacity_for(tokens: int) -> int:
@@ -136,7 +136,7 @@ def row_of(settings: Settings, hosting: Hosting) -> Row:
     """A row past the last is the last, as an edit may leave fewer rows."""
     data = data_of(settings, chosen(settings, hosting))
     packed = pack(data, capacity_of(settings, data), settings)
-    number = min(whole("row", settings.row, 1, 10**9), len(packed.plan))
+    number = min(settings.number("row"), len(packed.plan))
     return Row(data, packed, number, [packed.feature(data, segment) for segment in packed.plan[number - 1]])
 
 

@@ -1,151 +1,137 @@
-"""Everything that a visitor can set. The browser owns the settings, and sends them with each request."""
+"""What a visitor can set. The browser owns the settings, and sends them with each request.
+
+A setting is declared once, with `setting`. Its control, its place in a link and what the browser does with it all
+follow from that. `Settings` holds those that several views read, and a view adds its own in a subclass.
+"""
 
 import json
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Mapping
+from copy import copy
+from dataclasses import dataclass, field, fields
+from functools import cache
+from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter
 
 from packing import PackingError
 from packing.errors import require_choice
 from packing.measure.forecast import Job
-from packing.recipes import RECIPES
 
+from ..server.hosting import CAPACITY
 from .samples import samples
 from .uploads import Upload
 
 OWN = "own"  # as the model: the checkpoint that the visitor took over from the Detector
+_STAGES = ("source", "tokens", "plan", "row")  # from the visitor's text to the row on show
 
-# Which settings decide what. Each group adds to the one before.
-SOURCE = (
-    "text",
-    "file",
-    "format",
-    "columns",
-    "paragraphs",
-    "chat",
-    "per_turn",
-    "encoding",
-    "sheet",
-    "header_line",
-    "control_tokens",
-    "answers",
-)
-TOKENS = (*SOURCE, "model", "own_checkpoint", "own_uploads", "own_saved")
-PLAN = (*TOKENS, "capacity", "strategy", "overflow")
-ROW = (*PLAN, "row")
-JOB = ("batch_size", "accumulation")
 
-CHOICES = {
-    "view": {name: name.title() for name in ("pack", "leak", "speed", "train", "stats", "detector")}
-    | {"home": "Take it home", "summary": "Summary"},
-    "part": {"leak": "Five ways to pack", "editor": "Break it yourself", "attention": "Where it comes through"},
-    "format": {"": "Recognise it", "text": "Plain text", "jsonl": "JSON Lines", "json": "JSON", "csv": "CSV"}
-    | {"tsv": "TSV", "parquet": "Parquet"},
-    "control_tokens": {"": "Text in conversations only", "text": "Always text", "tokens": "Always tokens"},
-    "answers": {"": "Automatic", "both": "Both", "chosen": "Chosen only", "rejected": "Rejected only"},
-    "strategy": {"optimal": "Optimal", "bfd": "Best-fit decreasing", "sequential": "In order"},
-    "overflow": {"drop": "Drop", "truncate": "Truncate", "split": "Split"},
-    "attention": {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"},
-    "challenge": {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"},
-    "timed": {"small": "A small random Llama", "chosen": "The chosen model"},
-    "raced": {"rows": "All ways to fill rows", "masks": "Only the masks", "job": "My batch size and accumulation"}
-    | {"curve": "Ever longer rows"},
-    "trainer": {"": "To suit the data", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "loop": "A plain loop"},
-    "effort": {"quick": "Quick, about 15 s", "full": "Full, up to a minute"},
-    "neighbours": {"related": "Related neighbours", "shuffled": "Shuffled neighbours"},
-    "checked": {"named": "A named checkpoint", "uploaded": "Uploaded files"},
-    "recipes": {name: recipe.title for name, recipe in RECIPES.items()},
-}
+@dataclass(frozen=True)
+class Setting:
+    title: str  # on its control, and in the note on a result that was made with another value
+    choices: Mapping[str, str] = field(default_factory=dict)  # value -> title
+    between: tuple[int, int] | None = None  # the least and the most of a whole number
+    decides: str | None = None  # the first of `_STAGES` that depends on it
+    in_link: Literal["query", "fragment"] | None = "query"  # the fragment is for what the visitor wrote
+    is_tied_to_the_row: bool = False  # it goes back to its default when the row changes
+    outlasts_lessons: bool = False  # a step does not reset it, and what is set in a lesson stays
+
+
+def setting(default: Any, title: str, **about: Any) -> Any:
+    """A field of `Settings`. `about` are the fields of `Setting`."""
+    metadata = {"about": Setting(title, **about)}
+    return field(default_factory=lambda: copy(default), metadata=metadata)
+
+
+_FORMATS = {"": "Recognise it", "text": "Plain text", "jsonl": "JSON Lines", "json": "JSON", "csv": "CSV"}
+_FORMATS |= {"tsv": "TSV", "parquet": "Parquet"}
+_CONTROL_TOKENS = {"": "Text in conversations only", "text": "Always text", "tokens": "Always tokens"}
+_ANSWERS = {"": "Automatic", "both": "Both", "chosen": "Chosen only", "rejected": "Rejected only"}
+_STRATEGIES = {"optimal": "Optimal", "bfd": "Best-fit decreasing", "sequential": "In order"}
+_OVERFLOWS = {"drop": "Drop", "truncate": "Truncate", "split": "Split"}
+_OWN_MODEL: dict[str, Any] = {"decides": "tokens", "in_link": None, "outlasts_lessons": True}
 
 
 @dataclass(frozen=True)
 class Settings:
-    """A number is typed `Any`, because its box may hold anything. `whole` checks it where it is used."""
+    """A number is typed `Any`, because its box may hold anything. `number` checks it where it is used."""
 
-    view: str = "pack"
-    part: str = "leak"  # of the Leak view
+    text: str = setting(samples()["secret"].text, "Examples", decides="source", in_link="fragment")
+    file: Upload | None = setting(None, "File", decides="source", in_link="fragment")  # takes the text's place
+    format: str = setting("", "Format", choices=_FORMATS, decides="source")
+    columns: dict[str, str] = setting({}, "Columns", decides="source", in_link="fragment")  # field -> column
+    paragraphs: bool = setting(False, "Blank lines separate plain-text examples", decides="source")
+    chat: bool = setting(False, "Put prompts through the chat template", decides="source")
+    per_turn: bool = setting(False, "One example for each turn", decides="source")
+    encoding: str = setting("", "Encoding", decides="source")
+    sheet: str = setting("", "Sheet", decides="source")
+    header_line: Any = setting(None, "Header's line", between=(0, 10**6), decides="source")
+    control_tokens: str = setting("", "Typed control tokens", choices=_CONTROL_TOKENS, decides="source")
+    answers: str = setting("", "Answers of pairs", choices=_ANSWERS, decides="source")  # blank takes both of a pair
 
-    text: str = samples()["secret"].text
-    file: Upload | None = None  # takes the place of the text
-    format: str = ""  # blank to recognise it
-    columns: dict[str, str] = field(default_factory=dict)  # field -> column
-    paragraphs: bool = False
-    chat: bool = False
-    per_turn: bool = False
-    encoding: str = ""  # these five are blank for the library's default
-    sheet: str = ""
-    header_line: Any = None
-    control_tokens: str = ""
-    answers: str = ""  # but blank takes both sides of preference pairs
+    model: str = setting("", "Model", decides="tokens")  # blank for the app's default
+    own_checkpoint: str = setting("", "Model", **_OWN_MODEL)
+    own_uploads: tuple[Upload, ...] = setting((), "Model", **_OWN_MODEL)
+    own_saved: float = setting(0.0, "Model", **_OWN_MODEL)  # when its folder was saved
 
-    model: str = ""  # blank for the app's default
-    own_checkpoint: str = ""
-    own_uploads: tuple[Upload, ...] = ()
-    own_saved: float = 0.0  # when its folder was saved, so that no result of earlier weights is taken for the present
+    capacity: Any = setting(samples()["secret"].capacity, "Capacity", between=(1, CAPACITY), decides="plan")
+    strategy: str = setting("optimal", "Strategy", choices=_STRATEGIES, decides="plan")
+    overflow: str = setting("drop", "Too long", choices=_OVERFLOWS, decides="plan")
+    share_prefixes: bool = setting(False, "Share prefixes, in Pack")
+    row: Any = setting(1, "Row", between=(1, 10**9), decides="row")
+    token: Any = setting(None, "Token", between=(0, CAPACITY), is_tied_to_the_row=True)  # None: the most telling
 
-    capacity: Any = samples()["secret"].capacity  # None to fit the examples
-    strategy: str = "optimal"
-    overflow: str = "drop"
-    share_prefixes: bool = False
-    row: Any = 1
-
-    token: Any = None  # its place in the whole row; None for the one that shows a leak best
-    attention: str = "naive"
-    layer: Any = None  # None for the highest in the ranking
-    head: Any = None
-
-    flips: str = ""  # the cells of the mask that the visitor switched, as "line.column" with "_" between
-    shifts: tuple[int, ...] = ()  # by how many tokens the visitor moved each boundary
-    reset_positions: bool = True
-    boundary_labels: bool = True
-    challenge: str = ""
-
-    batch_size: Any = 8
-    accumulation: Any = 1
-    trainer: str = ""
-
-    raced: str = "rows"
-    timed: str = "small"
-    effort: str = "full"
-    timings: Upload | None = None  # of `packing-lab gpu` or `packing bench`
-    neighbours: str = "related"
-    seed: Any = 0
-
-    checked: str = "named"
-    checkpoint: str = ""  # blank for the app's default
-    uploads: tuple[Upload, ...] = ()
-    recipes: tuple[str, ...] = tuple(RECIPES)
-    report: Upload | None = None  # of `packing check`
+    batch_size: Any = setting(8, "Batch size", between=(1, 256))
+    accumulation: Any = setting(1, "Accumulation", between=(1, 256))
 
     @classmethod
-    def from_json(cls, text: str) -> "Settings":
+    @cache
+    def declared(cls) -> dict[str, Setting]:
+        return {each.name: each.metadata["about"] for each in fields(cls)}
+
+    @classmethod
+    @cache
+    def _validator(cls) -> TypeAdapter:
+        return TypeAdapter(cls)
+
+    @classmethod
+    def from_json(cls, text: str) -> Self:
         try:
-            return _VALIDATOR.validate_python(json.loads(text))
+            return cls._validator().validate_python(json.loads(text))
         except (ValueError, RecursionError):
             raise PackingError("The settings cannot be read. Reload the page, or use “Forget my work”.") from None
 
     def choice(self, name: str) -> str:
         """The value of a setting that has a list of choices, checked against it."""
-        require_choice(name, getattr(self, name), CHOICES[name])
+        require_choice(name, getattr(self, name), self.declared()[name].choices)
         return getattr(self, name)
 
+    def number(self, name: str) -> int:
+        return whole_number(getattr(self, name), self.declared()[name])
 
-_VALIDATOR = TypeAdapter(Settings)
+    def number_or_none(self, name: str) -> int | None:
+        return None if getattr(self, name) in (None, "") else self.number(name)
+
+    @property
+    def job(self) -> Job:
+        return Job(self.number("batch_size"), self.number("accumulation"))
 
 
-def job_of(settings: Settings) -> Job:
-    return Job(whole("batch size", settings.batch_size, 1, 256), whole("accumulation", settings.accumulation, 1, 256))
-
-
-def whole(what: str, value: Any, least: int, most: int) -> int:
+def whole_number(value: Any, about: Setting) -> int:
+    assert about.between
+    least, most = about.between
     try:
         if float(value) == int(value) and least <= int(value) <= most:
             return int(value)
     except (TypeError, ValueError, OverflowError):
         pass
-    raise PackingError(f"The {what} must be a whole number from {least:,} to {most:,}.")
+    raise PackingError(f"The {about.title.lower()} must be a whole number from {least:,} to {most:,}.")
 
 
-def whole_or_none(what: str, value: Any, least: int, most: int) -> int | None:
-    return None if value in (None, "") else whole(what, value, least, most)
+def _deciding(stage: str) -> tuple[str, ...]:
+    stages = _STAGES[: _STAGES.index(stage) + 1]
+    return tuple(name for name, about in Settings.declared().items() if about.decides in stages)
+
+
+SOURCE, TOKENS, PLAN, ROW = map(_deciding, _STAGES)
+MODEL = TOKENS[len(SOURCE) :]
+JOB = ("batch_size", "accumulation")

@@ -1,1 +1,1 @@
-"""The page: its layout, its events, its panels and their markup."""
+"""What the views are made of: panels, controls, markup and formulas."""

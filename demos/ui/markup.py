@@ -2,9 +2,13 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from itertools import starmap, zip_longest
 from typing import Any
 
 from markupsafe import Markup
+from pygments import highlight
+from pygments.formatters import HtmlFormatter
+from pygments.lexers import get_lexer_by_name
 
 
 def tag(name: str, /, *children: Any, **attributes: Any) -> Markup:
@@ -58,22 +62,22 @@ def side_by_side(*children: Any) -> Markup:
     return tag("div.pair", *children)
 
 
-def key_numbers(*entries: tuple[str, str]) -> Markup:
+def key_numbers(*entries: tuple[Any, Any]) -> Markup:
     return tag(
         "div.key-numbers", *(tag("div.key-number", tag("b", value), tag("span", label)) for value, label in entries)
     )
 
 
-def table(head: Sequence[Any], rows: Iterable[Sequence[Any]]) -> Markup:
-    """Each cell carries its column's title, so that a phone can show a row as a list."""
+def table(head: Sequence[Any], rows: Iterable[Sequence[Any]], parts: Iterable[str] = ()) -> Markup:
+    """Each cell carries its column's title, so that a phone can show a row as a list. `parts` name the rows."""
 
-    def line(row: Sequence[Any]) -> Markup:
+    def line(row: Sequence[Any], name: str | None) -> Markup:
         titles = (Markup.escape(title).striptags() for title in head[1:])
         cells = (tag("td", cell, data_title=title) for cell, title in zip(row[1:], titles, strict=True))
-        return tag("tr", tag("th", row[0], scope="row"), *cells)
+        return tag("tr", tag("th", row[0], scope="row"), *cells, data_part=name or None)
 
     header = tag("thead", tag("tr", *(tag("th", title, scope="col") for title in head)))
-    return tag("div.scroll", tag("table", header, tag("tbody", *map(line, rows))), tabindex=0)
+    return tag("div.scroll", tag("table", header, tag("tbody", *starmap(line, zip_longest(rows, parts)))), tabindex=0)
 
 
 def verdict(kind: str, text: str | None = None) -> Markup:
@@ -81,8 +85,10 @@ def verdict(kind: str, text: str | None = None) -> Markup:
     return tag(f"span.verdict.{kind}", f"{mark} {text or kind}")
 
 
-def code(text: str) -> Markup:
-    return tag("div.code", tag("pre", text, tabindex=0), tag("button.small", "Copy", data_copy=""))
+def code(text: str, language: str = "python") -> Markup:
+    lexer = get_lexer_by_name(language, ensurenl=False, stripnl=False)
+    coloured = Markup(highlight(text, lexer, HtmlFormatter(nowrap=True, classprefix="code-")).removesuffix("\n"))
+    return tag("div.code", tag("pre", coloured, tabindex=0), tag("button.small", "Copy", data_copy=""))
 
 
 def origin(*children: Any) -> Markup:

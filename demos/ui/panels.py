@@ -1,4 +1,7 @@
-"""A panel is what a view shows: HTML, Plotly figures and data, sent as one JSON value and drawn by panels.js."""
+"""A view is a tab of the page, and has one or more sections. What a section shows at any moment is a panel.
+
+A panel is HTML, Plotly figures and data, sent as one JSON value and drawn by panels.js.
+"""
 
 import json
 from collections.abc import Callable, Iterator, Mapping
@@ -9,6 +12,7 @@ from markupsafe import Markup
 
 from ..server.hosting import Hosting
 from ..state.settings import Settings
+from .markup import tag
 from .problems import problem
 
 
@@ -32,17 +36,51 @@ class Section:
     """A place on the page, and how its panel is made."""
 
     name: str
-    show: Callable[[Settings, Hosting], Iterator[Panel]]
-    reads: tuple[str, ...]  # the settings that it depends on. It gets no others, so its label cannot miss one.
-    at_once: int  # how many visitors it serves at a time
+    show: Callable[[Any, Hosting], Iterator[Panel]]
+    shared: tuple[str, ...]  # those of `Settings` that it depends on
+    settings: type[Settings] = Settings  # or a subclass, with settings of its own
+    at_once: int = 2  # how many visitors it serves at a time
     on_demand: bool = False  # it waits for a button, and does not follow edits
+    pause_ms: int = 120  # how long typing must pause before it follows
+
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """It gets no other settings, so the label on its result cannot miss one."""
+        own = (name for name in self.settings.declared() if name not in Settings.declared())
+        return *self.shared, *own
 
     def panels(self, settings_json: str, hosting: Hosting) -> Iterator[str]:
         read: dict[str, Any] = {}
         try:
-            given = Settings.from_json(settings_json)
+            given = self.settings.from_json(settings_json)
             read = {name: getattr(given, name) for name in self.reads}
-            for panel in self.show(Settings(**read), hosting):
+            for panel in self.show(self.settings(**read), hosting):
                 yield panel.encoded()
         except Exception as error:  # a visitor gets a message, never a traceback
             yield Panel(problem(error, hosting, read), failed=True).encoded()
+
+    def place(self, invitation: str | None = None) -> Markup:
+        """Where its panel is shown. The invitation stands there until then."""
+        content = tag("div.content", invitation and tag("p.lead.waiting", invitation))
+        return tag("div.panel", tag("div.status", role="status"), content, data_panel=self.name)
+
+    def buttons(self, title: str, *controls: Any) -> Markup:
+        """For a section that runs on demand."""
+        run = tag("button.button.primary", title, id=f"run-{self.name}", data_run=self.name)
+        cancel = tag("button.button", "Cancel", id=f"cancel-{self.name}", data_cancel=self.name, disabled="")
+        return tag("div.actions", *controls, run, cancel)
+
+
+@dataclass(frozen=True)
+class View:
+    name: str
+    title: str
+    body: Callable[[Hosting], Markup]  # its controls, and the places of its sections
+    sections: tuple[Section, ...] = ()
+    script: str | None = None  # a module in assets/scripts
+    inside: str | None = None  # the tab under which it stands, beside other views
+
+    @property
+    def opened_by(self) -> dict[str, str]:
+        """The settings that bring it on screen."""
+        return {"view": self.inside, "part": self.name} if self.inside else {"view": self.name}

@@ -20,22 +20,23 @@ from ..checkpoints.holding import free_memory
 from ..server.hosting import CAPACITY, Hosting
 from ..server.worker import OutOfMemory
 from ..state.rows import OverCapacity, capacity_for
+from ..state.settings import Settings
 from ..state.uploads import Expired
-from .controls import TITLES
 from .markup import setter, tag
 
+_TITLES = {name: about.title for name, about in Settings.declared().items()}
 # How to apply each of the library's options on the page. A remedy with any other option is not shown.
 _UNDER = "under “How they are read”"
 _ON_THE_PAGE = {
     "columns": f"name the columns {_UNDER}",
     "format": f"set the format{{to_value}} {_UNDER}",
     "chat": f"switch on the chat template {_UNDER}",
-    "per_turn": f"switch on “{TITLES['per_turn']}” {_UNDER}",
+    "per_turn": f"switch on “{_TITLES['per_turn']}” {_UNDER}",
     "encoding": f"name its encoding {_UNDER}",
     "sheet": f"name the sheet {_UNDER}",
     "header_line": f"set the header's line{{to_value}} {_UNDER}",
-    "control_tokens": f"set “{TITLES['control_tokens']}”{{to_value}} {_UNDER}",
-    "answers": f"set “{TITLES['answers']}”{{to_value}} {_UNDER}",
+    "control_tokens": f"set “{_TITLES['control_tokens']}”{{to_value}} {_UNDER}",
+    "answers": f"set “{_TITLES['answers']}”{{to_value}} {_UNDER}",
     "strategy": "choose another strategy",
     "tokenizer": "choose another model",
     "trust_remote_code": "check it with `packing check`, as the app never runs such code",
@@ -61,7 +62,7 @@ def problem(error: Exception, hosting: Hosting, settings: dict[str, Any]) -> Mar
 def _ways_to_need_less(settings: dict[str, Any]) -> Iterator[Markup]:
     name = "batch_size" if settings.get("raced") == "job" else "capacity"
     if isinstance(size := settings.get(name), int) and size > 1:
-        yield setter(f"Halve the {TITLES[name].lower()}", **{name: size // 2})
+        yield setter(f"Halve the {_TITLES[name].lower()}", **{name: size // 2})
     if settings.get("timed") == "chosen":
         yield setter("Time the small Llama", timed="small")
     elif "checked" in settings:

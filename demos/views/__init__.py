@@ -1,6 +1,23 @@
-"""One module for each panel: what it computes from the settings, and how it shows that."""
+"""The views. To add one, write a module that has a `VIEW`, and name it below."""
 
-from . import attention, detector, editor, home, leak, pack, reading, report, speed, stats, timings, train
+from importlib import import_module
 
-_MODULES = (reading, pack, leak, editor, attention, speed, timings, train, stats, detector, report, home)
-SECTIONS = {section.name: section for section in (*(module.SECTION for module in _MODULES), pack.DOWNLOAD)}
+from ..ui.panels import View
+from . import reading
+
+_MODULES = (  # in the order of their tabs
+    "pack",
+    "leak",
+    "gradient",
+    "editor",
+    "attention",
+    "by_hand",
+    "write",
+    "speed",
+    "train",
+    "stats",
+    "detector",
+    "home",
+)
+VIEWS: list[View] = [import_module(f".{name}", __name__).VIEW for name in _MODULES]
+SECTIONS = {section.name: section for view in VIEWS for section in view.sections} | {"reading": reading.SECTION}

@@ -1,6 +1,7 @@
 """Leak, where it comes through: the heads that carry another example into one prediction."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,17 +18,26 @@ from ..figures import divergence
 from ..server.hosting import Hosting
 from ..server.worker import model_work
 from ..state.rows import Row, row_of
-from ..state.settings import ROW, Settings, whole_or_none
+from ..state.settings import ROW, Settings, setting
+from ..ui.controls import Controls
 from ..ui.markup import figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag
-from ..ui.panels import Panel, Section
+from ..ui.panels import Panel, Section, View
 from .leak import MOST_TOKENS
 from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, require_runnable, shortened
 from .notes import on_lone_example, on_row
 
+_MASKS = {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"}
 _RULE = (
     "Heads are ranked by how much their reading of other examples raises this prediction: attention times its "
     "gradient, an estimate in log-odds. A head that only parks its attention somewhere scores little."
 )
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    attention: str = setting("naive", "Attention under", choices=_MASKS)
+    layer: Any = setting(None, "Layer", between=(0, 9999), is_tied_to_the_row=True)  # None for the strongest
+    head: Any = setting(None, "Head", between=(0, 9999), is_tied_to_the_row=True)
 
 
 @model_work(gpu_seconds)
@@ -43,11 +53,11 @@ def _trace(
     yield attention(loaded.model, features, RECIPES[recipe], **choice), loaded.made_on("eager")
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Tracing the prediction back through the attention heads")
     whole_row, checkpoint = row_of(settings, hosting), chosen(settings, hosting)
     row, said = shortened(whole_row, MOST_TOKENS)
-    choice = {name: whole_or_none(name, getattr(settings, name), 0, 10**6) for name in ("token", "layer", "head")}
+    choice = {name: settings.number_or_none(name) for name in ("token", "layer", "head")}
     choice["token"] = row.index_of(choice["token"])
     recipe, row_tokens = settings.choice("attention"), whole_row.segments.total
     found, made_on = _trace.result(checkpoint, row.features, row_tokens, recipe, choice, notes=said)
@@ -61,7 +71,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         figure(
             "attention",
             "Which heads carry it",
-            f"Choose the token whose prediction to trace. {_RULE}",
+            f"Choose the token whose prediction to trace through the {facts['heads']} heads. {_RULE}",
             tag("div.tokens", data_tokens="choose", data_selected=found.token),
             tag("p.only-in-lessons", tag("b", _prediction(row, found))),
             side_by_side(
@@ -143,4 +153,11 @@ def _source(row: Row, token: int) -> Markup:
     return join([tag("bdi", name), f" in example {row.examples[row.segments.segment_ids[token]]}"])
 
 
-SECTION = Section("attention", show, (*ROW, "token", "attention", "layer", "head"), at_once=4)
+def _body(_: Hosting) -> Markup:
+    controls = Controls(Options)
+    boxes = (controls.box(name, placeholder="strongest") for name in ("layer", "head"))
+    return join([tag("div.actions", controls.chips("attention"), *boxes), SECTION.place()])
+
+
+SECTION = Section("attention", show, (*ROW, "token"), Options, at_once=4)
+VIEW = View("attention", "Where it comes through", _body, (SECTION,), inside="leak")

@@ -7,13 +7,13 @@ from markupsafe import Markup
 
 from packing.errors import count
 from packing.measure.divergence import Divergence
-from packing.measure.edited_mask import Faults
+from packing.measure.edited_mask import Faults, MaskEdit
 
 from ..state.rows import Row
 from ..state.samples import samples
-from ..state.settings import CHOICES, Settings
 from ..ui.markup import setter, tag
 
+TITLES = {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"}
 NO_EDIT: dict[str, Any] = {"flips": "", "shifts": [], "reset_positions": True, "boundary_labels": True}
 _STAGE = {"source": "secret", "capacity": samples()["secret"].capacity, "strategy": "optimal", "row": 1, "model": ""}
 _AFTER_IS = 16  # the token "is" of example 2
@@ -31,25 +31,26 @@ STARTS: dict[str, dict[str, Any]] = {
 
 @dataclass(frozen=True)
 class Attempt:
+    text: str  # of the examples
     row: Row
+    edit: MaskEdit
     run: Divergence
     faults: Faults
     verdict: str
 
 
-def check(settings: Settings, attempt: Attempt) -> tuple[bool, Markup]:
+def check(name: str, attempt: Attempt) -> tuple[bool, Markup]:
     """Whether the challenge is solved, and the box that says how it stands. With none under way, it offers them."""
-    name = settings.choice("challenge")
-    on_stage = settings.text == samples()["secret"].text and attempt.row.examples == [1, 2, 3]
+    on_stage = attempt.text == samples()["secret"].text and attempt.row.examples == [1, 2, 3]
     if not name or not on_stage or attempt.row.segments.total <= _AFTER_IS:
-        offers = (setter(CHOICES["challenge"][each], challenge=each, **_STAGE, **STARTS[each]) for each in STARTS)
+        offers = (setter(TITLES[each], challenge=each, **_STAGE, **STARTS[each]) for each in STARTS)
         return False, tag("div.challenge", tag("b", "Challenges"), *offers)
     is_solved, state = _banana(attempt) if name == "banana" else _mend(attempt)
-    title = tag("b", "✓ Solved. " if is_solved else f"{CHOICES['challenge'][name]}. ")
+    title = tag("b", "✓ Solved. " if is_solved else f"{TITLES[name]}. ")
     leave = setter("Leave", challenge="", **NO_EDIT)
     hint = tag("details", tag("summary", "Hint"), _HINTS[name], id="hint")
     is_puzzling = name == "banana" and not is_solved and attempt.faults.opened >= _MANY_CELLS
-    parts = title, state, leave, _on_positions() if is_puzzling and settings.reset_positions else None, hint
+    parts = title, state, leave, _on_positions() if is_puzzling and attempt.edit.reset_positions else None, hint
     return is_solved, tag("div.challenge.solved" if is_solved else "div.challenge", *parts)
 
 

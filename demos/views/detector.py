@@ -1,7 +1,7 @@
 """Detector: the common recipes checked on a visitor's checkpoint."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from datetime import datetime
 from typing import Any
 
@@ -17,19 +17,41 @@ from packing.recipes import RECIPES
 
 from ..checkpoints import holding
 from ..checkpoints.admitting import on_disk
-from ..checkpoints.checkpoint import Checkpoint, checked
+from ..checkpoints.checkpoint import Checkpoint, described, named
 from ..checkpoints.safe_copy import is_wanted
 from ..figures import findings
 from ..server.hosting import Hosting
 from ..server.worker import OutOfMemory, model_work
 from ..state.examples import data_of
-from ..state.settings import OWN, SOURCE, Settings
-from ..ui.markup import code, figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag, verdict
-from ..ui.panels import Panel, Section
+from ..state.settings import OWN, SOURCE, Settings, setting
+from ..state.uploads import Upload
+from ..ui.controls import Controls, file_picker
+from ..ui.markup import code, figure, join, lead, notes, origin, part, plot, setter, side_by_side, table, tag, verdict
+from ..ui.panels import Panel, Section, View
 from ..ui.problems import explanation
+from . import architectures
+from . import report as brought
 from .report import measured_mask
 
 Reports = Mapping[str, Report]
+_KINDS = {"named": "A named checkpoint", "uploaded": "Uploaded files"}
+_RECIPES = {name: recipe.title for name, recipe in RECIPES.items()}
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    checked: str = setting("named", "What to check", choices=_KINDS, outlasts_lessons=True)
+    checkpoint: str = setting("", "Checkpoint", outlasts_lessons=True)  # blank for the app's default
+    uploads: tuple[Upload, ...] = setting((), "Uploaded files", in_link=None, outlasts_lessons=True)
+    recipes: tuple[str, ...] = setting(tuple(RECIPES), "Recipes", choices=_RECIPES)
+
+
+def checked(settings: Options, hosting: Hosting) -> Checkpoint:
+    if settings.choice("checked") == "named":
+        return named(settings.checkpoint, hosting)
+    if not settings.uploads:
+        raise PackingError("No files are uploaded. Add the checkpoint's files, or choose “A named checkpoint”.")
+    return described("", settings.uploads, hosting)
 
 
 def _gpu_seconds(checkpoint: Checkpoint, recipes: list[str], *_: Any) -> int:
@@ -51,7 +73,7 @@ def _survey(checkpoint: Checkpoint, recipes: list[str], features: list[Feature] 
         yield {name: replace(r, environment={**r.environment, "model": checkpoint.name}) for name, r in reports.items()}
 
 
-def reports_of(settings: Settings, hosting: Hosting, said: list[str]) -> Iterator[Reports]:
+def reports_of(settings: Options, hosting: Hosting, said: list[str]) -> Iterator[Reports]:
     """The reports so far, starting with none. The last has the fixes. Notes are added to `said`."""
     if not settings.recipes:
         raise PackingError("Choose at least one recipe to check.")
@@ -67,7 +89,7 @@ def reports_of(settings: Settings, hosting: Hosting, said: list[str]) -> Iterato
         yield from _survey.run(checkpoint, [name for name in RECIPES if name in settings.recipes], features, notes=said)
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Fetching and inspecting the checkpoint")
     names = [name for name in RECIPES if name in settings.recipes]
     said: list[str] = []
@@ -145,7 +167,7 @@ def _table(names: list[str], reports: Reports) -> Markup:
         impact = report.measurements.get("impact")
         moved = f"{impact['top_prediction_changed']:.0%}" if impact else "–"
         cause = tag("span.prose", report.findings[0].cause if report.findings else "")
-        return [title, verdict(report.verdict), *([moved] if measured else []), cause]
+        return [title, part("verdict", verdict(report.verdict)), *([moved] if measured else []), part("verdict", cause)]
 
     caption = (
         "“Moved” is the share of your examples' tokens at which the top prediction is no longer the one made alone."
@@ -178,5 +200,23 @@ def _evidence(name: str, report: Report, figures: dict[str, Any], opened: bool) 
     )
 
 
-_READS = (*SOURCE, "checked", "checkpoint", "uploads", "recipes")
-SECTION = Section("detector", show, _READS, at_once=2, on_demand=True)
+def _body(hosting: Hosting) -> Markup:
+    controls = Controls(Options)
+    invitation = "Does your checkpoint keep packed examples apart? Test each recipe against the examples run alone."
+    kinds = "a public Hub id" if hosting.public else "a Hub id or a folder"
+    name_box = controls.box("checkpoint", kinds, placeholder=hosting.model, spellcheck="false")
+    uploads = tag(
+        "div",
+        file_picker("uploads", "Add files", multiple=True),
+        tag("small", "config.json, safetensors and tokenizer.json, or a LoRA adapter's files"),
+        tag("ul", id="upload-list"),
+        data_if_checked="uploaded",
+    )
+    sources = controls.chips("checked"), tag("div", name_box, data_if_checked="named"), uploads
+    recipes = tag("details", tag("summary", "Choose recipes"), controls.chips("recipes", "checkbox"))
+    check = [SECTION.buttons("Check", *sources), recipes, SECTION.place(invitation)]
+    return join([brought.body(), *check, architectures.html()])
+
+
+SECTION = Section("detector", show, SOURCE, Options, on_demand=True)
+VIEW = View("detector", "Detector", _body, (SECTION, brought.SECTION), script="measured")

@@ -11,26 +11,36 @@ from markupsafe import Markup
 
 from packing import PackingError
 from packing.batch import Feature
-from packing.devices import raise_if_out_of_memory
-from packing.errors import brief, count
-from packing.measure.divergence import Divergence, diverge, packed_logits
-from packing.measure.edited_mask import Faults, MaskEdit
-from packing.reference import Answer, Comparison
+from packing.errors import count
+from packing.measure.divergence import Divergence, diverge
+from packing.measure.edited_mask import MaskEdit
+from packing.reference import Comparison
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
 from ..server.hosting import Hosting
 from ..server.worker import model_work
 from ..state.rows import Row, row_of
-from ..state.settings import ROW, Settings
+from ..state.settings import ROW, Settings, setting
+from ..ui.controls import Controls
 from ..ui.markup import figure, join, notes, origin, setter, tag, verdict
-from ..ui.panels import Panel, Section
+from ..ui.panels import Panel, Section, View
 from . import challenges
 from .model_runs import gpu_seconds, require_runnable, run_to_dict, shortened
 from .notes import on_row
 
 MOST_TOKENS = 48
 _TOOLS = {"cell": "Cell", "column": "Column", "block": "Block"}
+_AN_EDIT: dict[str, Any] = {"in_link": "fragment", "is_tied_to_the_row": True}
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    flips: str = setting("", "Mask", **_AN_EDIT)  # the switched cells, as "line.column" with "_" between
+    shifts: tuple[int, ...] = setting((), "Boundaries", **_AN_EDIT)  # by how many tokens each was moved
+    reset_positions: bool = setting(True, "Reset the position ids")
+    boundary_labels: bool = setting(True, "No loss on the first label after a boundary")
+    challenge: str = setting("", "Challenge", choices=challenges.TITLES, is_tied_to_the_row=True)
 
 
 @dataclass(frozen=True)
@@ -48,40 +58,37 @@ def _run_edited(checkpoint: Checkpoint, features: list[Feature], edit: MaskEdit)
     examples = [feature["input_ids"] for feature in features]
     require_runnable(model, features, sum(map(len, examples)))
     alone = torch.cat([reference.alone(ids) for ids in examples])
-    try:
-        logits = packed_logits(model, features, lambda given: edit.collate(given, model.dtype))
-    except (ValueError, TypeError, IndexError, RuntimeError) as error:
-        raise_if_out_of_memory(error)
-        raise PackingError(f"This model does not take a mask made by hand ({brief(error)}). Choose another.") from None
+    logits = edit.row(features).logits(model)
     comparison = reference.compare(logits, examples)
     yield EditedRun(diverge(alone, alone, features), diverge(logits, alone, features), comparison, loaded.made_on())
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Running the model under your mask")
     checkpoint = chosen(settings, hosting)
     row, said = shortened(row_of(settings, hosting), MOST_TOKENS)
     try:
         edit = _edit_of(settings)
-        faults = edit.faults(row.features)
+        faults = edit.row(row.features).faults(MaskEdit().row(row.features))
     except PackingError as error:
         problem = tag("p.problem", str(error), setter("Undo all edits", **challenges.NO_EDIT), role="alert")
         yield Panel(problem, failed=True)
         return
     found = _run_edited.result(checkpoint, row.features, edit, notes=said)
-    kind, reason = _verdict(found.comparison.answer_token_by_token, faults)
+    kind, reason = faults.verdict(found.comparison.answer_token_by_token)
     as_alone = replace(found.comparison, differs=np.zeros(row.segments.total, bool))
     data: dict[str, Any] = {
         "row": row.to_dict(),
         "offsets": edit.moved(row.segments).offsets.tolist(),
+        "right": row.segments.mask().astype(int).tolist(),
         "unswitched": replace(edit, flips=frozenset()).mask(row.segments).astype(int).tolist(),
         "runs": {
             "alone": run_to_dict("Alone", found.alone, as_alone, row),
             "edited": run_to_dict("Under your mask", found.edited, found.comparison, row),
         },
     }
-    attempt = challenges.Attempt(row, found.edited, faults, kind)
-    is_solved, challenge = challenges.check(settings, attempt)
+    attempt = challenges.Attempt(settings.text, row, edit, found.edited, faults, kind)
+    is_solved, challenge = challenges.check(settings.choice("challenge"), attempt)
     results = tag(
         "div.results",
         challenge,
@@ -106,7 +113,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(join(html), data=data, facts=facts)
 
 
-def _edit_of(settings: Settings) -> MaskEdit:
+def _edit_of(settings: Options) -> MaskEdit:
     cells = [re.fullmatch(r"(\d{1,5})\.(\d{1,5})", cell) for cell in settings.flips.split("_") if cell]
     if not all(cells):
         raise PackingError("The edits of the mask cannot be read.")
@@ -118,23 +125,6 @@ def _first_token(row: Row) -> int:
     """The one to show until the visitor chooses: a few tokens into the second example."""
     own = row.segments.slices[min(1, len(row.segments) - 1)]
     return min(own.start + 3, own.stop - 1)
-
-
-def _verdict(answer: Answer, faults: Faults) -> tuple[str, str]:
-    opened = f"Tokens can read what they never see alone, through {count(faults.opened, 'cell')}"
-    if answer == Answer.DIFFERENT and faults.opened:
-        return "leaks", f"{opened}."
-    if answer == Answer.DIFFERENT and faults.closed:
-        return "differs", f"The examples lack {count(faults.closed, 'cell')} that they have alone."
-    if answer == Answer.DIFFERENT:
-        return "differs", "The mask is right, but this model's logits depend on more, such as the position ids."
-    if faults.opened:
-        return "inconclusive", f"{opened}, but here the effect is lost in rounding."
-    if faults.labels:
-        return "differs", f"No logit stands out, but the loss has {count(faults.labels, 'wrong label')} at boundaries."
-    if answer == Answer.CANNOT_TELL:
-        return "inconclusive", "In this precision, the model's own rounding could hide a fault."
-    return "exact", "Every example gets the logits and labels that it gets alone."
 
 
 def _tools() -> Markup:
@@ -169,4 +159,10 @@ def _boundaries(row: Row, edit: MaskEdit) -> Markup:
     return tag("div.boundaries", *lines, offsets, data_part="switches")
 
 
-SECTION = Section("editor", show, (*ROW, "flips", "shifts", "reset_positions", "boundary_labels", "challenge"), 4)
+def _body(_: Hosting) -> Markup:
+    switches = map(Controls(Options).switch, ("reset_positions", "boundary_labels"))
+    return join([tag("div.actions", *switches, data_part="switches", data_for="editor"), SECTION.place()])
+
+
+SECTION = Section("editor", show, ROW, Options, at_once=4)
+VIEW = View("editor", "Break it yourself", _body, (SECTION,), script="editor", inside="leak")

@@ -1,7 +1,7 @@
 """Take it home: a script for this file, model and job, and the gain to expect of it."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +18,14 @@ from ..checkpoints.checkpoint import chosen
 from ..server.hosting import Hosting
 from ..state import commands
 from ..state.examples import Data, data_of
-from ..state.settings import JOB, TOKENS, Settings, job_of
+from ..state.settings import JOB, TOKENS, Settings, setting
+from ..ui.controls import Controls
 from ..ui.markup import code, figure, join, lead, notes, origin, tag
-from ..ui.panels import Panel, Section
+from ..ui.panels import Panel, Section, View
 from ..ui.problems import for_the_page
 from .scripts import script
 
+_TRAINERS = {"": "To suit the data", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "loop": "A plain loop"}
 _MOST_ROOM = 8192  # tokens that a script gives one pass; more would surprise the memory of a small GPU
 _ANSWERS = 8  # to each prompt, which is GRPO's default
 _OWN_JOB = """\
@@ -31,9 +33,14 @@ packing check -- python train.py   # does it keep examples apart?
 packing run -- python train.py     # run it under autopack"""
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+@dataclass(frozen=True)
+class Options(Settings):
+    trainer: str = setting("", "Trainer", choices=_TRAINERS)
+
+
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Counting the tokens of an epoch")
-    checkpoint, job, trainer = chosen(settings, hosting), job_of(settings), settings.choice("trainer")
+    checkpoint, job, trainer = chosen(settings, hosting), settings.job, settings.choice("trainer")
     data = data_of(settings, checkpoint)
     has_pairs = sides_of(chosen_in(data.source)) == 2
     trainer = trainer or ("dpo" if has_pairs else "sft")
@@ -57,7 +64,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             "job",
             "A job that you have already",
             "Put your own command after the dashes. It needs no change.",
-            code(_OWN_JOB),
+            code(_OWN_JOB, "shell"),
         ),
         origin(f"{data.description} Tokenised for {checkpoint.name}. Gains count tokens; the Speed view times them."),
     ]
@@ -109,4 +116,10 @@ def _for_grpo(data: Data, job: Job, _: str) -> tuple[Job, dict[str, Any], Markup
     return job, {"num_generations": answers, "max_completion_length": int(own.max())}, said, {}
 
 
-SECTION = Section("home", show, (*TOKENS, *JOB, "trainer"), at_once=2)
+def _body(_: Hosting) -> Markup:
+    controls = Controls(Options)
+    return join([tag("div.actions", controls.chips("trainer"), controls.job_boxes("home")), SECTION.place()])
+
+
+SECTION = Section("home", show, (*TOKENS, *JOB), Options)
+VIEW = View("home", "Take it home", _body, (SECTION,))

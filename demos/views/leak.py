@@ -24,8 +24,9 @@ from ..server.hosting import Hosting
 from ..server.worker import model_work
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
+from ..ui.formulas import Terms, formula
 from ..ui.markup import example, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
-from ..ui.panels import Panel, Section
+from ..ui.panels import Panel, Section, View
 from .model_runs import (
     gpu_seconds,
     lead_up_to,
@@ -233,7 +234,26 @@ def _losses(row: Row, found: FiveWays) -> Markup:
     lines.append(line("Mean of examples", [_means(run)[1] for run in runs]))
     lines.append(["Logits", "the reference", *(_ANSWERS[answer] for answer in list(found.answers.values())[1:])])
     caption = "Cross-entropy on each example's targets. A leak can lower the loss, so a lower one is no sign of health."
-    return figure("losses", "Loss of each example", caption, table(["", *(TITLES[name] for name in found.runs)], lines))
+    shown = table(["", *(TITLES[name] for name in found.runs)], lines)
+    return figure("losses", "Loss of each example", caption, shown, _mean_losses(found.runs["alone"]))
+
+
+def _mean_losses(alone: Divergence) -> Markup | None:
+    losses, targets = alone.losses[alone.targets > 0], alone.targets[alone.targets > 0]
+    if not len(losses) or not np.isfinite(losses).all():
+        return None
+    return formula(
+        "loss",
+        "Example i has nᵢ targets, and ℓᵢ is its mean loss alone. N examples have targets.",
+        r"\text{by token: } \frac{\sum_i n_i \ell_i}{\sum_i n_i} = \frac{$sums}{$targets} = $by_token",
+        r"\text{by example: } \frac{\sum_i \ell_i}{N} = \frac{$losses}{$examples} = $by_example",
+        sums=Terms((losses * targets).tolist()),
+        targets=Terms(targets.tolist()),
+        losses=Terms(losses.tolist()),
+        examples=len(losses),
+        by_token=_means(alone)[0],
+        by_example=_means(alone)[1],
+    )
 
 
 def _means(run: Divergence) -> tuple[float, float]:
@@ -251,3 +271,4 @@ def _size(value: float) -> str:
 
 
 SECTION = Section("leak", show, ROW, at_once=4)
+VIEW = View("leak", "Five ways to pack", lambda _: SECTION.place(), (SECTION,), inside="leak")

@@ -9,7 +9,7 @@ from packing.errors import count
 from ..server.hosting import CAPACITY, Hosting
 from ..state.examples import Data
 from ..state.rows import Packed, Row, capacity_for
-from ..state.settings import CHOICES, Settings
+from ..state.settings import Settings
 from ..ui.markup import code, join, notes, setter, tag
 from ..ui.problems import for_the_page
 
@@ -22,7 +22,9 @@ def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting
     too_long = [data.numbers[index] for index, length in enumerate(data.lengths) if length > packed.plan.capacity]
     if not too_long:
         return join([warnings, notes([packed.left_out])])
-    others = {name: title for name, title in CHOICES["overflow"].items() if name != settings.overflow}
+    others = {
+        name: title for name, title in Settings.declared()["overflow"].choices.items() if name != settings.overflow
+    }
     buttons = [setter(f"{title} instead", overflow=name) for name, title in others.items()]
     if (enough := capacity_for(int(data.lengths.max()))) <= CAPACITY:
         buttons.append(setter(f"Use {enough:,}", capacity=enough))
@@ -32,7 +34,7 @@ def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting
 
 def next_step(line: str) -> Markup:
     """Under a result: the command that gives its figures, and the way to a script."""
-    same = tag("details", tag("summary", "The same figures on the command line"), code(line), data_command="")
+    same = tag("details", tag("summary", "The same figures on the command line"), code(line, "shell"), data_command="")
     return tag("div.next-step", setter("Take it to your training run", "button.primary", view="home"), same)
 
 

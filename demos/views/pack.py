@@ -14,13 +14,15 @@ from packing.segments import IGNORE, Segments
 
 from ..checkpoints.checkpoint import chosen
 from ..figures import masks
+from ..figures.dials import DEGREES, dial
 from ..figures.rows import MOST_ROWS, packed_rows, padded_rows
 from ..server.hosting import Hosting
 from ..state.commands import command
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, key_numbers, lead, notes, origin, part, plot, side_by_side, tag
-from ..ui.panels import Panel, Section
+from ..ui.panels import Panel, Section, View
+from . import pack_formulas as formulas
 from . import tree
 from .notes import next_step, on_examples, on_lone_example
 
@@ -88,7 +90,13 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     data = result(row)
     facts = _facts(row, data)
     figures: dict[str, Any] = {}
-    drawings = [_masks(row, facts, figures), _labels(facts), _kernel(row, facts, figures), _batches(row, facts)]
+    drawings = [
+        _masks(row, facts, figures),
+        _labels(row, facts),
+        _rope(row),
+        _kernel(row, facts, figures),
+        _batches(row, facts),
+    ]
     yield Panel(join([_lead(data, facts), said, *drawings, small_print]), figures, {"row": data["row"]}, facts)
 
 
@@ -129,6 +137,7 @@ def _lead(data: dict[str, Any], facts: dict[str, str]) -> Markup:
 
 
 def _masks(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
+    figures["causal"] = masks.mask(row.segments, row.examples, isolated=False, marks_leaks=False)
     figures["naive"] = masks.mask(row.segments, row.examples, isolated=False)
     figures["block"] = masks.mask(row.segments, row.examples, isolated=True)
     caption = "A filled cell lets the token of its line read the token of its column."
@@ -144,23 +153,44 @@ def _masks(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
         tag(
             "div",
             side_by_side(
-                plot("naive", "The naive causal mask", naive_title),
-                plot("block", "The block-diagonal mask", "Block-diagonal mask: no leaking cell"),
+                plot("causal", "The causal mask", "The usual mask", part="before-the-answer"),
+                plot("naive", "The naive causal mask", naive_title, part="after-the-answer"),
+                plot("block", "The block-diagonal mask", "Block-diagonal mask: no leaking cell", part="block"),
             ),
             data_part="masks",
         ),
+        formulas.mask(row.segments),
     )
 
 
-def _labels(facts: dict[str, str]) -> Markup:
-    caption = ["Under each token is its position id. ", part("labels", "Below that is its label; −100 means no loss.")]
+def _labels(row: Row, facts: dict[str, str]) -> Markup:
+    targets = f"{facts['targets']} of the {facts['row_tokens']} tokens are targets."
+    labels = part("labels", f"Below that is its label; −100 means no loss. {targets}")
+    caption = ["Under each token is its position id. ", labels]
     return figure(
         "tokens",
         "The row as the model gets it",
         join(caption),
         tag("div.tokens", data_tokens="labels"),
         tag("p.offsets", tag("code", "cu_seqlens = ", facts["cu_seqlens"], tabindex=0), data_part="offsets"),
+        formulas.offsets(row.segments),
+        formulas.positions(row.segments),
+        formulas.labels(row.segments),
     )
+
+
+def _rope(row: Row) -> Markup:
+    own = row.segments.slices[min(1, len(row.segments) - 1)]
+    distance = min(3, own.stop - own.start - 1)
+    caption = (
+        f"RoPE turns a token's query and key by an angle for each position, here {DEGREES}°. These are the first token "
+        f"of example {row.examples[row.segments.segment_ids[own.start]]}, and the one {distance} after it. "
+        "Their score depends only on the angle between the arrows."
+    )
+    starts = {"Positions reset": 0, "Positions that count on": own.start}
+    dials = (tag("div.cell", tag("h4", title), dial(start + distance, start)) for title, start in starts.items())
+    rope = formulas.rope(own.start, distance)
+    return figure("rope", "Why RoPE sees only distances", caption, side_by_side(*dials), rope)
 
 
 def _kernel(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
@@ -185,14 +215,17 @@ def _kernel(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
         "skips the grey ones. ",
         part("memory", "Memory is for a 16-bit mask, and for rows of examples like these."),
     ]
+    tiles = f"{facts['tiles_computed']} of {causal:,} tiles computed, {facts['tiles_skipped']} skipped"
+    memory = f"At 32,768 tokens: {facts['mask_32k']} against {facts['offsets_32k']}"
     return figure(
         "kernel",
         "No mask at all: what a variable-length kernel does",
         join(caption),
         side_by_side(
-            plot("tiles", "Tiles computed and skipped", f"{facts['tiles_computed']} of {causal:,} tiles computed"),
-            plot("memory", "Memory against the row's length", "Memory to describe the boundaries", part="memory"),
+            plot("tiles", "Tiles computed and skipped", part("tile-count", tiles)),
+            plot("memory", "Memory against the row's length", memory, part="memory"),
         ),
+        formulas.cost(segments),
     )
 
 
@@ -216,20 +249,20 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     packed = plan[first : first + rows_on_a_page]
     padded = np.sort(np.concatenate(packed)[:MOST_ROWS])
     caption = [
+        f"{count(len(row.packed.lengths), 'example')} of {facts['shortest']} to {facts['longest']} tokens, ",
+        f"{facts['tokens']} in all, in rows of {facts['capacity']}. ",
         "Numbered bars are examples, and hatching is unused room.",
         part("padded", part("longest", f" Grey is the padding to the longest of a shuffled batch of {BATCH_SIZE}.")),
         " Only some rows are drawn; the numbers cover all." if len(padded) < len(row.packed.lengths) else "",
         part("packed", tag("span.not-in-lessons", " Choose a packed row to open it.")),
     ]
     bound = "No plan has fewer." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
+    longest = [part("longest", part("gain", facts[name])) for name in ("waste_padded_to_longest", "gain_over_longest")]
     padded_side = tag(
         "div.cell",
         key_numbers(
-            (facts["waste_padded_to_capacity"], "wasted, padded to capacity"),
-            (
-                part("longest", facts["waste_padded_to_longest"]),
-                part("longest", f"padded to the longest of {BATCH_SIZE}"),
-            ),
+            (part("waste", facts["waste_padded_to_capacity"]), "wasted, padded to capacity"),
+            (longest[0], part("longest", f"padded to the longest of {BATCH_SIZE}")),
         ),
         padded_rows(padded, row.packed),
         data_part="padded",
@@ -238,12 +271,19 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
         "div.cell",
         key_numbers((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
         packed_rows(packed, first + 1, row.packed, row.number),
-        tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
+        tag(
+            "div",
+            key_numbers((facts["fewer_rows"], "gain over capacity"), (longest[1], part("longest", "over the longest"))),
+            tag("button.small", "Slide them in again", data_slide=""),
+            data_part="padded",
+        ),
         data_part="packed",
     )
-    return figure("rows", "Padded and packed", join(caption), side_by_side(padded_side, packed_side))
+    waste = formulas.waste(row.packed.lengths, plan)
+    return figure("rows", "Padded and packed", join(caption), waste, side_by_side(padded_side, packed_side))
 
 
 _READS = (*ROW, "share_prefixes")
 SECTION = Section("pack", show, _READS, at_once=8)
-DOWNLOAD = Section("plan", _download, _READS, at_once=2)
+DOWNLOAD = Section("plan", _download, _READS)
+VIEW = View("pack", "Pack", lambda _: SECTION.place(), (SECTION, DOWNLOAD), script="rows")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from markupsafe import Markup
 from pydantic import TypeAdapter
@@ -9,15 +10,21 @@ from pydantic import TypeAdapter
 from packing import PackingError
 from packing.detector import Report
 from packing.detector.masks import MeasuredMask
-from packing.detector.render import mask_svg
 from packing.detector.report import FORMAT, SCOPE, VERDICTS, VERSION, details
 
 from ..server.hosting import Hosting
-from ..state.settings import Settings
+from ..state.settings import Settings, setting
+from ..state.uploads import Upload
+from ..ui.controls import file_picker
 from ..ui.markup import code, colour, figure, join, lead, origin, setter, side_by_side, tag, verdict
 from ..ui.panels import Panel, Section
 
 _MOST_TOKENS = 4096  # that are spelled out above the masks
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    report: Upload | None = setting(None, "Report", in_link=None)
 
 
 def measured_mask(report: Report) -> Markup:
@@ -44,15 +51,13 @@ def measured_mask(report: Report) -> Markup:
             "div.tokens", *tokens, tabindex=0, role="group", aria_label="Tokens. Arrow keys show what each depends on."
         ),
         tag("p.reach", "Point at a token or a mask to see what it depends on.", aria_live="polite"),
-        side_by_side(
-            *(tag("div.cell", tag("h4", title), Markup(mask_svg(mask, side))) for title, side in sides.items())
-        ),
+        side_by_side(*(tag("div.cell", tag("h4", title), Markup(mask.svg(side))) for title, side in sides.items())),
         data_blocks=json.dumps(blocks),
         data_causal=int(mask.is_causal),
     )
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     if (file := settings.report) is None:
         yield Panel(Markup())
         return
@@ -88,4 +93,10 @@ def _shown(name: str, report: Report) -> Markup:
     return figure("report", name, report.environment.get("command", ""), said, measured_mask(report), lines, fix, where)
 
 
-SECTION = Section("report", show, ("report",), at_once=2)
+def body() -> Markup:
+    how = tag("small", "Make one with ", tag("code", "packing check -o report.json -- COMMAND"))
+    picker = file_picker("report", "Open a report of your own job")
+    return tag("div.not-in-lessons", tag("div.actions", picker, how), SECTION.place())
+
+
+SECTION = Section("report", show, (), Options)

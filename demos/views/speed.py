@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -28,10 +29,12 @@ from ..figures.parts import Figure
 from ..server.hosting import Hosting
 from ..server.worker import OutOfMemory, model_work
 from ..state.rows import Row, row_of
-from ..state.settings import JOB, PLAN, Settings, job_of
+from ..state.settings import JOB, PLAN, Settings, setting
+from ..ui.controls import Controls
 from ..ui.markup import join, notes, setter, tag
-from ..ui.panels import Panel, Section
+from ..ui.panels import Panel, Section, View
 from . import speed_results as results
+from . import timings
 from .notes import on_examples
 
 SECONDS = {"cpu": {"quick": 14, "full": 55}, "accelerator": {"quick": 8, "full": 30}}
@@ -42,9 +45,20 @@ _ARMS = {
     "rows": tuple(dict.fromkeys([*MAIN_ARMS, "autopack"])),
     "masks": ("padded_to_longest", "naive", "dense_mask", "isolate"),
 }
+_RACES = {"rows": "All ways to fill rows", "masks": "Only the masks", "job": "My batch size and accumulation"}
+_RACES |= {"curve": "Ever longer rows"}
+_MODELS = {"small": "A small random Llama", "chosen": "The chosen model"}
+_EFFORTS = {"quick": "Quick, about 15 s", "full": "Full, up to a minute"}
 _LIKE_YOURS = " with the lengths and shared prefixes of yours, repeated if need be"
 
 Examples = list[np.ndarray]  # their token ids
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    raced: str = setting("rows", "Compare", choices=_RACES)
+    timed: str = setting("small", "Model to time", choices=_MODELS)
+    effort: str = setting("full", "Length of the run", choices=_EFFORTS)
 
 
 def _gpu_seconds(checkpoint: Checkpoint | None, device: str, effort: str, *_: Any) -> int:
@@ -120,13 +134,13 @@ def _require_time(seconds: float, remedy: str) -> None:
         )
 
 
-def _results(row: Row, start: tuple[Any, ...], settings: Settings, said: list[str]) -> Iterator[Race | Curve]:
+def _results(row: Row, start: tuple[Any, ...], settings: Options, said: list[str]) -> Iterator[Race | Curve]:
     """`start` holds the arguments with which each job begins."""
     raced = settings.choice("raced")
     if raced == "job":
         sides = row.data.sides
         features = [{**each, "chosen": sides.get(n) != "rejected"} for n, each in enumerate(row.data.features)]
-        drawn, job = draw_for(job_of(settings), features, steps=1)
+        drawn, job = draw_for(settings.job, features, steps=1)
         return _race_a_job.run(*start, [each["input_ids"] for each in drawn], job, notes=said)
     said += ["Only the first pairs are timed, so that both sides of each stay together."] * bool(row.data.sides)
     if raced == "curve":
@@ -151,7 +165,7 @@ def _features(model: Any, examples: list[np.ndarray], capacity: int, rows: int) 
     return [{"input_ids": vocabulary[(examples[index] + repeat) % len(vocabulary)]} for repeat, index in repeats]
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Sizing the work to this machine")
     row = row_of(settings, hosting)
     checkpoint = chosen(settings, hosting) if settings.choice("timed") == "chosen" else None
@@ -189,6 +203,15 @@ def _curve_panel(found: Curve, model: str, remarks: Markup) -> Panel:
     return Panel(html, figures, {"model": model, **found.to_dict()}, status=status, progress=found.progress)
 
 
+def _body(_: Hosting) -> Markup:
+    controls = Controls(Options)
+    invitation = "Does packing really train faster? Time real training steps on examples as long as yours."
+    what = tag("div.actions", controls.chips("raced"), controls.job_boxes("speed"))
+    how = SECTION.buttons("Time it", controls.chips("effort"), controls.select("timed"))
+    return join([what, how, SECTION.place(invitation), timings.body()])
+
+
 # The timed rows are always full, whatever the strategy.
-_READS = tuple(name for name in (*PLAN, *JOB, "timed", "effort", "raced") if name != "strategy")
-SECTION = Section("speed", show, _READS, at_once=2, on_demand=True)
+_READS = tuple(name for name in (*PLAN, *JOB) if name != "strategy")
+SECTION = Section("speed", show, _READS, Options, on_demand=True)
+VIEW = View("speed", "Speed", _body, (SECTION, timings.SECTION))

@@ -10,7 +10,7 @@ from packing.measure.timings import Race, Timing
 
 from ..figures.measurements import by_row_length, rates
 from ..figures.parts import Figure
-from ..ui.markup import figure, join, lead, notes, origin, plot, side_by_side, table, tag, verdict
+from ..ui.markup import figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
 
 _HEAD = ["", "Correct", "Tokens a second", "Waste", "Predicted", "Measured", "Memory"]
 _CORRECT = {True: ("exact", "yes"), False: ("leaks", "no"), None: ("inconclusive", "cannot tell")}
@@ -31,8 +31,9 @@ def race_figure(found: Race, title: str, examples: str, figures: dict[str, Figur
     bars = None
     if any(timing.seconds for timing in found.timings):
         bars = _plot("rates", rates(found), figures, "Real tokens a second for each way of batching")
+        bars = tag("div", bars, data_part="measured")
     lines = table(_HEAD, [_line(found, timing) for timing in found.timings])
-    return figure("speed", title, caption, bars, lines, notes(_losers(found)))
+    return figure("speed", title, caption, lines, bars, tag("div", notes(_losers(found)), data_part="after-the-answer"))
 
 
 def race_origin(found: Race, model: str) -> Markup:
@@ -93,10 +94,10 @@ def _line(found: Race, timing: Timing) -> list[Any]:
     return [
         join([timing.title, tag("small", timing.skipped or timing.kernel)]),
         "–" if timing.error is None else verdict(*_CORRECT[timing.correct]),
-        join([f"{timing.rate:,.0f}", spread]) if timing.rate else "–",
+        part("measured", f"{timing.rate:,.0f}", spread) if timing.rate else "–",
         _waste(timing),
         f"{found.predicted_gain(timing):.2f}×",
-        tag("b", f"{gain:.2f}×") if gain else "–",
+        part("measured", tag("b", f"{gain:.2f}×")) if gain else "–",
         f"{timing.peak_bytes / 2**20:,.0f} MB" if timing.peak_bytes else "–",
     ]
 

@@ -15,9 +15,10 @@ from ..figures.measurements import by_capacity, histogram
 from ..server.hosting import CAPACITY, Hosting
 from ..state.commands import command
 from ..state.rows import row_of
-from ..state.settings import CHOICES, JOB, PLAN, Settings, job_of
-from ..ui.markup import figure, join, lead, origin, plot, setter, side_by_side, table, tag
-from ..ui.panels import Panel, Section
+from ..state.settings import JOB, PLAN, Settings
+from ..ui.controls import Controls
+from ..ui.markup import figure, join, lead, origin, part, plot, setter, side_by_side, table, tag
+from ..ui.panels import Panel, Section, View
 from .notes import next_step, on_examples
 
 _WASTE = {
@@ -35,12 +36,13 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     first = min(usual_capacities(lengths.max())[0], CAPACITY // 8)  # the page takes none above CAPACITY
     others = [first << step for step in range(4) if settings.overflow != "drop" or first << step > capacity]
     capacities = sorted({capacity, *others})
-    job = job_of(settings)
+    job = settings.job
     stats = stats_of(data.source, capacities, job, settings.strategy, settings.overflow)
     compared, stored = stats.outlooks, stats.to_dict(data.description, model)
     main, sharing = compared[capacities.index(capacity)], stats.sharings[capacities.index(capacity)]
     options: dict[str, Any] = {"capacity": capacities, "strategy": settings.strategy, "overflow": settings.overflow}
     options |= {"batch_size": job.batch_size, "accumulation": job.accumulation}
+    strategy = Settings.declared()["strategy"].choices[settings.strategy]
     step, facts = _whole_step(stats.job)
     html = [
         lead(
@@ -63,7 +65,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         figure(
             "outlook",
             "At several capacities",
-            f"Planned as “{CHOICES['strategy'][settings.strategy]}”. A batch is {job.batch_size} examples when padded "
+            f"Planned as “{strategy}”. A batch is {job.batch_size} examples when padded "
             f"and {job.batch_size} rows when packed. Gains count computed tokens: padding is computed, and the room "
             "left in a packed row is not. These batches are another shuffle than your job's, of single examples "
             "that fit the capacity, so the gain over the longest can differ from the job's.",
@@ -93,7 +95,10 @@ def _whole_step(found: Forecast) -> tuple[Markup, dict[str, str]]:
     if found.shared_with_room < found.shared_in_steps:
         ways["room"] = (f"The same, with room for {found.ample_capacity:,} tokens", found.shared_with_room)
     facts = {f"{name}_gain": f"{found.gain(tokens):.2f}×" for name, (_, tokens) in ways.items()}
-    lines = [[title, f"{tokens:,}", tag("b", facts[f"{name}_gain"])] for name, (title, tokens) in ways.items()]
+    lines = [
+        [title, part(name, f"{tokens:,}"), part(name, tag("b", facts[f"{name}_gain"]))]
+        for name, (title, tokens) in ways.items()
+    ]
     caption = f"The tokens that go through the model in one shuffled epoch, with {found.job.batch_size} in a batch and "
     caption += f"an accumulation of {found.job.accumulation}. Examples stay whole, whatever the capacity."
     caption += " They are estimated from its first steps." * found.is_estimate
@@ -116,4 +121,9 @@ def _line(each: Outlook) -> list[str]:
     return [*counts, *gains, f"{each.examples_per_step:,.1f}"]
 
 
-SECTION = Section("stats", show, (*PLAN, *JOB), at_once=2)
+def _body(_: Hosting) -> Markup:
+    return join([tag("div.actions", Controls(Settings).job_boxes("stats")), SECTION.place()])
+
+
+SECTION = Section("stats", show, (*PLAN, *JOB))
+VIEW = View("stats", "Stats", _body, (SECTION,))

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from markupsafe import Markup
@@ -15,7 +16,9 @@ from packing.measure.timings import Race
 from ..figures.parts import Figure
 from ..hardware import report
 from ..server.hosting import Hosting
-from ..state.settings import Settings
+from ..state.settings import Settings, setting
+from ..state.uploads import Upload
+from ..ui.controls import file_picker
 from ..ui.markup import figure, join, lead, notes, setter, table, tag, verdict
 from ..ui.panels import Panel, Section
 from . import speed_results as results
@@ -25,7 +28,12 @@ _VERSIONS = {report.FORMAT: report.VERSION, _RACE: 2, _CURVE: 1}
 _MARKS = {report.PASSED: "exact", report.FAILED: "leaks"}
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+@dataclass(frozen=True)
+class Options(Settings):
+    timings: Upload | None = setting(None, "Timings", in_link=None)
+
+
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     if (file := settings.timings) is None:
         yield Panel(Markup())
         return
@@ -96,4 +104,10 @@ def _report(stored: dict[str, Any], figures: dict[str, Figure]) -> Markup:
     )
 
 
-SECTION = Section("timings", show, ("timings",), at_once=2)
+def body() -> Markup:
+    how = tag("span", "Make them with ", tag("code", "packing-lab gpu"), " or ", tag("code", "packing bench --json"))
+    picker = file_picker("timings", "Open timings from another machine")
+    return tag("div.not-in-lessons", tag("div.actions", picker, tag("small", how)), SECTION.place())
+
+
+SECTION = Section("timings", show, (), Options)

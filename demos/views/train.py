@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from markupsafe import Markup
@@ -9,15 +11,23 @@ from markupsafe import Markup
 from ..figures.measurements import losses
 from ..server.hosting import Hosting
 from ..server.worker import model_work
-from ..state.settings import Settings, whole
-from ..ui.markup import figure, join, key_numbers, lead, origin, plot, tag
-from ..ui.panels import Panel, Section
+from ..state.settings import Settings, setting
+from ..ui.controls import Controls
+from ..ui.markup import figure, join, key_numbers, lead, origin, part, plot, table, tag
+from ..ui.panels import Panel, Section, View
 from .experiment import KEYS, LABELS, PER_ROW, ROWS, STEPS, WAYS, Curves, train
 
+_NEIGHBOURS = {"related": "Related neighbours", "shuffled": "Shuffled neighbours"}
 _ROWS_ARE = {
     "related": "All examples in a row are on the same team, so a leak gives the answer away.",
     "shuffled": "A row mixes the teams, so a neighbour is no help.",
 }
+
+
+@dataclass(frozen=True)
+class Options(Settings):
+    neighbours: str = setting("related", "Neighbours in a row", choices=_NEIGHBOURS)
+    seed: Any = setting(0, "Seed", between=(0, 2**31))
 
 
 @model_work()  # on the CPU everywhere: a model this small gains nothing from a GPU
@@ -25,9 +35,9 @@ def _train(_: None, related: bool, seed: int) -> Iterator[Curves]:
     yield from map(copy.deepcopy, train(related, seed))
 
 
-def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Building three copies of one model")
-    neighbours, seed = settings.choice("neighbours"), whole("seed", settings.seed, 0, 2**31)
+    neighbours, seed = settings.choice("neighbours"), settings.number("seed")
     for curves in _train.run(None, neighbours == "related", seed):
         step, facts = len(curves.losses["padded"]), _facts(curves)
         html = [
@@ -37,20 +47,23 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
                 "What you would see while training",
                 f"The task is to memorise which of {LABELS} teams each of {KEYS:,} names is on. "
                 f"{_ROWS_ARE[neighbours]} The padded and correct curves differ by {facts['apart']} at most.",
-                plot("losses", "Training loss of the three runs"),
+                plot("honest", "Training loss without a leak", part="before-the-answer"),
+                plot("losses", "Training loss of the three runs", part="after-the-answer"),
+                _losses(facts),
             ),
             figure(
                 "scores",
                 "What you would get",
                 "Accuracy of each trained model on every name, with no neighbours.",
-                key_numbers(*((facts.get(f"{way}_accuracy", "…"), title) for way, title in WAYS.items())),
+                key_numbers(*((part(way, facts.get(f"{way}_accuracy", "…")), title) for way, title in WAYS.items())),
             ),
             origin(
                 f"A random Llama, 32 wide and 2 deep · CPU · float32 · sdpa attention · seed {seed}, "
                 f"{ROWS} rows of {PER_ROW} examples a step. This view has examples of its own."
             ),
         ]
-        figures = {"losses": losses(curves.losses, WAYS, STEPS)}
+        honest = {way: values for way, values in curves.losses.items() if way != "naive"}
+        figures = {"losses": losses(curves.losses, WAYS, STEPS), "honest": losses(honest, WAYS, STEPS)}
         data = {"format": "packing-lab/train", "version": 1, "neighbours": neighbours, "seed": seed, **vars(curves)}
         status = None if curves.accuracy else f"Step {step} of {STEPS}"
         yield Panel(join(html), figures, data, facts, status=status, progress=step / STEPS)
@@ -66,17 +79,31 @@ def _facts(curves: Curves) -> dict[str, str]:
     return facts | {"apart": np.format_float_positional(apart, 1, fractional=False, trim="-")}
 
 
+def _losses(facts: dict[str, str]) -> Markup:
+    cells = {way: [part(way, facts[f"{way}_{when}"]) for when in ("early", "final")] for way in WAYS}
+    return table(["", "Loss in steps 6 to 15", "In the last 10 steps"], ([WAYS[way], *cells[way]] for way in WAYS))
+
+
 def _lead(curves: Curves, facts: dict[str, str]) -> Markup:
     if not curves.accuracy:
         return lead("Training three copies of one model on the same examples.")
     is_harmed = curves.accuracy["naive"] < curves.accuracy["padded"] - 0.03
     return lead(
-        f"The naive run ends at a loss of {facts['naive_final']}, and on examples alone it gets ",
+        f"The naive run ends at a loss of {facts['naive_final']}, and the correct one at {facts['correct_final']}. ",
+        "On examples alone, the naive model gets ",
         tag("b.leaks" if is_harmed else "b", facts["naive_accuracy"]),
         " right, against ",
         tag("b", facts["correct_accuracy"]),
-        " when packed correctly.",
+        ".",
     )
 
 
-SECTION = Section("train", show, ("neighbours", "seed"), at_once=2, on_demand=True)
+def _body(_: Hosting) -> Markup:
+    controls = Controls(Options)
+    invitation = "Would you notice a leak while training? Train one tiny model three ways, and see what each learns."
+    buttons = SECTION.buttons("Train", controls.chips("neighbours"), controls.box("seed"))
+    return join([buttons, SECTION.place(invitation)])
+
+
+SECTION = Section("train", show, (), Options, on_demand=True)
+VIEW = View("train", "Train", _body, (SECTION,))

@@ -12,7 +12,7 @@ from packing.planning.waste import WORTH_SHARING
 
 from ..figures import masks
 from ..state.rows import Row
-from ..ui.markup import colour, figure, join, lead, plot, side_by_side, tag
+from ..ui.markup import colour, figure, join, key_numbers, lead, part, plot, side_by_side, tag
 from ..ui.panels import Panel
 from .notes import listed
 
@@ -53,6 +53,7 @@ def panel(row: Row, rows_without_sharing: int, notes: Markup, small_print: Marku
         "tree",
         f"Row {row.number:,} of {len(plan):,}, as a tree",
         caption,
+        key_numbers((part("gain", facts["gain"]), "fewer tokens to compute, over all rows")),
         tag("div.tokens", data_tokens="row"),
         side_by_side(
             tag("div.cell", tag("h4", "The tree"), tag("div.tree", _drawn(row), tabindex=0)),

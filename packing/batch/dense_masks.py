@@ -27,6 +27,11 @@ def additive(flags: Tensor, dtype: torch.dtype) -> Tensor:
     return torch.zeros_like(flags, dtype=dtype).masked_fill(flags == 0, torch.finfo(dtype).min)
 
 
+def allowed_by(mask: Tensor) -> Tensor:
+    """(B, H, T, T) -> (B, T, T): true where some head may attend."""
+    return (mask > _BLOCKED if mask.is_floating_point() else mask != 0).any(1)
+
+
 @dataclass(frozen=True)
 class DenseMask:
     mask: Tensor  # as given, with one entry for each row of the batch
@@ -39,7 +44,7 @@ class DenseMask:
         if not torch.is_tensor(mask) or mask.ndim != 4 or mask.shape[2:] != (width, width):
             return None
         mask = mask.expand(rows, -1, -1, -1)
-        allowed = (mask > _BLOCKED if mask.is_floating_point() else mask != 0).any(1)
+        allowed = allowed_by(mask)
         real = allowed.diagonal(dim1=1, dim2=2)
         linked = (allowed | allowed.mT) & real[:, :, None] & real[:, None, :]
         index = torch.arange(width, device=mask.device)

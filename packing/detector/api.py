@@ -21,7 +21,7 @@ from .data.real import RealProbes
 from .data.rows import Row
 from .examination import Detector, Progress
 from .fixes import ISOLATE_AND_COLLATE, fixes_for, with_fix
-from .report import Report
+from .report import Report, Survey
 from .results import could_not_run
 from .running.subject import Subject, call_model
 
@@ -85,7 +85,7 @@ def survey(
 ) -> dict[str, Report]:
     """Check the common recipes, or the named ones, on this model: recipe name -> report."""
     *_, reports = surveying(model, recipes, features, max_length, on_progress or (lambda _: None))
-    return reports
+    return Survey(reports)
 
 
 def surveying(

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import display
+
 
 class Block(NamedTuple):
     """Tokens that read other tokens. All are numbered through the shown examples, end to end."""
@@ -35,6 +37,17 @@ class MeasuredMask:
             yield Block(range(start, end), range(start, end), False)
             for offset, runs in zip(edges, self.reads[source] if as_measured else [], strict=False):
                 yield from (Block(range(offset + a, offset + b), range(start, end), True) for a, b in runs)
+
+    def svg(self, as_measured: bool) -> display.Html:
+        shapes = []
+        for readers, read, is_leak in self.blocks(as_measured):
+            corners = [(read.start, readers.start), (read.start, readers.stop), (read.stop, readers.stop)]
+            corners += [(read.stop, readers.start)] if is_leak or not self.is_causal else []
+            points = " ".join(f"{x},{y}" for x, y in corners)
+            kind, tone = ("leak", display.LEAK) if is_leak else ("own", display.colour(0))
+            shapes.append(f'<polygon class="{kind}" points="{points}" fill="{tone}"/>')
+        label = "The mask as measured" if as_measured else "The mask as it should be"
+        return display.square_svg(sum(map(len, self.tokens)), shapes, label)
 
     @property
     def caption(self) -> str:

@@ -5,7 +5,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from .. import display
+from ..display import Html, element
 from ..errors import count
+from .masks import MeasuredMask
 
 FORMAT, VERSION = "packing-lab/report", 1
 VERDICTS = {
@@ -68,6 +71,40 @@ class Report:
 
     def __str__(self) -> str:
         return as_text({"": self})
+
+    def _repr_html_(self) -> Html:
+        parts = [element("p", _in_colour(self.verdict), ". ", VERDICTS[self.verdict])]
+        parts += [element("p", found) for found in self.findings]
+        if "mask" in self.measurements:
+            parts.append(_both_masks(MeasuredMask(**self.measurements["mask"])))
+        if self.fix:
+            parts += [element("p", "Fix, applied and checked again:"), element("pre", self.fix)]
+        parts.append(element("ul", *(element("li", line) for line in details(self))))
+        parts.append(element("small", ", ".join(f"{name} {value}" for name, value in self.environment.items())))
+        return element("div", *parts)
+
+
+class Survey(dict[str, Report]):
+    """Recipe name -> report. A notebook shows it as a table."""
+
+    def _repr_html_(self) -> Html:
+        return display.table(
+            [name, _in_colour(report.verdict), report.findings[0].cause if report.findings else ""]
+            for name, report in self.items()
+        )
+
+
+def _in_colour(verdict: str) -> Html:
+    return element("b", verdict, style=f"color: {display.VERDICT_COLOURS[verdict]}")
+
+
+def _both_masks(mask: MeasuredMask) -> Html:
+    sides = {"As measured": True, "As it should be": False}
+    both = (
+        element("div", element("b", title), mask.svg(side), style="flex: 0 1 340px") for title, side in sides.items()
+    )
+    caption = element("small", f"{mask.caption} Red is a leak.")
+    return element("div", element("div", *both, style="display: flex; gap: 16px"), caption)
 
 
 def describe_tokens(tokens: list[tuple[int, int]]) -> str:

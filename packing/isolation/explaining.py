@@ -5,6 +5,7 @@ from functools import reduce
 
 from torch import nn
 
+from .. import display
 from ..errors import PackingError, count
 from ..models import sharding
 from ..models.parts import bodies, language_models
@@ -51,6 +52,14 @@ class Explanation:
         if self.capacity:
             lines.append(f"The capacity was {self.capacity:,} tokens, {self.capacity_reason}.")
         return "\n".join([*lines, *self.notes])
+
+    def _repr_html_(self) -> str:
+        totals = self.totals
+        tokens = {"Slots": totals.slots, "Real tokens": totals.real_tokens, "Computed": totals.computed_tokens}
+        most = max(*tokens.values(), 1)
+        bars = ([name, display.bar([(size / most, display.colour(0))]), f"{size:,}"] for name, size in tokens.items())
+        lines = display.element("ul", *(display.element("li", line) for line in str(self).splitlines()))
+        return display.element("div", display.table(bars if totals.calls else []), lines)
 
 
 def explain(model: nn.Module) -> Explanation:

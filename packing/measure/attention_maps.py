@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Feature, to_device
+from ..batch import Feature, collate, to_device
 from ..errors import PackingError
 from ..models import internals
 from ..models.properties import input_device
@@ -53,9 +53,7 @@ def attention(
     del batch["labels"]
     with _eager(model), preserved(model), torch.enable_grad():
         output = model(**batch, output_attentions=True)
-        layers = [weights for weights in getattr(output, "attentions", None) or () if weights is not None]
-        if not layers or layers[0].shape[-2:] != (segments.total, segments.total):
-            raise PackingError("This model does not report a weight for each pair of tokens, so it has no map to show.")
+        layers = _weights_in(output, segments)
         predicted, log_odds = _top_prediction(output.logits[0, token])
         gradients = torch.autograd.grad(log_odds, layers, allow_unused=True)
     if any(gradient is None for gradient in gradients):
@@ -81,6 +79,40 @@ def attention(
         head = int(effects[layer].argmax())
     shown = _array(layers[layer][0, head])
     return Attention(token, predicted, layer, head, shown, effects, sources, source_weights, shares)
+
+
+@dataclass(frozen=True)
+class ByLayer:
+    """One value for each layer of a naive row: a mean over the tokens of all examples but the first."""
+
+    taken: np.ndarray  # the share of attention that goes to other examples, in the average head
+    taken_by_first_token: np.ndarray  # the part of that which rests on the row's first token
+    error: np.ndarray  # how far the layer's output is from that alone, as a share of its length
+
+
+@torch.no_grad()
+def by_layer(model: Any, features: Sequence[Feature]) -> ByLayer:
+    """For two or more examples."""
+    segments = Segments([len(feature["input_ids"]) for feature in features])
+    ids = collate(features)["input_ids"].to(input_device(model))
+    options = {"output_hidden_states": True, "use_cache": False}
+    with _eager(model), preserved(model):
+        naive = model(ids, output_attentions=True, **options)
+        alone = [torch.cat(model(ids[:, own], **options).hidden_states[1:]) for own in segments.slices[1:]]
+    later = slice(segments.lengths[0], None)
+    crossing = (segments.segment_ids[:, None] != segments.segment_ids)[later]
+    weights = np.stack([_array(layer[0, :, later]).mean(0) for layer in _weights_in(naive, segments)])
+    found, wanted = _array(torch.cat(naive.hidden_states[1:])[:, later]), _array(torch.cat(alone, 1))
+    errors = np.linalg.norm(found - wanted, axis=-1) / np.linalg.norm(wanted, axis=-1)
+    return ByLayer((weights * crossing).sum(-1).mean(-1), weights[:, :, 0].mean(-1), errors.mean(-1))
+
+
+def _weights_in(output: Any, segments: Segments) -> list[Tensor]:
+    """Of each attention layer, (1, H, T, T)."""
+    layers = [weights for weights in getattr(output, "attentions", None) or () if weights is not None]
+    if not layers or layers[0].shape[-2:] != (segments.total, segments.total):
+        raise PackingError("This model does not report a weight for each pair of tokens, so it has no map to show.")
+    return layers
 
 
 def _top_prediction(logits: Tensor) -> tuple[int, Tensor]:

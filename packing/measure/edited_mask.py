@@ -12,13 +12,20 @@ array([0, 3, 4], dtype=int32)
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from ..batch import Batch, Feature, collate
-from ..errors import PackingError
+from ..batch import Feature
+from ..batch.dense_masks import additive
+from ..devices import raise_if_out_of_memory
+from ..errors import PackingError, brief, count
+from ..models.properties import input_device
+from ..models.state import preserved
+from ..reference import Answer
 from ..segments import IGNORE, Segments
 
 
@@ -49,34 +56,66 @@ class MaskEdit:
             mask[query, key] = not mask[query, key]
         return mask
 
-    def collate(self, features: Sequence[Feature], dtype: torch.dtype = torch.float32) -> Batch:
-        """`dtype` is that of the additive mask, which must match the model's."""
+    def row(self, features: Sequence[Feature]) -> "HandMadeRow":
         segments = Segments([len(feature["input_ids"]) for feature in features])
         moved = self.moved(segments)
-        closed = ~torch.from_numpy(self.mask(segments))
-        mask = torch.zeros(closed.shape, dtype=dtype).masked_fill(closed, torch.finfo(dtype).min)
         positions = moved.position_ids if self.reset_positions else np.arange(segments.total)
         labels = np.concatenate([feature.get("labels", feature["input_ids"]) for feature in features])
         labels[moved.offsets[:-1] if self.boundary_labels else 0] = IGNORE
-        return {
-            "input_ids": collate(features)["input_ids"],
-            "labels": torch.from_numpy(labels)[None],
-            "position_ids": torch.from_numpy(positions)[None],
-            "attention_mask": mask[None, None],
-            "use_cache": False,
-        }
+        tokens = np.concatenate([feature["input_ids"] for feature in features])
+        return HandMadeRow(tokens, self.mask(segments), positions, labels)
 
-    def faults(self, features: Sequence[Feature]) -> "Faults":
-        segments = Segments([len(feature["input_ids"]) for feature in features])
-        mask, correct = self.mask(segments), segments.mask()
-        labels, correct_labels = self.collate(features)["labels"], collate(features)["labels"]
-        return Faults(int((mask & ~correct).sum()), int((correct & ~mask).sum()), int((labels != correct_labels).sum()))
+
+@dataclass(frozen=True)
+class HandMadeRow:
+    tokens: NDArray  # (T,)
+    mask: NDArray[np.bool_]  # (T, T)
+    positions: NDArray  # (T,)
+    labels: NDArray  # (T,)
+
+    @torch.no_grad()
+    def logits(self, model: Any) -> Tensor:
+        """(T, vocabulary)."""
+        ids, positions = (
+            torch.tensor(each, device=input_device(model))[None] for each in (self.tokens, self.positions)
+        )
+        mask = additive(torch.tensor(self.mask, device=ids.device), model.dtype)[None, None]
+        try:
+            with preserved(model):
+                return model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).logits[0]
+        except (ValueError, TypeError, IndexError, RuntimeError) as error:
+            raise_if_out_of_memory(error)
+            raise PackingError(
+                f"This model does not take a mask made by hand ({brief(error)}). Choose another."
+            ) from None
+
+    def faults(self, right: "HandMadeRow") -> "Faults":
+        """The first label is never a target, so it cannot be wrong."""
+        opened, closed = self.mask & ~right.mask, right.mask & ~self.mask
+        return Faults(int(opened.sum()), int(closed.sum()), int((self.labels != right.labels)[1:].sum()))
 
 
 @dataclass(frozen=True)
 class Faults:
-    """How an edited row departs from correct packing, in counts."""
+    """How a row departs from correct packing, in counts."""
 
-    opened: int  # cells that show a token another example, or its own future
+    opened: int  # cells that show a token what it does not see alone
     closed: int  # cells that the example has when alone
     labels: int
+
+    def verdict(self, logits: Answer) -> tuple[str, str]:
+        """One of the detector's verdicts, and its reason. `logits` says whether they are those of the run alone."""
+        opened = f"Tokens can read what they never see alone, through {count(self.opened, 'cell')}"
+        if logits == Answer.DIFFERENT and self.opened:
+            return "leaks", f"{opened}."
+        if logits == Answer.DIFFERENT and self.closed:
+            return "differs", f"The examples lack {count(self.closed, 'cell')} that they have alone."
+        if logits == Answer.DIFFERENT:
+            return "differs", "The mask is right, but this model's logits depend on more, such as the position ids."
+        if self.opened:
+            return "inconclusive", f"{opened}, but here the effect is lost in rounding."
+        if self.labels:
+            return "differs", f"No logit stands out, but the loss has {count(self.labels, 'wrong label')}."
+        if logits == Answer.CANNOT_TELL:
+            return "inconclusive", "In this precision, the model's own rounding could hide a fault."
+        return "exact", "Every example gets the logits and labels that it gets alone."

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from .. import display
 from ..errors import PackingError, count, require_choice
 from ..segments import ramps
 from .best_fit import best_fit
@@ -16,6 +17,7 @@ from .optimal import optimal
 
 STRATEGIES = ("optimal", "bfd", "sequential")
 MAX_CAPACITY = 1 << 24
+_ROWS_DRAWN = 16
 
 
 class Plan(Sequence[NDArray[np.integer]]):
@@ -28,7 +30,13 @@ class Plan(Sequence[NDArray[np.integer]]):
     """
 
     def __init__(
-        self, rows: tuple[NDArray, NDArray], seed: int | None, capacity: int, tokens: int, lower_bound: int
+        self,
+        rows: tuple[NDArray, NDArray],
+        seed: int | None,
+        capacity: int,
+        tokens: int,
+        lower_bound: int,
+        lengths: NDArray | None = None,
     ) -> None:
         self._indices, offsets = rows
         self._indices.flags.writeable = False
@@ -38,6 +46,7 @@ class Plan(Sequence[NDArray[np.integer]]):
             np.random.default_rng(seed).shuffle(self._order)
         self.capacity, self.lower_bound = capacity, lower_bound
         self.efficiency = tokens / (len(self) * capacity) if len(self) else 1.0
+        self._lengths_to_draw = [] if lengths is None else [lengths[row] for row in self[:_ROWS_DRAWN]]
 
     def __len__(self) -> int:
         return len(self._order)
@@ -57,6 +66,14 @@ class Plan(Sequence[NDArray[np.integer]]):
             f"Plan({count(len(self), 'row')} of {self.capacity:,} tokens, {self.efficiency:.2%} full, "
             f"lower bound {self.lower_bound:,})"
         )
+
+    def _repr_html_(self) -> str:
+        lines = []
+        for number, lengths in enumerate(self._lengths_to_draw):
+            parts = zip(lengths / self.capacity, map(display.colour, self[number]), strict=True)
+            lines.append([number, display.bar(parts), f"{count(len(lengths), 'example')}, {lengths.sum():,} tokens"])
+        more = f"and {count(len(self) - len(lines), 'more row')}" if len(self) > len(lines) else ""
+        return display.element("div", display.element("b", repr(self)), display.table(lines), more)
 
 
 def flat(plan: Plan, rows: slice = slice(None)) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
@@ -94,7 +111,7 @@ def plan_rows(lengths: ArrayLike, capacity: int, strategy: str = "optimal", seed
     tokens = int((counts * np.arange(len(counts))).sum())
     if strategy == "sequential":
         in_order = np.arange(len(sizes)), _in_order(sizes, capacity)
-        return Plan(in_order, None, capacity, tokens, martello_toth(counts, capacity))
+        return Plan(in_order, None, capacity, tokens, martello_toth(counts, capacity), sizes)
     if strategy == "bfd":
         placements, bound = best_fit(counts, capacity), martello_toth(counts, capacity)
     else:
@@ -102,7 +119,7 @@ def plan_rows(lengths: ArrayLike, capacity: int, strategy: str = "optimal", seed
     rows = placements.hand_out(sizes, counts, seed)
     if seed:  # 0 gives the rows that it has always given, so that a run can be resumed after an upgrade
         rows = mixed(rows, sizes, int(np.count_nonzero(counts)), capacity, int(seed))
-    return Plan(rows, seed, capacity, tokens, bound)
+    return Plan(rows, seed, capacity, tokens, bound, sizes)
 
 
 def _checked_capacity(capacity: Any) -> int:

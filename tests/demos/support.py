@@ -9,6 +9,7 @@ from pathlib import Path
 from gradio.utils import get_upload_folder
 
 import packing
+from demos.lessons.prose import facts_in
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from demos.views import SECTIONS
@@ -60,8 +61,8 @@ def assert_holds(step, facts):
         if isinstance(wanted, str):
             assert facts[name] == wanted, (step.title, name)
         else:
-            assert wanted[0] <= float(re.sub("[,%×]", "", facts[name])) <= wanted[1], (step.title, name, facts[name])
-    assert set(re.findall(r"\{(\w+)\}", step.text + step.reveal)) <= facts.keys(), step.title
+            assert wanted[0] <= float(re.sub("[,%×°]", "", facts[name])) <= wanted[1], (step.title, name, facts[name])
+    assert facts_in(f"{step.text}\n\n{step.reveal}") <= facts.keys(), step.title
 
 
 @cache

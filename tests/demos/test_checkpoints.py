@@ -15,7 +15,7 @@ from demos.checkpoints.admitting import on_disk
 from demos.checkpoints.safe_copy import Files, make_safe_copy
 from demos.server import worker
 from demos.server.hosting import is_public
-from demos.state.settings import Settings
+from demos.views import detector
 from packing import PackingError
 from packing.models.checkpoints import load_model
 from packing.models.tiny import tiny_model
@@ -52,7 +52,7 @@ def uploads(folder):
 
 
 def described(settings, hosting):
-    return checkpoint.checked(Settings.from_json(json.dumps(settings)), hosting)
+    return detector.checked(detector.Options.from_json(json.dumps(settings)), hosting)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.serving import free_port
 from demos import launch
-from demos.server import serving
+from demos.page import serving
 
 NOTEBOOKS = {"Colab": "colab_check", "Kaggle and SageMaker": "is_hosted_notebook"}
 

@@ -4,10 +4,10 @@ from dataclasses import asdict, replace
 
 import pytest
 
+from demos.page import links
+from demos.page.tabs import AllSettings as Settings
 from demos.server.hosting import LINK_BYTES
-from demos.state import links
 from demos.state.samples import samples
-from demos.state.settings import Settings
 from demos.state.uploads import Upload
 from tests.demos.support import LOCAL, NASTY, in_browser
 
@@ -34,6 +34,8 @@ def test_a_link_restores_every_setting_that_it_can_hold():
         **{"neighbours": "shuffled", "checkpoint": "tiny:mamba", "recipes": ("naive",)},
         **{"encoding": "cp1252", "sheet": "A & B", "header_line": 0, "control_tokens": "text", "answers": "both"},
         **{"batch_size": 2, "accumulation": 16, "trainer": "dpo", "raced": "job"},
+        **{"head_mask": "block", "numbers": (*range(-9, 9), *range(6)), "exercise": "window", "may_read": "k < q"},
+        **{"position": "i + 1", "label": "0"},
     )
     untested = {name for name, value in asdict(given).items() if value == getattr(Settings(), name)}
     files = {"file", "uploads", "own_uploads", "report", "timings"}

@@ -1,7 +1,7 @@
 import gradio as gr
 from gradio.state_holder import StateHolder
 
-from demos.server import serving
+from demos.page import serving
 from tests.demos.support import LOCAL
 
 

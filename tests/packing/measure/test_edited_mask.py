@@ -1,8 +1,5 @@
-import torch
-
 from packing import collate
 from packing.measure.attention_maps import attention
-from packing.measure.divergence import packed_logits
 from packing.measure.edited_mask import Faults, MaskEdit
 from packing.models.tiny import tiny_model
 from packing.recipes import RECIPES
@@ -14,16 +11,16 @@ FEATURES = make_features([5, 6, 4])
 def test_no_edit_is_correct_packing_and_one_cell_reaches_only_what_follows_it_in_its_example():
     model = tiny_model("gpt2")
     alone = run_alone(model, FEATURES)[0]
-    assert error(packed_logits(model, FEATURES, MaskEdit().collate), alone) < 1e-5
-    assert torch.equal(MaskEdit().collate(FEATURES)["labels"], collate(FEATURES)["labels"])
-    moved = (packed_logits(model, FEATURES, MaskEdit(flips=frozenset({(8, 1)})).collate) - alone).abs().amax(1)
+    assert error(MaskEdit().row(FEATURES).logits(model), alone) < 1e-5
+    assert MaskEdit().row(FEATURES).labels.tolist() == collate(FEATURES)["labels"][0].tolist()
+    moved = (MaskEdit(flips=frozenset({(8, 1)})).row(FEATURES).logits(model) - alone).abs().amax(1)
     assert (moved > 1e-4).nonzero().flatten().tolist() == [8, 9, 10]
 
 
 def test_a_moved_boundary_moves_the_mask_the_positions_and_the_label():
     edit = MaskEdit(shifts=(0, -1))
-    assert edit.collate(FEATURES)["position_ids"][0, 9:13].tolist() == [4, 0, 1, 2]
-    assert edit.faults(FEATURES) == Faults(opened=4, closed=5, labels=2)
+    assert edit.row(FEATURES).positions[9:13].tolist() == [4, 0, 1, 2]
+    assert edit.row(FEATURES).faults(MaskEdit().row(FEATURES)) == Faults(opened=4, closed=5, labels=2)
 
 
 def test_a_head_whose_output_is_cut_off_has_no_effect_whatever_it_attends_to():

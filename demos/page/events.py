@@ -15,17 +15,15 @@ import gradio as gr
 from packing import PackingError
 from packing.devices import is_accelerator, pick_device
 
-from .. import api
 from ..lessons.cards import course_data
 from ..server.hosting import LINK_BYTES, Hosting
-from ..state import links
 from ..state.samples import samples
-from ..state.settings import CHOICES, ROW, SOURCE, Settings
+from ..state.settings import ROW, SOURCE
 from ..state.uploads import Expired, Upload
+from ..ui.panels import Section
 from ..views import SECTIONS
-from . import layout
-from .controls import TITLES
-from .panels import Section
+from . import api, layout, links
+from .tabs import VIEWS, AllSettings
 
 _START = """import(new URL("lab/scripts/main.js", location.origin + location.pathname.replace(/[/]?$/, "/")))
     .then((main) => main.start(element, JSON.parse(props.value)));"""
@@ -46,14 +44,24 @@ def _page_data(hosting: Hosting) -> str:
     """All that the browser needs to start, the first result included."""
     has_gpu = is_accelerator(pick_device(hosting.device))
     *_, first_panel = SECTIONS["pack"].panels("{}", hosting)
+    declared = AllSettings.declared()
     data = {
         "html": layout.page(hosting),
-        "defaults": asdict(Settings(timed="chosen" if has_gpu else "small")),
-        "groups": {"source": SOURCE, "row": ROW},
-        "titles": TITLES,
-        "choices": CHOICES,
+        "defaults": asdict(AllSettings(timed="chosen" if has_gpu else "small")),
+        "groups": {
+            "source": SOURCE,
+            "row": ROW,
+            "tiedToTheRow": [name for name, about in declared.items() if about.is_tied_to_the_row],
+            "outlastLessons": [name for name, about in declared.items() if about.outlasts_lessons],
+        },
+        "titles": {name: about.title for name, about in declared.items()},
+        "choices": {name: about.choices for name, about in declared.items()},
+        "scripts": [view.script for view in VIEWS if view.script],
         "samples": {name: asdict(sample) for name, sample in samples().items()},
-        "sections": {name: {"reads": each.reads, "onDemand": each.on_demand} for name, each in SECTIONS.items()},
+        "sections": {
+            name: {"reads": each.reads, "onDemand": each.on_demand, "pauseMs": each.pause_ms}
+            for name, each in SECTIONS.items()
+        },
         "limits": {"inBrowser": LINK_BYTES, "file": hosting.data_bytes, "uploads": hosting.checkpoint_bytes},
         "address": hosting.address,
         "firstPanel": json.loads(first_panel),
@@ -72,7 +80,7 @@ def _add_section(section: Section, hosting: Hosting) -> None:
 def _add_small_events(hosting: Hosting) -> None:
     def make_link(settings: str) -> str:
         try:
-            link, left_out = links.encode(Settings.from_json(settings), hosting)
+            link, left_out = links.encode(AllSettings.from_json(settings), hosting)
         except PackingError as error:
             return json.dumps({"problem": str(error)})
         return json.dumps({"link": link, "leftOut": left_out})

@@ -7,15 +7,16 @@ from typing import Any
 import gradio as gr
 
 from packing.detector.render import as_survey
+from packing.recipes import RECIPES
 
-from .server.hosting import Hosting
-from .server.worker import last
-from .state.rows import row_of
-from .state.settings import Settings
-from .ui.problems import explanation
-from .views import detector
-from .views import leak as leak_view
-from .views import pack as pack_view
+from ..server.hosting import Hosting
+from ..server.worker import last
+from ..state.rows import row_of
+from ..state.settings import Settings
+from ..ui.problems import explanation
+from ..views import detector
+from ..views import leak as leak_view
+from ..views import pack as pack_view
 
 
 def add(hosting: Hosting) -> None:
@@ -39,8 +40,10 @@ def add(hosting: Hosting) -> None:
     def check(checkpoint: str = "", recipes: str = "") -> dict[str, Any]:
         """Check recipes, named with commas between them, on a checkpoint. By default all, on the app's model."""
         with clear_errors():
-            names = tuple(recipes.replace(",", " ").split()) or Settings().recipes
-            return as_survey(last(detector.reports_of(Settings(checkpoint=checkpoint, recipes=names), hosting, [])))
+            names = tuple(recipes.replace(",", " ").split()) or tuple(RECIPES)
+            return as_survey(
+                last(detector.reports_of(detector.Options(checkpoint=checkpoint, recipes=names), hosting, []))
+            )
 
     for function, section in ((pack, pack_view.SECTION), (leak, leak_view.SECTION), (check, detector.SECTION)):
         gr.api(function, api_name=function.__name__, concurrency_id=section.name, concurrency_limit=section.at_once)

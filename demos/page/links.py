@@ -1,6 +1,6 @@
 """Settings <-> a link. A stored format: add parameters freely, and never change or remove one.
 
-The query holds the settings. The fragment holds the examples and the edits of the mask, as compressed JSON. A browser
+The query holds the settings. The fragment holds what the visitor wrote, such as examples, as compressed JSON. A browser
 sends no fragment with its request for the page, so no proxy limits its length or logs it.
 """
 
@@ -16,25 +16,15 @@ from packing.cli.column_names import parse_columns
 from packing.errors import require_choice
 
 from ..checkpoints.checkpoint import OFFERED
-from ..server.hosting import CAPACITY, LINK_BYTES, Hosting
-from .samples import sample_named, samples
-from .settings import CHOICES, OWN, Settings, whole
+from ..server.hosting import LINK_BYTES, Hosting
+from ..state.samples import sample_named, samples
+from ..state.settings import OWN, whole_number
+from .tabs import AllSettings
 
 VERSION = 1
-_FLAGS = ("paragraphs", "chat", "per_turn", "share_prefixes", "reset_positions", "boundary_labels")
-_NUMBERS = {  # the least and the most
-    "capacity": (1, CAPACITY),
-    "row": (1, 10**9),
-    "batch_size": (1, 256),
-    "accumulation": (1, 256),
-    "header_line": (0, 10**6),
-    "seed": (0, 2**31),
-    "token": (0, CAPACITY),
-    "layer": (0, 9999),
-    "head": (0, 9999),
-}
-_TEXTS = ("checkpoint", "encoding", "sheet")
-_IN_FRAGMENT = ("text", "file", "columns", "flips", "shifts")
+_DEFAULTS = asdict(AllSettings())
+_IN_QUERY = {name: about for name, about in AllSettings.declared().items() if about.in_link == "query"}
+_IN_FRAGMENT = [name for name, about in AllSettings.declared().items() if about.in_link == "fragment"]
 _MOST_UNPACKED = 8 * LINK_BYTES  # JSON may write a byte as six
 _MISSING = {
     "examples": f"the examples, which are over {LINK_BYTES // 1024} KB",
@@ -49,14 +39,13 @@ class Opened:
     problems: list[str] = field(default_factory=list)
 
 
-def encode(settings: Settings, hosting: Hosting) -> tuple[str, list[str]]:
+def encode(settings: Any, hosting: Hosting) -> tuple[str, list[str]]:
     """What follows the page's address, and what it leaves out. Defaults are spelled out, as they may change."""
     values = asdict(settings)
-    query = {"v": VERSION} | {name: values[name] for name in (*CHOICES, *_NUMBERS, *_TEXTS)}
-    query["capacity"] = "fit" if settings.capacity in (None, "") else settings.capacity
-    query |= {name: int(values[name]) for name in _FLAGS}
-    query["recipes"] = ",".join(settings.recipes)
-    fragment = {name: values[name] for name in ("columns", "flips", "shifts") if values[name]}
+    query = {"v": VERSION} | {name: _as_text(values[name]) for name in _IN_QUERY if name != "model"}
+    query["capacity"] = query["capacity"] or "fit"
+    written = (name for name in _IN_FRAGMENT if name not in ("text", "file"))
+    fragment = {name: values[name] for name in written if values[name] != _DEFAULTS[name]}
     missing = []
 
     if settings.file and settings.file.content and len(settings.file.read()) <= LINK_BYTES:
@@ -79,6 +68,12 @@ def encode(settings: Settings, hosting: Hosting) -> tuple[str, list[str]]:
     if fragment:
         link += "#with=" + base64.urlsafe_b64encode(zlib.compress(json.dumps(fragment).encode(), 9)).decode().strip("=")
     return link, [_MISSING[name] for name in missing]
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, tuple):
+        return ",".join(value)
+    return "" if value is None else str(int(value) if isinstance(value, bool) else value)
 
 
 def decode(link: str, hosting: Hosting) -> Opened:
@@ -111,27 +106,30 @@ def _decoded(name: str, text: str, hosting: Hosting) -> dict[str, Any]:
     if name == "model":
         require_choice(name, text, [hosting.model, *OFFERED])
         return {name: "" if text == hosting.model else text}
-    if name == "recipes":
-        for recipe in text.split(","):
-            require_choice("recipe", recipe, CHOICES[name])
-        return {name: text.split(",")}
-    if name in CHOICES:
-        require_choice(name, text, CHOICES[name])
-        return {name: text}
     if (name, text) == ("capacity", "fit"):
         return {name: None}
-    if name in _NUMBERS:
-        return {name: whole(name, text, *_NUMBERS[name])}
-    if name in _FLAGS:
-        return {name: text == "1"}
-    return {name: text} if name in ("text", *_TEXTS) else {}
+    if name in _IN_QUERY:
+        return {name: _value_of(name, text)}
+    return {name: text} if name == "text" else {}
+
+
+def _value_of(name: str, text: str) -> Any:
+    about, default = _IN_QUERY[name], _DEFAULTS[name]
+    if about.between:
+        return whole_number(text, about)
+    if isinstance(default, bool):
+        return text == "1"
+    values = text.split(",") if isinstance(default, tuple) else [text]
+    for value in values if about.choices else []:
+        require_choice(name, value, about.choices)
+    return values if isinstance(default, tuple) else text
 
 
 def _unpacked(text: str) -> dict[str, Any]:
     try:
         compressed = base64.urlsafe_b64decode(text + "==")
         given = json.loads(zlib.decompressobj().decompress(compressed, _MOST_UNPACKED))
-        checked = asdict(Settings.from_json(json.dumps(given)))
+        checked = asdict(AllSettings.from_json(json.dumps(given)))
     except (ValueError, zlib.error, RecursionError):
         raise PackingError("The link is cut short or damaged, so its examples are missing. Ask for it again.") from None
     if checked["file"]:

@@ -12,9 +12,9 @@ from starlette.staticfiles import StaticFiles
 
 from .. import ASSETS
 from ..checkpoints import holding
-from ..ui.page import build
-from .hosting import QUEUE, Hosting
-from .request_limits import RequestLimits
+from ..server.hosting import QUEUE, Hosting
+from ..server.request_limits import RequestLimits
+from .events import build
 
 _FILES = StaticFiles(directory=ASSETS)
 # To Gradio each request is a session, in which it keeps the request's text and result. The app never reads them again.
