@@ -258,6 +258,7 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     ]
     bound = "No plan has fewer." if len(plan) == plan.lower_bound else f"No plan has fewer than {plan.lower_bound:,}."
     longest = [part("longest", part("gain", facts[name])) for name in ("waste_padded_to_longest", "gain_over_longest")]
+    gains = key_numbers((facts["fewer_rows"], "gain over capacity"), (longest[1], part("longest", "over the longest")))
     padded_side = tag(
         "div.cell",
         key_numbers(
@@ -270,13 +271,9 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
     packed_side = tag(
         "div.cell",
         key_numbers((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
+        tag("div", gains, data_part="padded"),
         packed_rows(packed, first + 1, row.packed, row.number),
-        tag(
-            "div",
-            key_numbers((facts["fewer_rows"], "gain over capacity"), (longest[1], part("longest", "over the longest"))),
-            tag("button.small", "Slide them in again", data_slide=""),
-            data_part="padded",
-        ),
+        tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
         data_part="packed",
     )
     waste = formulas.waste(row.packed.lengths, plan)

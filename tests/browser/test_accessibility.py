@@ -1,26 +1,24 @@
+from urllib.parse import urlencode
+
 import pytest
 from playwright.sync_api import expect
 
 from benchmarks.serving import ROOT
+from demos.page import tabs
 from tests.browser.support import current, keep_screenshot
 from tests.demos.support import leaking_report
 
 pytestmark = pytest.mark.xdist_group("browser")
 AXE = (ROOT / "node_modules/axe-core/axe.min.js").read_text()
+QUICK = "&effort=quick&raced=job&batch_size=1&accumulation=4&checkpoint=tiny:llama&recipes=naive,isolate"
 VIEWS = {  # a link, and the panel to wait for
-    "pack": ("?view=pack", "pack"),
+    **{
+        view.name: (f"?{urlencode(view.opened_by)}{QUICK}", view.sections and view.sections[0].name)
+        for view in tabs.VIEWS
+    },
     "tree": ("?view=pack&sample=pairs&share_prefixes=1&capacity=fit", "pack"),
-    "leak": ("?view=leak", "leak"),
-    "editor": ("?view=leak&part=editor", "editor"),
-    "attention": ("?view=leak&part=attention", "attention"),
-    "speed": ("?view=speed&effort=quick&raced=job&batch_size=1&accumulation=4", "speed"),
-    "train": ("?view=train", "train"),
-    "stats": ("?view=stats", "stats"),
-    "detector": ("?view=detector&checkpoint=tiny:llama&recipes=naive,isolate", "detector"),
-    "home": ("?view=home", "home"),
-    "summary": ("?view=summary", None),
-    "lesson": ("?lesson=2&step=4", "pack"),
-    "question": ("?lesson=1", "pack"),
+    "lesson": ("?step=many-in-a-row", "pack"),
+    "question": ("?step=one-parcel", "pack"),
 }
 
 
@@ -32,7 +30,7 @@ def serious_findings(app):
 
 
 @pytest.mark.system
-@pytest.mark.sample("pack", "editor", "stats", "detector", "home", "lesson")
+@pytest.mark.sample("pack", "editor", "by_hand", "write", "stats", "detector", "home", "lesson")
 @pytest.mark.parametrize("view", VIEWS)
 def test_axe_finds_nothing_serious_in_light_or_dark(visit, view):
     link, panel = VIEWS[view]
@@ -40,7 +38,7 @@ def test_axe_finds_nothing_serious_in_light_or_dark(visit, view):
     if view == "detector":
         app.set_input_files("#set-report", {"name": "r.json", "mimeType": "text/plain", "buffer": leaking_report()})
         expect(current(app, "report").locator(".measured")).to_be_visible()
-    if app.locator(f"#run-{panel}").count():
+    if panel and app.locator(f"#run-{panel}").count():
         app.click(f"#run-{panel}")
     if panel:
         expect(current(app, panel).locator(".origin")).to_be_attached()

@@ -11,24 +11,25 @@ from tests.demos.support import assert_holds
 
 pytestmark = pytest.mark.xdist_group("browser")
 FACTS = "async (name) => (await import('./lab/scripts/panels.js')).panels.get(name).shown.facts"
-# The text of a figure that can be read without scrolling, with nothing on top of it.
+# The text of a figure that can be read without scrolling.
 ON_SCREEN = """(figure) => {
   const texts = [], walker = document.createTreeWalker(figure, NodeFilter.SHOW_TEXT), range = document.createRange();
   while (walker.nextNode()) {
     const { currentNode: node } = walker;
     range.selectNode(node);
     const box = range.getBoundingClientRect();
-    const isThere = (y) => document.elementsFromPoint(box.x + box.width / 2, y).includes(node.parentElement);
-    if (box.width && isThere(box.top + 3) && isThere(box.bottom - 3)) texts.push(node.data);
+    const there = document.elementsFromPoint(box.x + box.width / 2, box.y + box.height / 2);
+    const isShown = node.parentElement.checkVisibility({ visibilityProperty: true }) && box.bottom <= innerHeight;
+    if (isShown && there.includes(node.parentElement)) texts.push(node.data);
   }
   return texts.join(" ");
 }"""
 
 
 def printed(app, facts, names):
-    """Those of the facts that stand in the figure on screen."""
+    """How often each of these facts stands in the figure on screen."""
     text = app.locator("figure:visible").evaluate(ON_SCREEN)
-    return {name for name in names if re.search(rf"(?<![\d.,]){re.escape(facts[name])}(?![.,]?\d)", text)}
+    return {name: len(re.findall(rf"(?<![\d.,]){re.escape(facts[name])}(?![.,]?\d)", text)) for name in names}
 
 
 @pytest.mark.sample("1", "3")
@@ -48,15 +49,16 @@ def test_a_lesson_to_its_end(visit, number):
             keep_screenshot(app.page, f"lesson-{number}.{steps.index(step) + 1}-asking")
             assert len(figure.evaluate(ON_SCREEN)) > 50, "the picture is in sight"
             assert all(app.locator(f"[data-part={part}]").count() for part in step.conceal)
-            assert not step.conceal or not quoted or printed(app, facts, quoted) < quoted, "but not the answer"
+            while_asking = printed(app, facts, quoted)
             expect(done).to_have_count(0)
             for index, choice in enumerate(step.choices):
                 app.locator(".choice").nth(index).click()
                 right = choice["when"] == facts[step.answer] if "when" in choice else index + 1 == step.answer
                 expect(app.locator(".judgement")).to_contain_text("Right" if right else "Not quite")
                 assert right or len(app.locator("[data-why]:visible").inner_text()) > 20
+            assert not step.conceal or not quoted or printed(app, facts, quoted) != while_asking, "it was given away"
         keep_screenshot(app.page, f"lesson-{number}.{steps.index(step) + 1}")
-        assert printed(app, facts, quoted) == quoted, step.id
+        assert all(printed(app, facts, quoted).values()), step.id
         for name in step.formulas:
             expect(app.locator(f"[data-formula={name}] .maths")).to_be_in_viewport(ratio=0.99, timeout=5000)
         for part in step.hide:

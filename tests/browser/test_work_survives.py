@@ -134,7 +134,7 @@ def test_a_lesson_gives_the_examples_back_after_a_reload_and_back_goes_back_a_st
 def test_no_text_is_lost_to_a_lesson_a_sample_or_a_link(visit):
     app = visit()
     app.fill("#set-text", "before")
-    app.get_by_role("link", name="What padding costs").click()
+    app.get_by_role("link", name="Padding").click()
     app.fill("#set-text", "during")
     app.click(".card .next")
     app.click(".card .close")
