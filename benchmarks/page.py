@@ -3,7 +3,8 @@
 import shutil
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from playwright.sync_api import Page, sync_playwright
@@ -16,9 +17,10 @@ _PASTE = "(box, text) => { box.value = text; box.dispatchEvent(new Event('input'
 _NEXT_FRAME = "new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)))"
 
 
-def report(label: str, action: Callable[[int], Any], times: int) -> None:
+def report(label: str, action: Callable[[int], Any], times: int, settle: Callable[[], Any] = lambda: None) -> None:
     seconds = []
     for turn in range(times):
+        settle()
         start = time.perf_counter()
         action(turn)
         seconds.append(time.perf_counter() - start)
@@ -51,6 +53,20 @@ def time_edits(page: Page) -> None:
     report("The verdict follows an edit of the mask", switch_cell, 10)
 
 
+def time_gradient(page: Page) -> None:
+    """On a row of 128 tokens."""
+
+    def first_result(turn: int) -> None:
+        page.fill("#set-text", "".join(f"Day {turn}.{n}: the van took the pears to the mill\n" for n in range(8)))
+        page.wait_for_selector("[data-panel=gradient]:not(.stale) figure", timeout=600_000)
+
+    page.fill("#set-capacity", "128")
+    page.click("#tab-part-gradient")
+    report("The first gradient follows an edit", first_result, 3, lambda: finished(page, "gradient", polling=200))
+    finished(page, "gradient", polling=200)
+    page.select_option("#source", "secret")
+
+
 def time_detector(page: Page) -> None:
     def check(_: int) -> None:
         page.click("#run-detector")
@@ -77,13 +93,20 @@ def time_hovers(page: Page, tokens: int) -> None:
         report(f"A hover on a {name}, in a row of {tokens:,}", hover, 20)
 
 
-def main() -> None:
+@contextmanager
+def opened_app(width: int = 1366, height: int = 768) -> Iterator[Page]:
     with serving() as (address, _), sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=_OFFLINE.split())
-        page = browser.new_page(viewport={"width": 1366, "height": 768})
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.goto(address)
         finished(page, "pack")
+        yield page
+
+
+def main() -> None:
+    with opened_app() as page:
         time_edits(page)
+        time_gradient(page)
         time_detector(page)
         for tokens in (16_000, 32_768):
             time_hovers(page, tokens)

@@ -206,7 +206,7 @@ def _curve_panel(found: Curve, model: str, remarks: Markup) -> Panel:
 def _body(_: Hosting) -> Markup:
     controls = Controls(Options)
     invitation = "Does packing really train faster? Time real training steps on examples as long as yours."
-    what = tag("div.actions", controls.chips("raced"), controls.job_boxes("speed"))
+    what = tag("div.actions.not-in-lessons", controls.chips("raced"), controls.job_boxes("speed"))
     how = SECTION.buttons("Time it", controls.chips("effort"), controls.select("timed"))
     return join([what, how, SECTION.place(invitation), timings.body()])
 

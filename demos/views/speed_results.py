@@ -32,7 +32,7 @@ def race_figure(found: Race, title: str, examples: str, figures: dict[str, Figur
     if any(timing.seconds for timing in found.timings):
         bars = _plot("rates", rates(found), figures, "Real tokens a second for each way of batching")
         bars = tag("div", bars, data_part="measured")
-    lines = table(_HEAD, [_line(found, timing) for timing in found.timings])
+    lines = table(_HEAD, [_line(found, timing) for timing in found.timings], [each.arm for each in found.timings])
     return figure("speed", title, caption, lines, bars, tag("div", notes(_losers(found)), data_part="after-the-answer"))
 
 

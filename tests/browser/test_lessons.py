@@ -17,10 +17,11 @@ ON_SCREEN = """(figure) => {
   while (walker.nextNode()) {
     const { currentNode: node } = walker;
     range.selectNode(node);
-    const box = range.getBoundingClientRect();
+    const box = range.getClientRects()[0] ?? new DOMRect();
     const there = document.elementsFromPoint(box.x + box.width / 2, box.y + box.height / 2);
-    const isShown = node.parentElement.checkVisibility({ visibilityProperty: true }) && box.bottom <= innerHeight;
-    if (isShown && there.includes(node.parentElement)) texts.push(node.data);
+    const isShown = node.parentElement.checkVisibility({ visibilityProperty: true });
+    const isWhole = range.getBoundingClientRect().bottom <= innerHeight;
+    if (isShown && isWhole && there.includes(node.parentElement)) texts.push(node.data);
   }
   return texts.join(" ");
 }"""

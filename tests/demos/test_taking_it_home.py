@@ -1,6 +1,5 @@
 """The page's scripts and commands, run as a visitor would, give the page's figures."""
 
-import html
 import json
 import os
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 import datasets
 import pytest
 import transformers
+from markupsafe import Markup
 
 import packing
 from demos.state.samples import samples
@@ -63,7 +63,7 @@ def test_the_page_says_where_nothing_is_gained_or_a_trainer_does_not_fit():
 
 
 def run_the_command_of(panel, capsys, *more):
-    line = html.unescape(re.search(r"data-command.*?<pre[^>]*>(.*?)</pre>", panel["html"], re.DOTALL)[1])
+    line = Markup(re.search(r"data-command.*?<pre[^>]*>(.*?)</pre>", panel["html"], re.DOTALL)[1]).striptags()
     assert main([*shlex.split(line)[1:], *more]) == 0
     return capsys.readouterr()
 
