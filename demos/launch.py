@@ -6,12 +6,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 
-from packing import PackingError
-from packing.cli import FAILED
-from packing.cli.arguments import DEVICE_HELP
+from packing.lab import PackingError
 
 from .hardware import command as gpu_command
-from .server.hosting import DEFAULT_MODEL, Hosting, can_limit_memory, is_public, on_zero_gpu
+from .server.hosting import DEFAULT_MODEL, DEVICE_HELP, Hosting, can_limit_memory, is_public, on_zero_gpu
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -22,7 +20,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         _start_app(words)
     except PackingError as error:
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(FAILED)
+        sys.exit(2)
 
 
 def _start_app(argv: Sequence[str]) -> None:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from packing import lab
+
 ROOT = Path(__file__).parent.parent
 ISOLATION_FROM_THE_TOP = ["install", "entry", "routing", "upkeep", "deciding", "checking", "stepping"]
 ISOLATION_FROM_THE_TOP += ["running", "policy", "attention"]
@@ -64,6 +66,18 @@ def test_a_circle_through_an_import_for_types_is_found(tmp_path):
     (tmp_path / "packing/b.py").write_text("if TYPE_CHECKING:\n    from .a import A")
     with pytest.raises(CycleError):
         TopologicalSorter(imports_of_each_module(tmp_path)).prepare()
+
+
+def test_the_app_takes_at_most_40_names_from_the_library_and_all_through_one_interface():
+    taken = set()
+    for path in (ROOT / "demos").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                taken |= {f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".") for alias in node.names}
+            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) == "lab":
+                taken.add(f"packing.lab.{node.attr}")
+    taken = {name for name in taken if name.partition(".")[0] == "packing"} - {"packing.lab"}
+    assert taken == {f"packing.lab.{name}" for name in lab.NAMES} and len(taken) <= 40
 
 
 def test_only_the_module_for_devices_and_the_kernels_name_cuda():

@@ -1,6 +1,7 @@
 // Keeps the controls and the store in step. demos/ui/controls.py makes their HTML.
 
 import { all, byId, make, on } from "./dom.js";
+import * as drafts from "./drafts.js";
 import * as gradio from "./gradio.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
@@ -15,11 +16,7 @@ function render() {
   const settings = store.settings();
   for (const control of all("[data-setting]")) write(control, settings[control.dataset.setting]);
   for (const list of all("[data-tabs]")) showTab(list, settings[list.dataset.tabs]);
-  for (const place of all("[data-if-checked]")) place.hidden = place.dataset.ifChecked !== settings.checked;
   renderSource(settings);
-  const ownModel = byId("set-model").querySelector("[value=own]");
-  const name = settings.own_uploads.length ? "Your uploaded checkpoint" : settings.own_checkpoint;
-  Object.assign(ownModel, { textContent: name, hidden: !name, disabled: !name });
 }
 
 function read(control) {
@@ -30,6 +27,8 @@ function read(control) {
 }
 
 function write(control, value) {
+  if ("whenDone" in control.dataset && control.dataset.written === value) return; // the visitor may be typing in it
+  if ("whenDone" in control.dataset) control.dataset.written = value;
   if (control.type === "radio") control.checked = control.value === value;
   else if (control.type === "checkbox") control.checked = Array.isArray(value) ? value.includes(control.value) : value;
   else if (read(control) !== value) control.value = value ?? ""; // or the caret would jump
@@ -45,7 +44,9 @@ function showTab(list, value) {
 }
 
 function renderSource({ source, file }) {
-  const options = [...store.drafts].map(([key, draft]) => [key, titleOf(draft)]);
+  const titles = [...drafts.all.values()].map(titleOf);
+  const numbered = (title, place) => (titles.indexOf(title) < place ? `${title} (${titles.slice(0, place + 1).filter((each) => each === title).length})` : title);
+  const options = [...drafts.all.keys()].map((key, place) => [key, numbered(titles[place], place)]);
   const group = byId("drafts");
   if (group.dataset.listed !== JSON.stringify(options)) { // replacing them would close an open list
     group.replaceChildren(...options.map(([value, title]) => Object.assign(make("option", "", title), { value })));
@@ -54,21 +55,19 @@ function renderSource({ source, file }) {
   group.hidden = !options.length;
   byId("source").value = source;
   byId("set-text").hidden = Boolean(file);
-  byId("remove-draft").hidden = !store.drafts.has(source);
+  byId("remove-draft").hidden = !drafts.all.has(source);
   const inUse = file ? `In use: ${file.name}, ${file.size.toLocaleString("en")} bytes.` : "";
   Object.assign(byId("file-in-use"), { hidden: !file, textContent: inUse });
 }
 
-const hasNamesake = (file) => [...store.drafts.values()].some((each) => each.file?.name === file.name && each.file !== file);
+const titleOf = ({ text, file }) => (file ? `Your file: ${file.name}` : `Your text: ${text.trim().slice(0, 30) || "(empty)"}`);
 
-function titleOf({ text, file }) {
-  return file ? `Your file: ${file.name}${hasNamesake(file) ? ` (${file.size.toLocaleString("en")} bytes)` : ""}` : `Your text: ${text.trim().slice(0, 30) || "(empty)"}`;
-}
-
-on("input", "[data-setting]", (control) => {
+on("input", "[data-setting]:not([data-when-done])", (control) => {
   const typing = ["text", "textarea", "number"].includes(control.type);
   store.change({ [control.dataset.setting]: read(control) }, { typing });
 });
+
+on("change", "[data-when-done]", (control) => store.change({ [control.dataset.setting]: read(control) }));
 
 on("change", "#source", ({ value }) => store.choose(value));
 
@@ -85,7 +84,7 @@ on("change", "[data-column]", () => {
 on("click", "[data-set]", (button) => {
   const changes = JSON.parse(button.dataset.set);
   store.change(changes);
-  if ("checkpoint" in changes) byId("set-checkpoint").focus();
+  if ("architecture" in changes) byId("run-detector").focus();
   if ("view" in changes) byId("views").scrollIntoView();
 });
 
@@ -98,16 +97,8 @@ on("keydown", "[role=tab]", (tab, { key }) => {
 });
 
 on("click", "#remove-draft", () => {
-  if (confirm("Remove these examples from this browser?")) store.removeDraft(store.settings().source);
-});
-
-on("click", "#forget", async () => {
-  if (!confirm("Remove your examples, settings and lesson progress from this browser, and your uploads from the server?")) return;
-  const ids = storage.keys("upload/").map((key) => storage.read(key));
-  if (ids.length) await gradio.ask("forget", ids).catch(() => {}); // a server that is gone deletes them within the hour
-  storage.clear();
-  history.replaceState(null, "", location.pathname);
-  location.reload();
+  drafts.remove(store.settings().source); // Undo brings it back
+  store.choose("secret");
 });
 
 on("click", "#theme", () => {

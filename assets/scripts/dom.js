@@ -19,11 +19,17 @@ export function on(type, selector, handler) {
   });
 }
 
-/** Say something at the top of the page, until the visitor dismisses it. */
-export function notice(text) {
+/**
+ * Say something at the top of the page, until the visitor dismisses it.
+ * @param {string} text
+ * @param {{title: string, set?: object, onclick?: () => void}} [offer] a button, which changes settings or acts
+ */
+export function notice(text, offer) {
   if (all("#notices span").some((shown) => shown.textContent === text)) return;
   const note = make("p", "note");
-  note.append(make("span", "", text), button("Dismiss", () => note.remove()));
+  note.append(make("span", "", text));
+  if (offer) note.appendChild(button(offer.title, () => (note.remove(), offer.onclick?.()))).dataset.set = JSON.stringify(offer.set ?? {});
+  note.append(button("Dismiss", () => note.remove()));
   byId("notices").append(note);
 }
 

@@ -1,6 +1,6 @@
 // The mask that the visitor edits. An edit changes the settings and is drawn at once; the model's answer follows.
 
-import { byId, make, on, pick } from "./dom.js";
+import { byId, make, on } from "./dom.js";
 import { Grid } from "./grid.js";
 import * as panels from "./panels.js";
 import * as store from "./store.js";
@@ -8,7 +8,6 @@ import * as tokens from "./tokens.js";
 
 let panel = null; // while it shows a mask
 let tool = "cell";
-let earlier = []; // the edits before each of the latest changes, for Undo
 
 const grid = new Grid("mask", "The mask. Arrow keys move, Space switches, and Enter shows the line's predictions.", {
   onCell: (line, column) => toggle(tool, line, column),
@@ -19,8 +18,10 @@ const grid = new Grid("mask", "The mask. Arrow keys move, Space switches, and En
 store.subscribe(() => panel && paint());
 
 let switched = new Set(); // as of the last painting
-const flips = () => new Set(store.settings().flips.split("_").filter(Boolean));
 const data = () => panel.shown.data;
+/** Those that were made on another row wait until it is on show again. */
+const edits = () => (["", data().fingerprint].includes(store.settings().edited_row) ? store.settings() : { flips: "", shifts: [] });
+const flips = () => new Set(edits().flips.split("_").filter(Boolean));
 const isOpen = (switched, line, column) => Boolean(data().unswitched[line][column]) !== switched.has(`${line}.${column}`);
 
 panels.onShow("editor", (given) => {
@@ -41,8 +42,6 @@ panels.onShow("editor", (given) => {
 });
 
 function paint() {
-  earlier = earlier.filter((each) => each.row === rowKey());
-  byId("undo-edit").disabled = !earlier.length;
   switched = flips();
   grid.paint();
 }
@@ -77,19 +76,14 @@ function toggle(toolName, line, column) {
 }
 
 function edit(changes) {
-  const { flips, shifts } = store.settings();
-  earlier.push({ row: rowKey(), edits: { flips, shifts } });
-  store.change(changes);
+  const { flips, shifts } = edits();
+  store.change({ flips, shifts, ...changes, edited_row: data().fingerprint });
 }
-
-const rowKey = () => JSON.stringify(pick(store.settings(), [...store.config.groups.row, "challenge"]));
-
-on("click", "#undo-edit", () => earlier.length && store.change(earlier.pop().edits));
 
 on("change", "[name=tool]", ({ value }) => (tool = value));
 
 on("click", "[data-boundary]", ({ dataset }) => {
-  const { shifts: before } = store.settings();
+  const { shifts: before } = edits();
   const shifts = data().row.examples.slice(1).map((_, boundary) => before[boundary] ?? 0);
   shifts[dataset.boundary] += Number(dataset.step);
   const offsets = data().row.cu_seqlens.map((offset, index) => offset + (shifts[index - 1] ?? 0));

@@ -49,10 +49,10 @@ export async function ask(name, argument) {
   return last;
 }
 
-/** Returns the file's id on the server. */
+/** Returns the file's id on the server. Gradio stores equal files of one name only once, so each gets a random name. */
 export async function upload(file) {
   const body = new FormData();
-  body.append("files", file);
+  body.append("files", file, crypto.getRandomValues(new Uint32Array(4)).join("-"));
   const response = await fetch(new URL("gradio_api/upload", APP), { method: "POST", body }).catch(() => null);
   if (!response || response.status >= 500 || response.status === 404) throw new Unreachable();
   const answer = await response.json().catch(() => ({}));

@@ -26,7 +26,7 @@ function follow() {
 function begin(place) {
   const step = place && store.config.steps[place.id];
   const panel = step && panels.panels.get(step.section);
-  open = step && { ...step, place, panel, inputs: panels.inputsOf(panel, store.resolved(store.stepSettings(place))) };
+  open = step && { ...step, place, panel, inputs: panels.inputsOf(panel, store.stepSettings(place)) };
   byId("lesson").innerHTML = step?.html ?? "";
   byId("lab").classList.toggle("in-lesson", Boolean(open));
   byId("lab").classList.remove("asking");
@@ -34,7 +34,7 @@ function begin(place) {
   if (open) {
     open.choice = progress.of(place.id).choice;
     if (!place.isQuick) progress.noteVisit(pathOf(place), place.id);
-    if (!card().querySelector(".choice")) progress.finish(place.id);
+    if (!card().querySelector(".choice") && !open.isTask) progress.finish(place.id);
     sayWhereOnThePath(place);
   }
   markProgress();
@@ -80,6 +80,11 @@ function update() {
   open.facts ??= live ?? ((!isAsSet && storage.read(`facts/${place.id}`, "sessionStorage")) || undefined);
   for (const each of all("[data-fact]", card())) each.textContent = open.facts?.[each.dataset.fact] ?? (open.facts ? "–" : "…");
   card().toggleAttribute("data-ready", Boolean(open.facts));
+
+  if (open.isTask && panel.shown?.facts.solved === "yes" && isSame(panel.shown.inputs, panels.inputsOf(panel))) {
+    progress.finish(place.id);
+    markProgress();
+  }
 
   const asks = Boolean(card().querySelector(".choice"));
   const quotes = asks || Boolean(card().querySelector("[data-fact]"));

@@ -3,6 +3,7 @@
 import { byId, isSame, make, notice, on } from "./dom.js";
 import * as gradio from "./gradio.js";
 import * as store from "./store.js";
+import { offerModel } from "./upgrading.js";
 
 let isMoving = false; // a move passes through states that are no entries of their own
 
@@ -60,7 +61,8 @@ async function openLink() {
   store.enter(step);
   if (opened) store.takeFromLink(opened.settings, { isWhole: query.has("v") });
   isMoving = false;
-  opened?.problems?.forEach(notice);
+  for (const problem of opened?.problems ?? []) notice(problem);
+  if (opened?.offered) offerModel("A link does not load a model by itself. This one names", { model: opened.offered, model_files: [] });
 }
 
 async function untilReachable(action) {

@@ -9,6 +9,7 @@ import * as plots from "./plots.js";
 import * as storage from "./storage.js";
 import * as store from "./store.js";
 import * as tokens from "./tokens.js";
+import { upgraded } from "./upgrading.js";
 
 const MOST_KEPT = 40;
 const MOST_STORED = 500_000; // characters of one result
@@ -27,9 +28,14 @@ export function start() {
     // `shown` is the result on show, `run` the request under way, and `stopped` why the last one ended early.
     panels.set(name, { name, root, bar, body, ...store.config.sections[name], shown: null, run: null, stopped: null });
   }
-  const inputs = inputsOf(panels.get("pack"), store.resolved(store.defaults()));
+  const inputs = inputsOf(panels.get("pack"), store.resolved({}));
   finished.set(keyOf("pack", inputs), { ...store.config.firstPanel, inputs });
-  for (const key of storage.keys("result/")) finished.set(keyOf(key.slice("result/".length), storage.read(key).inputs), storage.read(key));
+  for (const panel of panels.values()) {
+    const result = storage.read(`result/${panel.name}`);
+    if (!result || (result.server ?? store.config.server) !== store.config.server) continue;
+    result.inputs = inputsOf(panel, store.resolved(upgraded(result.inputs)));
+    finished.set(keyOf(panel.name, result.inputs), result);
+  }
   store.subscribe((typing) => panels.forEach((panel) => follow(panel, typing)));
   addEventListener("online", retry);
 }
@@ -75,9 +81,12 @@ export async function run(panel, delay = 0) {
     for await (const value of gradio.call(panel.name, inputs, signal)) {
       if (signal.aborted) return;
       Object.assign(current, { status: value.status, progress: value.progress });
-      const result = { ...value, inputs };
+      const result = { ...value, inputs, server: store.config.server };
       if (!value.status && !value.failed) keep(panel, result);
-      if (value.data.reset) return store.change(value.data.reset); // a choice that no longer applies
+      if (value.data.reset) { // a setting that no longer applies
+        store.change(value.data.reset, { byVisitor: false });
+        return panel.onDemand ? run(panel) : undefined;
+      }
       if (value.html !== null) show(panel, result);
       refresh(panel);
     }
@@ -124,6 +133,11 @@ function keep(panel, result) {
 export function pause(reason) {
   pausedFor = reason;
   panels.forEach(refresh);
+}
+
+export function stopAll() {
+  pausedFor = "Stopped";
+  panels.forEach(stop);
 }
 
 export function resume() {
@@ -186,8 +200,8 @@ function differencesOf(before, now) {
     .filter((name) => !isSame(before[name], now[name]))
     .map((name) => {
       const value = before[name];
-      if (typeof value === "number" && !name.startsWith("own_")) return `${titles[name]} was ${value}`;
-      const isNameable = typeof value === "string" && name !== "text" && !name.startsWith("own_");
+      if (typeof value === "number") return `${titles[name]} was ${value}`;
+      const isNameable = typeof value === "string" && !["text", "model_version"].includes(name);
       if (isNameable) return `${titles[name]} was “${choices[name]?.[value] ?? (value || "the default")}”`;
       return `${titles[name]} changed`;
     });
@@ -206,8 +220,6 @@ const runNow = (name) => run(panels.get(name));
 
 on("click", "[data-run]", ({ dataset }) => runNow(dataset.run));
 
-on("keydown", "#set-checkpoint", (_, { key }) => key === "Enter" && runNow("detector"));
-
 on("click", "[data-cancel]", ({ dataset }) => {
   const panel = panels.get(dataset.cancel);
   const isPartial = panel.shown?.status;
@@ -217,10 +229,15 @@ on("click", "[data-cancel]", ({ dataset }) => {
   refresh(panel);
 });
 
-/** A download that is too large to come with its panel. It is made from the settings of the result on show. */
+/** A download that is too large to come with its panel. */
 on("click", "[data-download]", async (target) => {
-  const { shown } = panels.get(target.closest("[data-panel]").dataset.panel);
-  const result = await gradio.ask(target.dataset.download, shown.inputs).catch(() => ({ failed: true }));
-  if (result.failed) return notice("The download could not be made: the server cannot be reached, or the upload has expired.");
-  for (const [name, content] of Object.entries(result.files)) download(name, content);
+  const { download: name } = target.dataset;
+  target.disabled = true;
+  const result = await gradio.ask(name, inputsOf(store.config.sections[name])).catch(() => ({ failed: true }));
+  target.disabled = false;
+  const problem = new DOMParser().parseFromString(result.html ?? "", "text/html").querySelector(".problem")?.firstChild;
+  if (result.failed) return notice(`The download could not be made. ${problem?.textContent ?? "Try it again."}`);
+  for (const [file, content] of Object.entries(result.files)) {
+    download(file, file.endsWith(".zip") ? await (await fetch(`data:;base64,${content}`)).blob() : content);
+  }
 });

@@ -3,6 +3,30 @@
 import { notice } from "./dom.js";
 
 const PREFIX = "packing-lab/1/";
+const LAST_FORGOTTEN = read("forgotten"); // when this page was loaded
+
+// A tab that was closed or asleep when the work was forgotten still has its own copy.
+if (read("forgotten", "sessionStorage") !== LAST_FORGOTTEN) clear("sessionStorage");
+if (LAST_FORGOTTEN) write("forgotten", LAST_FORGOTTEN, "sessionStorage");
+
+/** Whether this page's work has been forgotten, in any tab. It then stores nothing more. */
+export function isForgotten() {
+  return read("forgotten") !== LAST_FORGOTTEN;
+}
+
+/** Removes everything, and then stores `kept`. */
+export function forget(kept) {
+  const put = (key, value) => localStorage.setItem(PREFIX + key, JSON.stringify(value));
+  clear("sessionStorage");
+  clear("localStorage", ["forgotten", "draft/"]);
+  try {
+    for (const [key, value] of Object.entries(kept)) put(key, value);
+    put("forgotten", Date.now()); // before the drafts go, or another tab would list its own again
+    clear("localStorage", ["forgotten", ...Object.keys(kept)]);
+  } catch {
+    clear("localStorage"); // it is switched off, or was full
+  }
+}
 
 /** `area` is "localStorage", or "sessionStorage" for what belongs to one tab. A frame may be denied both. */
 export function read(key, area = "localStorage") {
@@ -16,7 +40,7 @@ export function read(key, area = "localStorage") {
 export function write(key, value, area = "localStorage") {
   try {
     if (value === null) window[area].removeItem(PREFIX + key);
-    else window[area].setItem(PREFIX + key, JSON.stringify(value));
+    else if (!isForgotten()) window[area].setItem(PREFIX + key, JSON.stringify(value));
   } catch {
     notice("This browser's storage is full or switched off, so your latest work will not survive a reload.");
   }
@@ -31,8 +55,6 @@ export function keys(beginning, area = "localStorage") {
   }
 }
 
-export function clear() {
-  for (const area of ["localStorage", "sessionStorage"]) {
-    for (const key of keys("", area)) write(key, null, area);
-  }
+function clear(area, except = []) {
+  for (const key of keys("", area)) if (!except.some((beginning) => key.startsWith(beginning))) write(key, null, area);
 }

@@ -1,31 +1,36 @@
-// The one home of the visitor's state. Controls, lessons and links change it here, and everything else follows it.
+// The one home of this tab's state. Controls, lessons, links and Undo change it here, and everything else follows it.
 //
-// The setting `source` names the examples in force: a sample, or a draft. A draft is the visitor's text or file,
-// with the options for reading it. Editing a sample makes a new draft, so nothing that was typed is ever overwritten.
-// A lesson works on borrowed settings, and the visitor's own wait until it closes.
+// The settings hold the examples in force, so no other tab can change them. `source` says which sample or draft they
+// are (drafts.js). A lesson works on borrowed settings, and the visitor's own wait until it closes.
 
 import { isSame, pick } from "./dom.js";
+import * as drafts from "./drafts.js";
 import * as progress from "./progress.js";
 import * as storage from "./storage.js";
+import { upgraded } from "./upgrading.js";
 
 /** @type {any} */
 export const config = {}; // from demos/page/events.py
-export const drafts = new Map();
+/** @type {any} */
 export let lesson = null; // the place of a step, while one is open
 
 const listeners = [];
+const recorders = [];
 let own;
 let borrowed = null;
 
 export function load(given) {
   Object.assign(config, given);
-  for (const key of storage.keys("draft/")) drafts.set(key, storage.read(key));
-  addEventListener("storage", takeDraftsOfOtherTabs);
+  drafts.start(config, () => {
+    for (const each of [own, borrowed].filter(Boolean)) each.source = drafts.keyOf(each);
+    for (const listener of listeners) listener(true);
+  });
   const saved = storage.read("state", "sessionStorage") ?? storage.read("state") ?? {}; // this tab's, or the latest
-  own = { ...defaults(), ...saved.own };
+  own = resolved(upgraded(saved.own ?? {}, { offersTheRest: true }));
+  own.source = drafts.keyOf(own);
   progress.start(config.releasedPositions);
   lesson = placeOf(saved.lesson);
-  borrowed = lesson && { ...defaults(), ...saved.borrowed };
+  borrowed = lesson && resolved(upgraded(saved.borrowed ?? {}));
 }
 
 /** A stored place of any release. Null if there is no such step. */
@@ -35,57 +40,43 @@ export function placeOf(stored) {
   return config.quickPath.includes(place.id) ? place : { id: place.id };
 }
 
-/** Or a change of options here would write this tab's old copy of a draft over what was typed there. */
-function takeDraftsOfOtherTabs({ key }) {
-  if (!key?.includes("/draft/")) return;
-  for (const each of storage.keys("draft/")) drafts.set(each, storage.read(each));
-  for (const listener of listeners) listener(true);
-}
+/** The settings in force. */
+export const settings = () => borrowed ?? own;
 
-export function defaults() {
-  const names = Object.keys(config.defaults).filter((name) => !config.groups.source.includes(name));
-  return { ...pick(config.defaults, names), source: "secret" };
-}
+/** With the defaults for all that is not given, and the examples that its `source` names. */
+export const resolved = (given) => ({ ...config.defaults, source: "secret", awaitsFile: false, ...drafts.fieldsOf(given.source), ...given });
 
-/** The settings in force, with the source's text, file and options among them. */
-export const settings = () => resolved(borrowed ?? own);
-
-export function resolved(given) {
-  const source = drafts.has(given.source) || config.samples[given.source] ? given.source : "secret";
-  return { ...config.defaults, ...given, ...(drafts.get(source) ?? { text: config.samples[source].text }), source };
-}
+export const stepSettings = ({ id }) => resolved({ ...pick(own, config.groups.outlastLessons), ...config.steps[id].settings });
 
 /** The listener is told whether the visitor is still typing. */
 export function subscribe(listener) {
   listeners.push(listener);
 }
 
-export function change(asked, { typing = false } = {}) {
-  const before = settings();
-  const target = borrowed ?? own;
-  // A challenge brings its own examples and mask. Leaving it brings back what it replaced.
-  if (asked.challenge) target.beforeChallenge = pick(before, Object.keys(asked));
-  const changes = asked.challenge === "" ? { ...asked, ...target.beforeChallenge } : asked;
-  const [toSource, others] = split(changes);
-  if (!borrowed) own.capacities = { ...own.capacities, [before.source]: before.capacity };
-  Object.assign(target, others);
-  Object.assign(own, pick(others, config.groups.outlastLessons.filter((name) => name in others)));
-  if (Object.keys(toSource).length) {
-    const key = drafts.has(before.source) ? before.source : newKey();
-    target.source = own.source = saveDraft(key, { ...pick(before, config.groups.source), ...toSource });
-  }
-  if (!isSame(pick(before, config.groups.row), pick(settings(), config.groups.row))) {
-    const lapsed = config.groups.tiedToTheRow.filter((name) => !(name in changes));
-    Object.assign(target, pick(config.defaults, lapsed));
-  }
-  publish(typing);
+/** The recorder gets the settings before and after each of the visitor's changes, and whether they are typing. */
+export function onWork(recorder) {
+  recorders.push(recorder);
 }
 
-/** Put new examples in force, to be read with the default options. */
-export function addDraft(fields, others = {}) {
-  const source = sourceFor(fields);
-  if (borrowed) own.source = source;
-  change({ source, row: 1, ...others });
+export function change(asked, { typing = false, byVisitor = true } = {}) {
+  const before = settings();
+  // A challenge brings its own examples and mask. Leaving it brings back what it replaced.
+  const isLeaving = asked.challenge === "" && !("beforeChallenge" in asked);
+  const changes = isLeaving ? { ...asked, ...before.beforeChallenge } : asked;
+  const after = { ...before, ...("source" in changes && drafts.fieldsOf(changes.source)), ...changes };
+  if (asked.challenge) after.beforeChallenge = pick(before, Object.keys(asked).filter((name) => name in before));
+  if (!isSame(drafts.examplesIn(before), drafts.examplesIn(after))) {
+    after.source = "source" in changes ? drafts.keyOf(after) : drafts.edit(before, after);
+    after.awaitsFile = Boolean(changes.awaitsFile);
+  }
+  if (!isSame(pick(before, config.groups.row), pick(after, config.groups.row))) {
+    const waiting = before.edited_row ? ["flips", "shifts"] : []; // the editor knows which row they are for
+    const lapsed = config.groups.tiedToTheRow.filter((name) => !(name in changes) && !waiting.includes(name));
+    Object.assign(after, pick(config.defaults, lapsed));
+  }
+  if (!borrowed) after.capacities = { ...before.capacities, [before.source]: before.capacity };
+  if (byVisitor) for (const recorder of recorders) recorder(before, after, typing);
+  put(after, typing);
 }
 
 /** Put a sample or a draft in force. A draft comes back with the capacity that it had. */
@@ -94,55 +85,44 @@ export function choose(source) {
   change({ source, row: 1, ...(capacity !== undefined && { capacity }) });
 }
 
-export function removeDraft(key) {
-  drafts.delete(key);
-  storage.write(key, null);
-  change({ source: "secret", capacity: config.samples.secret.capacity, row: 1 });
+/** Put new examples in force, to be read with the default options unless `changes` has others. */
+export function replaceExamples(changes) {
+  change({ ...changes, source: null, text: "", row: 1 });
 }
 
 /** Take a link's settings, in place of the visitor's or on top of them. */
 export function takeFromLink(given, { isWhole }) {
-  const [toSource, others] = split(given);
-  const source = Object.keys(toSource).length ? { source: sourceFor({ text: settings().text, ...toSource }) } : {};
-  Object.assign(borrowed ?? own, isWhole ? defaults() : {}, others, source);
-  publish();
+  const hasExamples = config.groups.source.some((name) => name in given);
+  const examples = hasExamples && { source: null, text: settings().text, awaitsFile: given.text === "" && !given.file };
+  change({ ...(isWhole && { ...resolved({}), beforeChallenge: null }), ...examples, ...given });
+}
+
+/** For Undo: go to the step where these settings were in force, or out of the lessons with null, and set them. */
+export function restore(place, earlier) {
+  const isThere = isSame(place, lesson);
+  lesson = isThere ? lesson : place;
+  borrowed = place && { ...stepSettings(place), ...(isThere && pick(borrowed, config.groups.neverUndone)) };
+  const after = { ...settings(), ...earlier };
+  after.source = after.source === settings().source ? drafts.edit(settings(), after) : drafts.keyOf(after);
+  put(after);
 }
 
 /** Open a step of a lesson with its settings, or close the lesson with null. */
 export function enter(place, changes = {}) {
   lesson = place;
   borrowed = place && stepSettings(place);
-  Object.assign(borrowed ?? own, changes);
-  publish();
+  own.source = drafts.keyOf(own); // the lesson may have edited or removed that draft
+  put({ ...settings(), ...changes });
 }
 
-export function stepSettings({ id }) {
-  return { ...defaults(), ...pick(own, config.groups.outlastLessons), ...config.steps[id].settings };
+function put(after, typing = false) {
+  if (borrowed) [borrowed, own] = [after, { ...own, ...pick(after, config.groups.outlastLessons) }];
+  else own = after;
+  publish(typing);
 }
 
 export function publish(typing = false) {
-  for (const area of ["localStorage", "sessionStorage"]) storage.write("state", { own, lesson, borrowed }, area);
+  storage.write("state", { own, lesson, borrowed }, "sessionStorage");
+  storage.write("state", { own: drafts.withoutExamples(own), lesson, borrowed: borrowed && drafts.withoutExamples(borrowed) });
   for (const listener of listeners) listener(typing);
-}
-
-function split(changes) {
-  const isOfSource = (name) => config.groups.source.includes(name);
-  const names = Object.keys(changes);
-  return [pick(changes, names.filter(isOfSource)), pick(changes, names.filter((name) => !isOfSource(name)))];
-}
-
-/** The sample or draft that has just these fields, or else a new draft. */
-function sourceFor(fields) {
-  const wanted = pick({ ...config.defaults, text: "", ...fields }, config.groups.source);
-  const known = [...Object.keys(config.samples), ...drafts.keys()];
-  const isIt = (source) => isSame(pick(resolved({ source }), config.groups.source), wanted);
-  return known.find(isIt) ?? saveDraft(newKey(), wanted);
-}
-
-const newKey = () => `draft/${Date.now()}-${Math.random().toString(36).slice(2, 8)}`;
-
-function saveDraft(key, draft) {
-  drafts.set(key, draft);
-  storage.write(key, draft);
-  return key;
 }

@@ -222,7 +222,7 @@ function predictions(name, run, index) {
   run.top_tokens[index].forEach((word, rank) => {
     const chance = 100 * run.top_probabilities[index][rank];
     const guess = column.appendChild(make("div", "guess"));
-    guess.append(make("span", "", visible(word)), make("span", "", `${chance.toFixed(chance < 1 ? 1 : 0)}%`));
+    guess.append(make("span", "", /^#\d+$/.test(word) ? "(part of a character)" : visible(word)), make("span", "", `${chance.toFixed(chance < 1 ? 1 : 0)}%`));
     guess.style.setProperty("--share", `${chance}%`);
   });
   const note = column.appendChild(make("small"));

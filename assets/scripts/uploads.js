@@ -7,19 +7,30 @@ import * as storage from "./storage.js";
 import * as store from "./store.js";
 
 export function start() {
-  store.subscribe(renderList);
+  let place;
+  store.subscribe(() => {
+    renderList();
+    const { view, part } = store.settings();
+    if (place !== (place = `${view}/${part}`)) askIfTheFolderHasChanged();
+  });
+  addEventListener("focus", askIfTheFolderHasChanged);
+}
+
+/** If it has, the answer changes `model_version`, by which every result of that model is keyed. */
+function askIfTheFolderHasChanged() {
+  if (store.settings().model_version && !storage.isForgotten()) panels.run(panels.panels.get("model"));
 }
 
 function renderList() {
-  const { uploads } = store.settings();
-  const lines = uploads.map((upload) => {
-    const line = make("li", "", upload.name);
-    line.append(button("Remove", () => store.change({ uploads: uploads.filter((other) => other !== upload) })));
+  const { model_files: files } = store.settings();
+  const lines = files.map((file) => {
+    const line = make("li", "", file.name);
+    line.append(button("Remove", () => store.change({ model_files: files.filter((other) => other !== file) })));
     return line;
   });
-  if (uploads.length > 1) {
-    lines.push(make("li"));
-    lines.at(-1).append(button("Remove all", () => store.change({ uploads: [] })));
+  if (files.length) {
+    lines.push(make("li", "hint", "These files are your model. A name above only tells the script where its weights are."));
+    lines.at(-1).append(button("Remove all", () => store.change({ model_files: [] })));
   }
   byId("upload-list").replaceChildren(...lines);
 }
@@ -29,22 +40,24 @@ async function held(file) {
   return file.size <= inBrowser ? keepInBrowser(file) : sendToServer(file, most);
 }
 
-/** A file of the same name is read with the same options, and the earlier one stays among the drafts. */
+/** A file of the same name, or the one that a link asks for, gets the present options. An earlier one stays listed. */
 async function addExamples([file]) {
   const [upload, now] = [await held(file), store.settings()];
-  if (now.file?.name === file.name) store.addDraft({ ...pick(now, store.config.groups.source), file: upload });
-  else store.addDraft({ file: upload }, { capacity: null });
+  const keepsTheOptions = now.file?.name === file.name || now.awaitsFile;
+  store.replaceExamples({ ...(keepsTheOptions ? pick(now, store.config.groups.source) : { capacity: null }), file: upload });
 }
 
 /** A report that was made elsewhere, for the setting of that name. */
 const addReport = async ([file], name) => store.change({ [name]: await held(file) });
 
-/** A file takes the place of an earlier one of its name. */
-async function addCheckpointFiles(files) {
+/** A file takes the place of an earlier one of its name. The name of a model that could not be had stays, as a gated one's. */
+async function addModelFiles(files) {
+  const { model, model_files: earlier } = store.settings();
+  const keepsTheName = earlier.length || panels.panels.get("model").shown?.failed;
   const added = [];
   for (const file of files) added.push(await sendToServer(file, store.config.limits.uploads));
-  const kept = store.settings().uploads.filter((old) => !added.some((upload) => upload.name === old.name));
-  store.change({ uploads: [...kept, ...added], checked: "uploaded" });
+  const kept = earlier.filter((old) => !added.some((upload) => upload.name === old.name));
+  store.change({ model_files: [...kept, ...added], model: keepsTheName ? model : "" });
 }
 
 async function keepInBrowser(file) {
@@ -67,7 +80,7 @@ on("change", "[data-upload]", async (picker) => {
   if (!files.length) return;
   try {
     const name = picker.dataset.upload;
-    await ({ file: addExamples, uploads: addCheckpointFiles }[name] ?? addReport)(files, name);
+    await ({ file: addExamples, model_files: addModelFiles }[name] ?? addReport)(files, name);
   } catch (error) {
     const cause = error instanceof gradio.Unreachable ? "The server cannot be reached." : error.message;
     notice(`The upload failed, so what was in use still is. ${cause}`);
@@ -77,7 +90,5 @@ on("change", "[data-upload]", async (picker) => {
 
 on("click", "[data-upload-again]", ({ dataset }) => {
   const name = ["file", "report", "timings"].find((each) => store.settings()[each]?.id === dataset.uploadAgain);
-  if (name) return byId(`set-${name}`).click();
-  store.change({ view: "detector", checked: "uploaded" });
-  byId("set-uploads").click();
+  byId(`set-${name ?? "model_files"}`).click();
 });

@@ -3,15 +3,14 @@
 import re
 import shutil
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import huggingface_hub as hub
 
-from packing import PackingError
-from packing.models.checkpoints import explained, parse_hub_url
+from packing.lab import ModelFiles, PackingError
 
 from ..state.uploads import Upload
 from .checkpoint import OFFERED, Checkpoint
@@ -19,17 +18,18 @@ from .safe_copy import Files, is_wanted, make_safe_copy
 
 _HUB_ID = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _HUB_SECONDS = 10
-_MOST_KEPT = 3
+_MOST_KEPT = {"weights": 3, "tokenizer": 16, "config": 16}
 
 
 @dataclass
 class _Copy:
     users: int = 0
     is_made: bool = False
+    is_forgotten: bool = False  # so it goes once its last user has finished
     making: threading.Lock = field(default_factory=threading.Lock)  # so a slow download holds up no other copy
 
 
-_copies: dict[str, _Copy] = {}  # by folder, least recently used first
+_copies: dict[Checkpoint, _Copy] = {}  # least recently used first
 _bookkeeping = threading.Lock()
 
 
@@ -40,7 +40,7 @@ def on_disk(checkpoint: Checkpoint | None) -> Iterator[None]:
         yield
         return
     with _bookkeeping:
-        copy = _copies[checkpoint.source] = _copies.pop(checkpoint.source, _Copy())
+        copy = _copies[checkpoint] = _copies.pop(checkpoint, _Copy())
         copy.users += 1
     try:
         with copy.making:
@@ -54,28 +54,44 @@ def on_disk(checkpoint: Checkpoint | None) -> Iterator[None]:
             _delete_unneeded()
 
 
+def forget(upload_ids: Collection[str]) -> None:
+    with _bookkeeping:
+        for checkpoint, copy in _copies.items():
+            copy.is_forgotten |= any(upload.id in upload_ids for upload in checkpoint.uploads)
+        _delete_unneeded()
+
+
+def files_of(checkpoint: Checkpoint) -> Files:
+    with ModelFiles(checkpoint.name).explained():
+        return _uploaded(checkpoint.uploads) if checkpoint.uploads else _on_hub(checkpoint.name)
+
+
 def _delete_unneeded() -> None:
-    newest = [folder for folder, copy in _copies.items() if copy.is_made][-_MOST_KEPT:]
-    for folder, copy in list(_copies.items()):
-        if not copy.users and folder not in newest:
-            del _copies[folder]
-            shutil.rmtree(folder, ignore_errors=True)
+    usable = [checkpoint for checkpoint, copy in _copies.items() if copy.is_made and not copy.is_forgotten]
+    newest = [each for part, most in _MOST_KEPT.items() for each in [c for c in usable if c.part == part][-most:]]
+    for checkpoint, copy in list(_copies.items()):
+        if not copy.users and checkpoint not in newest:
+            del _copies[checkpoint]
+            shutil.rmtree(checkpoint.source, ignore_errors=True)
 
 
 def _make(checkpoint: Checkpoint) -> None:
     hosting = checkpoint.hosting
 
     def admit_base(name: str, folder: Path) -> str:
-        """Returns what an adapter should name as its base model."""
         if not hosting.public or name in (hosting.model, *OFFERED):
             return name
-        with explained(name):
-            make_safe_copy(_on_hub(name), folder, hosting, None)
+        try:
+            with ModelFiles(name).explained():
+                make_safe_copy(_on_hub(name), checkpoint.part, folder, hosting, None)
+        except PackingError as error:
+            why = "It is no open model on the Hub." if error.__cause__ else error.message.cause
+            base = f"This adapter's base model, {name:.100}, which its adapter_config.json names, cannot be used."
+            raise PackingError(f"{base} {why}") from None
         return str(folder)
 
-    with explained(checkpoint.name):
-        files = _uploaded(checkpoint.uploads) if checkpoint.uploads else _on_hub(checkpoint.name)
-        make_safe_copy(files, Path(checkpoint.source), hosting, admit_base)
+    with ModelFiles(checkpoint.name).explained():
+        make_safe_copy(files_of(checkpoint), checkpoint.part, Path(checkpoint.source), hosting, admit_base)
 
 
 def _uploaded(uploads: Sequence[Upload]) -> Files:
@@ -86,7 +102,7 @@ def _uploaded(uploads: Sequence[Upload]) -> Files:
 
 def _on_hub(source: str) -> Files:
     """Uses neither the owner's token nor their cache. All files come from the commit whose sizes were checked."""
-    name, where = parse_hub_url(source)
+    name, where = ModelFiles(source).on_the_hub()
     if not _HUB_ID.fullmatch(name) or ".." in name:
         raise PackingError("This server takes a public model's id, such as distilbert/distilgpt2, or uploaded files.")
     api = hub.HfApi(token=False)

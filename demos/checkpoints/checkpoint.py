@@ -1,44 +1,59 @@
-"""Settings -> which checkpoint is meant. A checkpoint only describes its files; `admitting` fetches them."""
+"""Settings -> which model is meant. A checkpoint only describes its files; `admitting` fetches them."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Literal
 
-from packing import PackingError
-from packing.errors import require_choice
-from packing.models.tiny import decoder_architectures
+from packing.lab import ModelFiles, PackingError, require_choice
 
 from ..server.hosting import Hosting
-from ..state.settings import OWN, Settings
+from ..state.settings import Settings
 from ..state.uploads import Upload
 
 SMALLEST = "EleutherAI/pythia-70m"
 OFFERED = {"distilbert/distilgpt2": "learned positions", SMALLEST: "partial RoPE"}
 TINY = "tiny:"  # followed by an architecture: a random model that needs no download
-UPLOADED = "your uploaded checkpoint"
+UPLOADED = "your uploaded model"
+
+Part = Literal["tokenizer", "config", "weights"]
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # for the page
-    source: str  # for loading: the name again, or the folder of a safe copy
     hosting: Hosting
+    copies: str = ""  # how the folders of its safe copies begin, if it is loaded through those
     uploads: tuple[Upload, ...] = ()
-    modified: float = 0.0  # when a folder last changed, so that new weights are loaded anew
+    version: str = ""  # of a folder, so that what was saved again is loaded anew
+    part: Part = "weights"  # a safe copy holds only one, so that a tokenizer costs no weights
+
+    def only(self, part: Part) -> "Checkpoint":
+        return replace(self, part=part)
+
+    @property
+    def source(self) -> str:
+        """For loading."""
+        return f"{self.copies}-{self.part}" if self.copies else self.name
 
     @property
     def is_default(self) -> bool:
-        return self.source == self.hosting.model
+        return self.name == self.hosting.model and not self.copies
 
     @property
     def is_tiny(self) -> bool:
-        return self.source.startswith(TINY)
+        return self.name.startswith(TINY)
+
+    @property
+    def is_the_apps_own(self) -> bool:
+        """Such a model is known to be small."""
+        return self.is_default or self.is_tiny or self.name in OFFERED
 
     @property
     def is_copy(self) -> bool:
-        return self.source != self.name
+        return bool(self.copies)
 
     @property
     def is_untrusted(self) -> bool:
@@ -46,36 +61,26 @@ class Checkpoint:
 
 
 def chosen(settings: Settings, hosting: Hosting) -> Checkpoint:
-    """The model of all views but the Detector."""
-    if settings.model == OWN:
-        return described(settings.own_checkpoint, settings.own_uploads, hosting)
-    if settings.model:
-        require_choice("model", settings.model, [hosting.model, *OFFERED])
-    return named(settings.model, hosting)
-
-
-def named(name: str, hosting: Hosting) -> Checkpoint:
-    name = name.strip() or hosting.model
-    if name.startswith(TINY):
-        require_choice("architecture", name.removeprefix(TINY), decoder_architectures())
-    if name.startswith(TINY) or name in (hosting.model, *OFFERED):
-        return Checkpoint(name, name, hosting)
-    if hosting.public:
-        return Checkpoint(name, _copy_folder(name), hosting)
-    times = [file.stat().st_mtime for file in Path(name).expanduser().glob("*") if file.exists()]
-    return Checkpoint(name, name, hosting, modified=max(times, default=0.0))
-
-
-def described(name: str, uploads: tuple[Upload, ...], hosting: Hosting) -> Checkpoint:
-    if not uploads:
-        return named(name, hosting)
-    if {"config.json", "adapter_config.json"} <= {upload.name for upload in uploads}:
+    """The model of all views. Uploaded files go before a name."""
+    if not settings.model_files:
+        return named(settings.model, hosting)
+    if {"config.json", "adapter_config.json"} <= {upload.name for upload in settings.model_files}:
         raise PackingError(
-            "Both a model's config.json and an adapter's adapter_config.json are uploaded. Remove config.json to check "
-            "the adapter on the base model that it names, or remove adapter_config.json to check the model."
+            "Both a model's config.json and an adapter's adapter_config.json are uploaded. Remove config.json to use "
+            "the adapter on the base model that it names, or remove adapter_config.json to use the model."
         )
-    uploads = tuple(sorted(uploads, key=lambda upload: upload.name))
-    return Checkpoint(UPLOADED, _copy_folder((uploads, hosting)), hosting, uploads)
+    uploads = tuple(sorted(settings.model_files, key=lambda upload: upload.name))
+    return Checkpoint(UPLOADED, hosting, _copy_folder((uploads, hosting)), uploads)
+
+
+def named(typed: str, hosting: Hosting) -> Checkpoint:
+    name = (typed.strip() if hosting.public else ModelFiles(typed).source) or hosting.model
+    checkpoint = Checkpoint(name, hosting)
+    if checkpoint.is_tiny:
+        require_choice("architecture", name.removeprefix(TINY), ModelFiles.architectures())
+    if hosting.public and not checkpoint.is_the_apps_own:
+        return replace(checkpoint, copies=_copy_folder(name))
+    return replace(checkpoint, version=ModelFiles(name).version())
 
 
 def _copy_folder(identity: object) -> str:

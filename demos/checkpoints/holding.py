@@ -1,94 +1,79 @@
 """Keeps the default model loaded, and at most one more. Only a job of the worker may touch a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator
 from contextlib import suppress
-from functools import cached_property, lru_cache
-from typing import Any
 
 import huggingface_hub as hub
-import torch
 
-from packing import PackingError, isolate
-from packing.batch import Feature
-from packing.devices import device_name, dtype_name, pick_device, pick_dtype, release_memory
-from packing.models import internals
-from packing.models.checkpoints import load_model, load_tokenizer
-from packing.models.state import twin
-from packing.models.tiny import tiny_model
-from packing.reference import Reference
+from packing.lab import Device, LiveModel, PackingError
 
 from ..server.hosting import Hosting, on_zero_gpu
 from ..server.worker import model_work, stop_if_overdue
-from .admitting import on_disk
 from .checkpoint import OFFERED, TINY, Checkpoint, named
 
-
-class Loaded:
-    def __init__(self, checkpoint: Checkpoint, dtype: str) -> None:
-        if checkpoint.is_tiny:
-            self.model = tiny_model(checkpoint.source.removeprefix(TINY)).to(_device_for(checkpoint))
-        else:
-            self.model = load_model(checkpoint.source, device=str(_device_for(checkpoint)), dtype=dtype)
-        if checkpoint.is_untrusted:
-            for module in self.model.modules():
-                module.register_forward_pre_hook(stop_if_overdue)
-        self._reference_of = lru_cache(2)(lambda row: Reference(self.model))
-
-    @cached_property
-    def isolated(self) -> Any:
-        return isolate(twin(self.model))
-
-    def made_on(self, kernel: str | None = None) -> str:
-        """The device, the dtype and the attention kernel, which by default is the model's own."""
-        kernel = kernel or internals.attention_implementation(self.model.config) or "its own"
-        return f"{device_name(self.model.device)} · {dtype_name(self.model.dtype)} · {kernel} attention"
-
-    def reference(self, features: Sequence[Feature]) -> Reference:
-        """The alone runs of the last two rows are kept, so that an edit of the mask costs one pass."""
-        return self._reference_of(tuple(tuple(feature["input_ids"]) for feature in features))
+_held: dict[tuple[Checkpoint, str], LiveModel] = {}  # by checkpoint and dtype
 
 
-_held: dict[tuple[Checkpoint, torch.dtype], Loaded] = {}
-
-
-def for_training(checkpoint: Checkpoint) -> Loaded:
+def for_training(checkpoint: Checkpoint) -> LiveModel:
     """In the precision in which this machine would train it: bf16 on a recent GPU."""
-    return _loaded(checkpoint, "auto")
+    return _loaded(checkpoint, Device(checkpoint.hosting.device).training_dtype)
 
 
-def for_comparing(checkpoint: Checkpoint) -> Loaded:
+def for_comparing(checkpoint: Checkpoint) -> LiveModel:
     """In fp32 if it fits, because the rounding of bf16 can be as large as a leak."""
-    if pick_dtype("auto", _device_for(checkpoint)) != torch.float32:
+    if Device(checkpoint.hosting.device).training_dtype != "float32":
         with suppress(PackingError):  # a fault other than its size is raised again below
             return _loaded(checkpoint, "float32")
     return for_training(checkpoint)
 
 
-def _device_for(checkpoint: Checkpoint) -> torch.device:
-    return pick_device(checkpoint.hosting.device)
+def bytes_to_release() -> int:
+    """Of the weights that would make room for another model."""
+    others = [live for (checkpoint, _), live in list(_held.items()) if not checkpoint.is_default]
+    return sum(weight.nbytes for live in others for weight in live.model.parameters())
 
 
-def _loaded(checkpoint: Checkpoint, dtype: str) -> Loaded:
-    key = checkpoint, pick_dtype(dtype, _device_for(checkpoint))
-    if key not in _held:
-        if not checkpoint.is_default:
-            _release_others()
-        _held[key] = Loaded(checkpoint, dtype)
-    return _held[key]
+def _loaded(checkpoint: Checkpoint, dtype: str) -> LiveModel:
+    if (checkpoint, dtype) not in _held:
+        _release([held for held, _ in _held if not held.is_default] if not checkpoint.is_default else [])
+        _release([held for held, _ in _held if held.name == checkpoint.name and held != checkpoint])  # saved again
+        _held[checkpoint, dtype] = _load(checkpoint, dtype)
+    return _held[checkpoint, dtype]
 
 
-def _release_others() -> None:
-    for checkpoint, dtype in list(_held):
-        if not checkpoint.is_default:
-            del _held[checkpoint, dtype]
-    release_memory()
+def _load(checkpoint: Checkpoint, dtype: str) -> LiveModel:
+    if checkpoint.is_tiny:
+        live = LiveModel.tiny(checkpoint.name.removeprefix(TINY), checkpoint.hosting.device)
+    elif checkpoint.part == "config":
+        live = LiveModel.shrunk(checkpoint.source)
+    else:
+        live = LiveModel.load(checkpoint.source, checkpoint.hosting.device, dtype)
+    for module in live.model.modules() if checkpoint.is_untrusted else ():
+        module.register_forward_pre_hook(stop_if_overdue)
+    return live
+
+
+def _release(checkpoints: Collection[Checkpoint]) -> None:
+    for key in [key for key in _held if key[0] in checkpoints]:
+        del _held[key]
+    if checkpoints:
+        Device.release_memory()
 
 
 @model_work()
 def free_memory(_: None) -> Iterator[None]:
     """After running out of it. The app's own model too is loaded again when it is next needed."""
     _held.clear()
-    release_memory()
+    Device.release_memory()
+    yield None
+
+
+@model_work()
+def forget(_: None, upload_ids: Collection[str]) -> Iterator[None]:
+    """The models that were made from these uploads, and the rows that any model has kept."""
+    _release([held for held, _ in _held if any(upload.id in upload_ids for upload in held.uploads)])
+    for live in _held.values():
+        live.forget_rows()
     yield None
 
 
@@ -96,14 +81,6 @@ def free_memory(_: None) -> Iterator[None]:
 def _warm_up(checkpoint: Checkpoint) -> Iterator[None]:
     _ = for_comparing(checkpoint).isolated
     yield None
-
-
-@lru_cache(8)
-def tokenizer_of(checkpoint: Checkpoint) -> Any:
-    if checkpoint.is_tiny:
-        raise PackingError("A tiny random model has no tokenizer, so it cannot read examples. Choose another model.")
-    with on_disk(checkpoint):
-        return load_tokenizer(checkpoint.source)
 
 
 def preload(hosting: Hosting) -> None:

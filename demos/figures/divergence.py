@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from packing.measure.attention_maps import Attention
-from packing.segments import Segments
+from packing.lab import Attention, Segments
 
 from ..ui.markup import colour
 from .parts import ACCENT, EMPTY, HEAT, INK, LEAK, MUTED, Figure, axis, boundaries, chart, example_axis, grid, square

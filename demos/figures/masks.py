@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from packing.segments import Segments
+from packing.lab import Segments
 
 from ..ui.markup import colour
 from .parts import ACCENT, EMPTY, LEAK, MUTED, PAPER, Figure, axis, categories, chart, square

@@ -1,12 +1,11 @@
 """Timings, loss curves, and what packing would gain on a dataset."""
 
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from packing.measure.curve import CURVE_ARMS, Curve, Point
-from packing.measure.timings import Race, Timing
-from packing.planning.waste import Outlook
+from packing.lab import Curve, Race, Stats, Timing
 
 from .parts import ACCENT, INK, LEAK, MUTED, Figure, axis, chart
 
@@ -51,7 +50,7 @@ def _arm_colour(timing: Timing) -> str:
     return ACCENT if timing.arm in ("isolate", "autopack", "whole_step") else MUTED
 
 
-def by_row_length(curve: Curve, height_of: Callable[[Point], float], unit: str) -> Figure:
+def by_row_length(curve: Curve, height_of: Callable[[Any], float], unit: str) -> Figure:
     styles = {
         "padded_to_longest": (MUTED, "dash", "square"),
         "dense_mask": (INK, "dot", "diamond"),
@@ -62,7 +61,7 @@ def by_row_length(curve: Curve, height_of: Callable[[Point], float], unit: str) 
         colour, dash, symbol = styles[line.arm]
         points = {"x": [point.row_length for point in line.points], "y": [height_of(point) for point in line.points]}
         looks = {"line": {"color": colour, "dash": dash, "width": 2}, "marker": {"symbol": symbol, "size": 7}}
-        trace = {"type": "scatter", "mode": "lines+markers", "name": CURVE_ARMS[line.arm], **points, **looks}
+        trace = {"type": "scatter", "mode": "lines+markers", "name": line.title, **points, **looks}
         traces.append(trace | {"hovertemplate": f"%{{y:,.0f}} {unit}"})
     across = axis("tokens in a row", rangemode="tozero", tickformat=",")
     down = axis(unit, rangemode="tozero", tickformat=",")
@@ -95,12 +94,12 @@ def histogram(lengths: np.ndarray) -> Figure:
     return chart([bars], 240, xaxis=axis("tokens in an example"), yaxis=down, bargap=0.08)
 
 
-def by_capacity(outlooks: Sequence[Outlook], series: Mapping[str, str], title: str, form: str) -> Figure:
+def by_capacity(stats: Stats, series: Mapping[str, str], title: str, form: str) -> Figure:
     """`series` maps fields of an outlook to their names. The last is the packed one."""
     styles = [(MUTED, "/"), (MUTED, ""), (ACCENT, "")][-len(series) :]
     traces = [
-        {"type": "bar", "name": name, "x": [f"{each.capacity:,}" for each in outlooks]}
-        | {"y": [getattr(each, field) for each in outlooks], "hovertemplate": f"%{{y:{form}}}"}
+        {"type": "bar", "name": name, "x": [f"{each.capacity:,}" for each in stats.outlooks]}
+        | {"y": [getattr(each, field) for each in stats.outlooks], "hovertemplate": f"%{{y:{form}}}"}
         | {"marker": {"color": tone, "pattern": {"shape": shape}}, "texttemplate": f"%{{y:{form}}}"}
         | {"textposition": "outside", "cliponaxis": False}
         for (field, name), (tone, shape) in zip(series.items(), styles, strict=True)

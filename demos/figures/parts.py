@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packing.segments import Segments
+from packing.lab import Segments
 
 Figure = dict[str, Any]
 INK, MUTED, LEAK, EMPTY, ACCENT, PAPER = (

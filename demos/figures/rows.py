@@ -5,17 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 from markupsafe import Markup
 
-from ..state.rows import Packed
+from packing.lab import Packed
+
 from ..ui.markup import colour, tag
 
 MOST_ROWS = 24
 
 
-def padded_rows(segments: np.ndarray, packed: Packed) -> Markup:
+def padded_rows(segments: np.ndarray, packed: Packed, padded_widths: np.ndarray) -> Markup:
     """A row for each segment, which also shows how far the longest example of its batch reaches."""
     lines = []
     for number, segment in enumerate(segments, 1):
-        share = (packed.padded_widths[segment] - packed.lengths[segment]) / packed.plan.capacity
+        share = (padded_widths[segment] - packed.lengths[segment]) / packed.plan.capacity
         padding = tag("span.to-longest", style=f"width: {share:.3%}", data_part="longest")
         lines.append(tag("div.row", tag("span.number", number), tag("span.slots", _bar(segment, packed), padding)))
     return tag("div.rows", *lines, data_rows="padded")

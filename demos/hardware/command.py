@@ -5,9 +5,14 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from pathlib import Path
 
-from packing.cli.arguments import DEVICE_HELP
+from packing import lab
 
-PARTS = {name: f"{__package__}.{name}" for name in ("kernels", "step", "trainer", "views")}
+from ..server.hosting import DEVICE_HELP
+from ..state.samples import samples
+
+PARTS = {name: f"packing.hardware.{name}" for name in ("kernels", "step", "trainer")} | {
+    "views": f"{__package__}.views"
+}
 
 
 def main(argv: Sequence[str]) -> int:
@@ -27,10 +32,7 @@ def main(argv: Sequence[str]) -> int:
     if args.model is None:
         os.environ["HF_HUB_OFFLINE"] = "1"  # it is read when transformers is imported
 
-    from .running import run_parts
-    from .setup import set_up
-
-    with set_up(args.device, args.model) as setup:
-        report = run_parts(PARTS, args.parts or list(PARTS), args.output, setup)
+    with lab.Setup.of(args.device, args.model, [sample.text for sample in samples().values()]) as setup:
+        report = lab.run_parts(PARTS, args.parts or list(PARTS), args.output, setup)
     print(f"\n{report}")
     return int(report.has_failed)

@@ -5,6 +5,7 @@ import json
 import runpy
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, chdir, contextmanager, redirect_stdout
 from functools import partial
@@ -14,27 +15,27 @@ from unittest.mock import patch
 
 import torch
 
-import packing
-from packing.devices import pick_device
+from packing.lab import Device, Memorising, Setup, explain
 
+from ..home.archive import NAME, Archive
 from ..server.hosting import Hosting
 from ..state.samples import samples
-from ..views import SECTIONS, experiment, speed
-from .running import Checks, Outcome
-from .setup import Setup
+from ..state.settings import Settings
+from ..views import SECTIONS, speed
 
 Facts = dict[str, str]
+Outcome = tuple[bool, str, dict[str, Any]]  # whether it passed, its summary, and its figures
 
 
-def checks(setup: Setup) -> Checks:
+def checks(setup: Setup) -> Iterator[tuple[str, Callable[[], Outcome]]]:
     hosting, device = Hosting(model=setup.checkpoint, device=str(setup.device)), setup.device.type
     view = partial(_check, hosting)
-    timed = {"timed": "chosen", "effort": "quick", "text": samples()["skewed"].text, "capacity": 512}
+    timed = {"raced": "rows", "timed": "chosen", "effort": "quick", "text": samples()["skewed"].text, "capacity": 512}
     recipes = {"recipes": ["naive", "isolate"]} if setup.is_rehearsal else {}
     with ExitStack() as stack:
         if setup.is_rehearsal:  # it needs neither steady figures nor a trained model
             stack.enter_context(patch.dict(speed.SECONDS["cpu"], quick=1))
-            stack.enter_context(patch.object(experiment, "STEPS", 20))
+            stack.enter_context(patch.object(Memorising, "steps", 20))
         yield "Leak", partial(view, "leak", {}, device, _judge_leak)
         yield "Speed", partial(view, "speed", timed, device, _judge_speed)
         yield "Train", partial(view, "train", {}, "cpu", _judge_train)  # its model is too small to gain from a GPU
@@ -44,17 +45,13 @@ def checks(setup: Setup) -> Checks:
 
 def _check_script(hosting: Hosting) -> Outcome:
     """Fine-tune on a sample file, with the script that the page writes. It picks its own device."""
-    settings = {"text": samples()["questions"].text, "trainer": "loop", "batch_size": 1, "accumulation": 4}
-    *_, encoded = SECTIONS["home"].panels(json.dumps(settings), hosting)
-    panel = json.loads(encoded)
-    if panel["failed"]:
-        return False, panel["html"], {}
-    with tempfile.TemporaryDirectory() as folder, chdir(folder), redirect_stdout(io.StringIO()):
-        for name, content in panel["files"].items():
-            Path(name).write_text(content, "utf-8")
-        names = runpy.run_path("train.py")
-    model, how = names["model"], packing.explain(names["model"])
-    is_right = model.device.type == pick_device().type and all(each.isfinite().all() for each in model.parameters())
+    settings = Settings(text=samples()["questions"].text, trainer="loop", batch_size=1, accumulation=4)
+    with tempfile.TemporaryDirectory() as folder:
+        zipfile.ZipFile(io.BytesIO(Archive.of(settings, hosting).zipped())).extractall(folder)
+        with chdir(Path(folder, NAME)), redirect_stdout(io.StringIO()):
+            names = runpy.run_path("train.py")
+    model, how = names["model"], explain(names["model"])
+    is_right = model.device.type == Device().place.type and all(each.isfinite().all() for each in model.parameters())
     summary = f"on {model.device.type}, in {'bf16' if names['bf16'] else 'fp32'}, with {' + '.join(how.kernels)}"
     return is_right and how.totals.packed_calls > 0, summary, {"explain": str(how)}
 

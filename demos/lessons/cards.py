@@ -25,6 +25,7 @@ def course_data() -> dict[str, Any]:
     steps = {
         step.id: {"html": _card(f"Lesson {number} · {lesson.title}", step)}
         | {name: getattr(step, name) for name in fields}
+        | {"isTask": step.is_task}
         for number, lesson in enumerate(course(), 1)
         for step in lesson.steps
     }
@@ -66,7 +67,7 @@ def _card(heading: str, step: Step) -> Markup:
         code(step.code.strip()) if step.code else None,
         tag("pre.prints", step.prints.strip(), aria_label="What it prints") if step.prints else None,
         tag("p.skipped"),
-        tag("button.small.to-figure", "See the picture ↓"),
+        tag("button.small.to-figure", "Go to the task ↓" if step.is_task else "See the picture ↓"),
     )
     steps = tag("div.steps", tag("button.back", "Back"), tag("span.count"), tag("button.next"))
     return tag("section.card", top, words, steps, aria_label="Lesson")

@@ -27,6 +27,7 @@ class Step:
     hide: list[str] = field(default_factory=list)  # parts of the figure that the course has not reached
     formulas: list[str] = field(default_factory=list)  # those of the figure to show
     quick: bool = False  # it is on the ten-minute path
+    is_task: bool = False  # it is done once its panel's fact `solved` says so
     question: str = ""
     conceal: list[str] = field(default_factory=list)  # parts of the figure that give the answer away
     choices: list[dict[str, str]] = field(default_factory=list)  # each has `text`, `why`, and maybe `when`
@@ -43,7 +44,8 @@ class Step:
         given = STARTS.get(self.set.get("challenge", ""), {}) | self.set
         sample = given.pop("sample", "secret")
         [view] = (view for view in VIEWS if SECTIONS[self.section] in view.sections)
-        return {"source": sample, "capacity": samples()[sample].capacity, "timed": "small", **view.opened_by, **given}
+        start = {"source": sample, "capacity": samples()[sample].capacity, "timed": "small", "raced": "rows"}
+        return start | view.opened_by | given
 
     @property
     def quoted_code(self) -> str:

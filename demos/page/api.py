@@ -6,8 +6,7 @@ from typing import Any
 
 import gradio as gr
 
-from packing.detector.render import as_survey
-from packing.recipes import RECIPES
+from packing.lab import RECIPES
 
 from ..server.hosting import Hosting
 from ..server.worker import last
@@ -30,7 +29,9 @@ def add(hosting: Hosting) -> None:
     def pack(text: str, capacity: int = 2048, strategy: str = "optimal", row: int = 1) -> dict[str, Any]:
         """Pack examples, given as plain text, JSON or JSON Lines. Returns the waste, the plan, and one row in full."""
         with clear_errors():
-            return pack_view.whole_result(row_of(_settings(text, capacity, strategy, row), hosting))
+            return pack_view.whole_result(
+                row_of(settings := _settings(text, capacity, strategy, row), hosting), settings.job
+            )
 
     def leak(text: str, capacity: int = 2048, strategy: str = "optimal", row: int = 1) -> dict[str, Any]:
         """Run one packed row in five ways. Returns each token's divergence from its example alone."""
@@ -41,9 +42,7 @@ def add(hosting: Hosting) -> None:
         """Check recipes, named with commas between them, on a checkpoint. By default all, on the app's model."""
         with clear_errors():
             names = tuple(recipes.replace(",", " ").split()) or tuple(RECIPES)
-            return as_survey(
-                last(detector.reports_of(detector.Options(checkpoint=checkpoint, recipes=names), hosting, []))
-            )
+            return last(detector.reports_of(detector.Options(model=checkpoint, recipes=names), hosting, [])).to_dict()
 
     for function, section in ((pack, pack_view.SECTION), (leak, leak_view.SECTION), (check, detector.SECTION)):
         gr.api(function, api_name=function.__name__, concurrency_id=section.name, concurrency_limit=section.at_once)

@@ -6,20 +6,21 @@ So nothing is lost with a session, and a result always knows what it was made fr
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import gradio as gr
 
-from packing import PackingError
-from packing.devices import is_accelerator, pick_device
+from packing.lab import Device, PackingError
 
+from ..checkpoints import admitting, holding
+from ..checkpoints.checkpoint import named
 from ..lessons.cards import course_data
+from ..server.forgetting import empty_caches
 from ..server.hosting import LINK_BYTES, Hosting
 from ..state.samples import samples
 from ..state.settings import ROW, SOURCE
-from ..state.uploads import Expired, Upload
+from ..state.uploads import Upload
 from ..ui.panels import Section
 from ..views import SECTIONS
 from . import api, layout, links
@@ -35,24 +36,28 @@ def build(hosting: Hosting) -> Any:
         gr.HTML(_page_data(hosting), html_template="", js_on_load=_START, elem_id="holder", apply_default_css=False)
         for section in SECTIONS.values():
             _add_section(section, hosting)
-        _add_small_events(hosting)
+        _add_small_events(hosting, blocks)
         api.add(hosting)
     return blocks
 
 
 def _page_data(hosting: Hosting) -> str:
     """All that the browser needs to start, the first result included."""
-    has_gpu = is_accelerator(pick_device(hosting.device))
+    has_gpu = Device(hosting.device).is_accelerator
     *_, first_panel = SECTIONS["pack"].panels("{}", hosting)
     declared = AllSettings.declared()
     data = {
         "html": layout.page(hosting),
-        "defaults": asdict(AllSettings(timed="chosen" if has_gpu else "small")),
+        "defaults": asdict(
+            AllSettings(timed="chosen" if has_gpu else "small", model_version=named("", hosting).version)
+        ),
+        "server": f"{hosting.model} on {Device(hosting.device).place}",
         "groups": {
             "source": SOURCE,
             "row": ROW,
             "tiedToTheRow": [name for name, about in declared.items() if about.is_tied_to_the_row],
             "outlastLessons": [name for name, about in declared.items() if about.outlasts_lessons],
+            "neverUndone": [name for name, about in declared.items() if not about.can_be_undone],
         },
         "titles": {name: about.title for name, about in declared.items()},
         "choices": {name: about.choices for name, about in declared.items()},
@@ -77,7 +82,7 @@ def _add_section(section: Section, hosting: Hosting) -> None:
     _add_event(section.name, panels, section.at_once)
 
 
-def _add_small_events(hosting: Hosting) -> None:
+def _add_small_events(hosting: Hosting, blocks: Any) -> None:
     def make_link(settings: str) -> str:
         try:
             link, left_out = links.encode(AllSettings.from_json(settings), hosting)
@@ -89,13 +94,23 @@ def _add_small_events(hosting: Hosting) -> None:
         return json.dumps(asdict(links.decode(json.loads(link), hosting)))
 
     def forget(ids: str) -> str:
-        for each in json.loads(ids):
-            with suppress(Expired):
-                Upload("", 0, str(each)).path().unlink(missing_ok=True)
+        upload_ids = set(map(str, json.loads(ids)))
+        for each in upload_ids:
+            Upload("", 0, each).delete()
+        admitting.forget(upload_ids)
+        holding.forget.result(None, upload_ids)
+        empty_caches()
+        _drop_finished_requests(blocks)
         return "{}"
 
     for function in (make_link, open_link, forget):
         _add_event(function.__name__, function, at_once=8)
+
+
+def _drop_finished_requests(blocks: Any) -> None:
+    """Gradio keeps the latest requests and results, which the app never reads again."""
+    for session in list(blocks.state_holder.session_data.values()):
+        session.state_data.clear()
 
 
 def _add_event(name: str, function: Callable[[str], Any], at_once: int) -> None:

@@ -2,14 +2,13 @@
 
 from markupsafe import Markup
 
-from ..checkpoints.checkpoint import OFFERED
 from ..lessons.cards import menu
 from ..server.hosting import MB, Hosting
 from ..state.samples import samples
-from ..state.settings import OWN, Settings
-from ..ui.controls import Controls, field, file_picker, options
+from ..state.settings import Settings
+from ..ui.controls import Controls, field, file_picker, history_buttons, options
 from ..ui.markup import join, tag
-from ..views import reading
+from ..views import forecast, reading, your_model
 from .tabs import VIEWS, AllSettings
 
 _CONTROLS = Controls(Settings)
@@ -22,12 +21,15 @@ def page(hosting: Hosting) -> Markup:
         tag("h1", tag("span.logo", tag("i"), tag("i"), tag("i")), "Packing Lab"),
         tag("p", _ABOUT),
         tag("button.small", "Paste your examples", id="to-examples"),
+        history_buttons(),
         tag("button.small", "Make a link", id="share"),
         tag("button.small", "Light / dark", id="theme"),
     )
     views = {
         view.inside or view.name: _parts(view.inside, hosting) if view.inside else view.body(hosting) for view in VIEWS
     }
+    gain = tag("div.not-in-lessons", forecast.IN_BRIEF.place(), id="gain")
+    controls = gain, _examples(hosting), your_model.body(hosting), _packing()
     to_card = tag("button.small.only-in-lessons", "Back to the lesson (Esc)", id="to-card")
     return join(
         [
@@ -37,7 +39,7 @@ def page(hosting: Hosting) -> Markup:
             tag("div", id="notices", role="alert"),
             tag(
                 "div",
-                tag("aside", tag("div", id="lesson"), tag("div", _examples(hosting), _packing(hosting), id="controls")),
+                tag("aside", tag("div", id="lesson"), tag("div", *controls, id="controls")),
                 tag("div", _tabs("view", views), to_card, id="views"),
                 id="body",
             ),
@@ -62,7 +64,7 @@ def _parts(tab: str, hosting: Hosting) -> Markup:
 def _examples(hosting: Hosting) -> Markup:
     sample_titles = {name: sample.title for name, sample in samples().items()}
     sources = [tag("optgroup", *options(sample_titles), label="Samples"), tag("optgroup", label="Yours", id="drafts")]
-    text_box = tag("textarea", id="set-text", data_setting="text", rows=10, spellcheck="false", aria_label="Their text")
+    text_box = tag("textarea", id="set-text", data_setting="text", rows=8, spellcheck="false", aria_label="Their text")
     formats = f"Text, JSON or cells. A file may also be CSV, Excel or Parquet, up to {hosting.data_bytes // MB} MB."
     return tag(
         "section.group",
@@ -91,9 +93,7 @@ def _examples(hosting: Hosting) -> Markup:
     )
 
 
-def _packing(hosting: Hosting) -> Markup:
-    models = {"": _short(hosting.model)}
-    models |= {name: f"{_short(name)} ({kind})" for name, kind in OFFERED.items() if name != hosting.model}
+def _packing() -> Markup:
     settings = tag(
         "section.group",
         tag(
@@ -103,11 +103,6 @@ def _packing(hosting: Hosting) -> Markup:
         ),
         tag("div.line", _CONTROLS.select("strategy"), _CONTROLS.select("overflow")),
         _CONTROLS.switch("share_prefixes"),
-        _CONTROLS.select("model", models | {OWN: "Your checkpoint"}),
     )
     kept = tag("small", "Your work is kept in this browser. ", tag("button.link", "Forget my work", id="forget"))
     return join([settings, kept])
-
-
-def _short(model: str) -> str:
-    return model.rstrip("/").rpartition("/")[2]

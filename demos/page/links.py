@@ -6,19 +6,18 @@ sends no fragment with its request for the page, so no proxy limits its length o
 
 import base64
 import json
+import os
 import zlib
 from dataclasses import asdict, dataclass, field
 from typing import Any
 from urllib.parse import parse_qsl, urlencode
 
-from packing import PackingError
-from packing.cli.column_names import parse_columns
-from packing.errors import require_choice
+from packing.lab import ModelFiles, PackingError, Reader, require_choice
 
-from ..checkpoints.checkpoint import OFFERED
+from ..checkpoints.checkpoint import OFFERED, TINY
 from ..server.hosting import LINK_BYTES, Hosting
 from ..state.samples import sample_named, samples
-from ..state.settings import OWN, whole_number
+from ..state.settings import whole_number
 from .tabs import AllSettings
 
 VERSION = 1
@@ -29,13 +28,14 @@ _MOST_UNPACKED = 8 * LINK_BYTES  # JSON may write a byte as six
 _MISSING = {
     "examples": f"the examples, which are over {LINK_BYTES // 1024} KB",
     "checkpoint": "the uploaded checkpoint",
-    "model": "the checkpoint that was chosen as the model",
+    "model": "the model, which is a folder or was uploaded",
 }
 
 
 @dataclass
 class Opened:
     settings: dict[str, Any] = field(default_factory=dict)  # only those that the link names
+    offered: str | None = None  # a model that it names. Opening a link must not load one of the sender's choosing
     problems: list[str] = field(default_factory=list)
 
 
@@ -56,12 +56,12 @@ def encode(settings: Any, hosting: Hosting) -> tuple[str, list[str]]:
         query["sample"] = sample
     else:
         fragment["text"] = settings.text
-    if settings.checked == "uploaded":
-        missing.append("checkpoint")
-    if settings.model == OWN:  # opening a link must not load a model of the sender's choosing
+    if settings.model_files or (
+        settings.model and not hosting.public and os.path.exists(ModelFiles(settings.model).source)
+    ):
         missing.append("model")
     else:
-        query["model"] = settings.model or hosting.model
+        query["model"] = settings.model.strip() or hosting.model
     query["missing"] = ",".join(missing)
 
     link = "?" + urlencode({name: value for name, value in query.items() if value not in (None, "")}, errors="replace")
@@ -84,8 +84,9 @@ def decode(link: str, hosting: Hosting) -> Opened:
             opened.settings |= _decoded(name, text, hosting)
         except PackingError as error:
             opened.problems.append(str(error))
+    opened.offered = opened.settings.pop("offered", None)
     if "v" in dict(parse_qsl(query)) and not {"text", "file"} & opened.settings.keys():
-        opened.settings |= {"text": "", "columns": {}}  # never the sample in place of the sender's examples
+        opened.settings |= {"text": ""}  # never the sample in place of the sender's examples
         opened.problems = opened.problems or ["The link holds no examples. Ask its sender for them."]
     return opened
 
@@ -102,10 +103,13 @@ def _decoded(name: str, text: str, hosting: Hosting) -> dict[str, Any]:
         require_choice(name, text, samples())
         return {"text": samples()[text].text}
     if name == "columns":
-        return {name: parse_columns([text]) or {}}
-    if name == "model":
-        require_choice(name, text, [hosting.model, *OFFERED])
+        return {name: Reader.parse_columns([text]) or {}}
+    if name == "checkpoint" and text.startswith(TINY):  # the Detector's own, in links of earlier releases
+        return _decoded("architecture", text.removeprefix(TINY), hosting)
+    if name == "model" and text in (hosting.model, *OFFERED):
         return {name: "" if text == hosting.model else text}
+    if name in ("model", "checkpoint"):
+        return {"offered": text[:300]}
     if (name, text) == ("capacity", "fit"):
         return {name: None}
     if name in _IN_QUERY:

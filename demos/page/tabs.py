@@ -14,7 +14,10 @@ _WITH_OWN_SETTINGS = dict.fromkeys(each.settings for each in views.SECTIONS.valu
 
 AllSettings: Any = make_dataclass(
     "AllSettings",
-    [("view", str, setting("pack", "View", choices=_TABS)), ("part", str, setting("leak", "Part", choices=_PARTS))],
+    [
+        ("view", str, setting("pack", "View", choices=_TABS, can_be_undone=False)),
+        ("part", str, setting("leak", "Part", choices=_PARTS, can_be_undone=False)),
+    ],
     bases=tuple(_WITH_OWN_SETTINGS),
     frozen=True,
 )

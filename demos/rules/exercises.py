@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from packing.measure.edited_mask import HandMadeRow
-from packing.segments import IGNORE, Segments
+from packing.lab import IGNORE, HandMadeRow, Segments
 
 from .language import Rule
 

@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from packing import PackingError
+from packing.lab import PackingError
 
 LONGEST = 200  # characters
 LARGEST_NUMBER = 1_000_000
@@ -35,6 +35,10 @@ _ORDER = {ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.Gt
 _COMPARISONS = {**_ORDER, ast.Eq: operator.eq, ast.NotEq: operator.ne}
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {**_ARITHMETIC, **_DIVISIONS, **_LOGIC, **_COMPARISONS}  # type: ignore[dict-item]
 _ALLOWED = "A rule may have names, whole numbers, list[index], + - * // %, comparisons, and, or, not, and if … else."
+_PAST_THE_END = {
+    "token": "Do not shift the labels: the model does that itself.",
+    "cu_seqlens": "It takes an example's number, such as example[i].",
+}
 
 
 @dataclass(frozen=True)
@@ -104,6 +108,8 @@ class _Checker(ast.NodeVisitor):
     def visit_Name(self, node: ast.Name) -> Rule:
         if node.id in LISTS:
             raise PackingError(f"{node.id} is a list. Pick one value of it, as in {node.id}[0].")
+        if node.id == "position":
+            raise PackingError("One rule cannot use another. A position is 0 where i == cu_seqlens[example[i]].")
         if node.id not in self._numbers:
             raise PackingError(f"This rule has no “{node.id}”. It has {', '.join([*self._numbers, *LISTS])}.")
         return Rule(ast.Name(node.id), False)
@@ -190,6 +196,6 @@ def _picked(name: str, entries: np.ndarray, indices: np.ndarray) -> np.ndarray:
     if outside.size:
         raise PackingError(
             f"This asks for {name}[{outside.flat[0]}], but {name} has only the places 0 to {len(entries) - 1}. "
-            "Every part of a rule is worked out for every token, even after an “if”."
+            + _PAST_THE_END.get(name, "Every part of a rule is worked out for every token, even after an “if”.")
         )
     return entries[indices]

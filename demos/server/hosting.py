@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import cache
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEVICE_HELP = "auto (default), cpu, or an accelerator as torch names it, such as mps or xpu:1"
 MB = 1 << 20
 PASTE_CHARACTERS = 1_000_000  # also the most for one example of a file
 TURNS = 500  # in one conversation: with some templates, labelling it renders it once for each turn
 CAPACITY = 32_768
 QUEUE = 256
 LINK_BYTES = 100 * 1024  # of examples in a link. A file up to this size is also kept in the browser, not on the server.
-LIMIT_MEMORY = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))"
+_LIMIT_MEMORY = "import resource; resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))"
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def is_public(environment: Mapping[str, str]) -> bool:
 
 @cache
 def can_limit_memory() -> bool:
-    """Whether a child process can run `LIMIT_MEMORY`. On Windows it cannot."""
-    return subprocess.run([sys.executable, "-c", LIMIT_MEMORY], capture_output=True).returncode == 0
+    """Whether a child process can limit its memory. On Windows it cannot."""
+    return subprocess.run([sys.executable, "-c", _LIMIT_MEMORY], capture_output=True).returncode == 0
 
 
 def on_zero_gpu() -> bool:

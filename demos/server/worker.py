@@ -21,7 +21,8 @@ from functools import cache, wraps
 from importlib import import_module
 from typing import Any, Generic, TypeVar
 
-from packing import PackingError
+from packing import lab
+from packing.lab import PackingError
 
 from .hosting import on_zero_gpu
 
@@ -53,7 +54,7 @@ class Job(Generic[T]):
             except PackingError as error:  # ZeroGPU would pass on only the name of a raised error
                 yield error
             except Exception as error:
-                if not import_module("packing.devices").is_out_of_memory(error):  # it imports torch; see _hide_gpu
+                if not lab.Device.is_out_of_memory(error):  # it imports torch; see _hide_gpu
                     raise
                 yield OutOfMemory()
 
@@ -127,7 +128,7 @@ def _turns() -> Executor:
 def _hide_gpu() -> None:
     """Runs in the second process before it imports torch or Gradio, so that ZeroGPU leaves it alone."""
     os.environ["SPACES_ZERO_GPU"] = "false"
-    import_module("packing.devices").hide_accelerators()
+    lab.Device.hide_accelerators()
     threading.Thread(target=_exit_with_server, daemon=True).start()
 
 

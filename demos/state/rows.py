@@ -1,21 +1,15 @@
 """Tokens -> the plan -> the chosen row. Every view of the visitor's examples starts here."""
 
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from packing import PackingError, collate
-from packing.batch import Feature
-from packing.dataset.overflow import OVERFLOWS, Tally
-from packing.dataset.rows import PackSettings, Rows
-from packing.errors import count, require_choice
-from packing.planning import Plan
-from packing.planning.waste import padded_widths
-from packing.segments import Segments
+from packing.lab import Feature, Packed, PackingError, Segments, collate, count
 
 from ..checkpoints.checkpoint import chosen
+from ..server.forgetting import forgettable
 from ..server.hosting import CAPACITY, Hosting
 from .examples import Data, data_of
 from .settings import Settings
@@ -32,32 +26,6 @@ class OverCapacity(PackingError):
             f"{fix} what is too long."
         )
         self.longest = longest
-
-
-@dataclass(frozen=True)
-class Packed:
-    """The plan, and the segments that it indexes: whole examples, or what is kept of those that are too long."""
-
-    plan: Plan
-    examples: np.ndarray  # for each segment, the index of its example
-    starts: np.ndarray  # where in the example it starts
-    lengths: np.ndarray
-    left_out: str | None  # a sentence on what was dropped or cut
-    distinct_tokens: int  # in all rows together; fewer than the tokens only if prefixes are shared
-    records: np.ndarray  # for each segment, the number of its record in the source
-
-    @cached_property
-    def padded_widths(self) -> np.ndarray:
-        """Each segment's slots, if it were padded to the longest of its batch."""
-        return padded_widths(self.lengths)
-
-    def feature(self, data: Data, segment: int) -> Feature:
-        kept = slice(self.starts[segment], self.starts[segment] + self.lengths[segment])
-        return {name: values[kept] for name, values in data.features[self.examples[segment]].items()}
-
-    def numbers(self, row: np.ndarray) -> list[int]:
-        """The examples in a row of the plan, numbered as in their source."""
-        return self.records[row].tolist()
 
 
 @dataclass(frozen=True)
@@ -103,9 +71,9 @@ class Row:
             "number": self.number,
             "examples": self.examples,
             **{name: batch[name][0].tolist() for name in ("input_ids", "labels", "position_ids", "seq_idx")},
-            "tokens": self.data.words(self.ids),
-            "captions": self.data.captions(self.ids),
-            "eos": self.data.tokenizer.eos_token,
+            "tokens": self.data.table.words(self.ids),
+            "captions": self.data.table.captions(self.ids),
+            "eos": self.data.table.decode([self.data.table.eos_token_id or 0]),
             "titles": self.titles,
             "cu_seqlens": batch["cu_seq_lens_q"].tolist(),
             "places": self.places,
@@ -113,9 +81,9 @@ class Row:
 
 
 def capacity_of(settings: Settings, data: Data) -> int:
-    """A blank one fits the examples: two of the longest, and so most often several."""
+    """A blank one is the least that holds every example, and a few typical ones together."""
     if settings.capacity in (None, ""):
-        return min(capacity_for(2 * int(data.lengths.max())), CAPACITY)
+        return min(capacity_for(int(max(data.lengths.max(), 4 * np.median(data.lengths)))), CAPACITY)
     return settings.number("capacity")
 
 
@@ -124,32 +92,25 @@ def capacity_for(tokens: int) -> int:
     return 1 << (tokens - 1).bit_length()
 
 
-def pack(data: Data, capacity: int, settings: Settings) -> Packed:
-    require_choice("overflow", settings.overflow, OVERFLOWS)
-    # With no seed the rows are not shuffled, so that they stay put while one types.
-    return _packed(
-        data, PackSettings(capacity, settings.choice("strategy"), None, settings.overflow, settings.share_prefixes)
-    )
-
-
 def row_of(settings: Settings, hosting: Hosting) -> Row:
     """A row past the last is the last, as an edit may leave fewer rows."""
     data = data_of(settings, chosen(settings, hosting))
-    packed = pack(data, capacity_of(settings, data), settings)
+    # "error" is no choice of the page, but the endpoints use it.
+    options = settings.choice("strategy"), settings.overflow, settings.share_prefixes
+    packed = _packed(data, capacity_of(settings, data), *options)
     number = min(settings.number("row"), len(packed.plan))
     return Row(data, packed, number, [packed.feature(data, segment) for segment in packed.plan[number - 1]])
 
 
-@lru_cache(8)
-def _packed(data: Data, settings: PackSettings) -> Packed:
-    """Just what `packing pack` writes."""
-    tally = Tally()
-    if settings.overflow == "error" and (data.lengths > settings.capacity).any():
-        raise OverCapacity(data, settings.capacity)
-    plan, examples, starts, lengths = Rows(data.source, settings, tally).as_written()
-    if not len(plan) and (data.lengths > settings.capacity).any():
-        raise OverCapacity(data, settings.capacity)
-    if not len(plan):
+@forgettable(8)
+def _packed(data: Data, capacity: int, strategy: str, overflow: str, share_prefixes: bool) -> Packed:
+    """The rows are not shuffled, so that they stay put while one types."""
+    is_over = (data.lengths > capacity).any()
+    if overflow == "error" and is_over:
+        raise OverCapacity(data, capacity)
+    packed = data.packed(capacity, strategy, overflow, share_prefixes)
+    if not len(packed.plan) and is_over:
+        raise OverCapacity(data, capacity)
+    if not len(packed.plan):
         raise PackingError("No example has a token to train on, so there is no row. Check the answers and the labels.")
-    numbers = np.array([data.numbers[example] for example in examples])
-    return Packed(plan, examples, starts, lengths, tally.losses(), tally.distinct_tokens, numbers)
+    return packed

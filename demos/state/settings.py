@@ -13,15 +13,12 @@ from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter
 
-from packing import PackingError
-from packing.errors import require_choice
-from packing.measure.forecast import Job
+from packing.lab import Job, PackingError, require_choice
 
 from ..server.hosting import CAPACITY
 from .samples import samples
 from .uploads import Upload
 
-OWN = "own"  # as the model: the checkpoint that the visitor took over from the Detector
 _STAGES = ("source", "tokens", "plan", "row")  # from the visitor's text to the row on show
 
 
@@ -34,6 +31,7 @@ class Setting:
     in_link: Literal["query", "fragment"] | None = "query"  # the fragment is for what the visitor wrote
     is_tied_to_the_row: bool = False  # it goes back to its default when the row changes
     outlasts_lessons: bool = False  # a step does not reset it, and what is set in a lesson stays
+    can_be_undone: bool = True  # where one looks is no part of one's work
 
 
 def setting(default: Any, title: str, **about: Any) -> Any:
@@ -48,7 +46,7 @@ _CONTROL_TOKENS = {"": "Text in conversations only", "text": "Always text", "tok
 _ANSWERS = {"": "Automatic", "both": "Both", "chosen": "Chosen only", "rejected": "Rejected only"}
 _STRATEGIES = {"optimal": "Optimal", "bfd": "Best-fit decreasing", "sequential": "In order"}
 _OVERFLOWS = {"drop": "Drop", "truncate": "Truncate", "split": "Split"}
-_OWN_MODEL: dict[str, Any] = {"decides": "tokens", "in_link": None, "outlasts_lessons": True}
+_TRAINERS = {"": "To suit the data", "sft": "SFT", "dpo": "DPO", "grpo": "GRPO", "loop": "A plain loop"}
 
 
 @dataclass(frozen=True)
@@ -68,20 +66,25 @@ class Settings:
     control_tokens: str = setting("", "Typed control tokens", choices=_CONTROL_TOKENS, decides="source")
     answers: str = setting("", "Answers of pairs", choices=_ANSWERS, decides="source")  # blank takes both of a pair
 
-    model: str = setting("", "Model", decides="tokens")  # blank for the app's default
-    own_checkpoint: str = setting("", "Model", **_OWN_MODEL)
-    own_uploads: tuple[Upload, ...] = setting((), "Model", **_OWN_MODEL)
-    own_saved: float = setting(0.0, "Model", **_OWN_MODEL)  # when its folder was saved
+    model: str = setting("", "Your model", decides="tokens")  # blank for the app's default
+    model_files: tuple[Upload, ...] = setting((), "Your model's files", decides="tokens", in_link=None)
+    # Of a folder, as the browser last heard of it. Its results are keyed by this too. Other callers leave it None.
+    model_version: str | None = setting(
+        None, "Your model's folder", decides="tokens", in_link=None, can_be_undone=False
+    )
+    trainer: str = setting("", "Trainer", choices=_TRAINERS, decides="tokens")  # only DPO takes rejected answers
 
     capacity: Any = setting(samples()["secret"].capacity, "Capacity", between=(1, CAPACITY), decides="plan")
     strategy: str = setting("optimal", "Strategy", choices=_STRATEGIES, decides="plan")
     overflow: str = setting("drop", "Too long", choices=_OVERFLOWS, decides="plan")
     share_prefixes: bool = setting(False, "Share prefixes, in Pack")
     row: Any = setting(1, "Row", between=(1, 10**9), decides="row")
-    token: Any = setting(None, "Token", between=(0, CAPACITY), is_tied_to_the_row=True)  # None: the most telling
+    # None for the most telling.
+    token: Any = setting(None, "Token", between=(0, CAPACITY), is_tied_to_the_row=True, can_be_undone=False)
 
     batch_size: Any = setting(8, "Batch size", between=(1, 256))
     accumulation: Any = setting(1, "Accumulation", between=(1, 256))
+    pass_capacity: Any = setting(None, "Capacity of a pass", between=(1, 10**7))  # None for one that suits
 
     @classmethod
     @cache
@@ -133,5 +136,5 @@ def _deciding(stage: str) -> tuple[str, ...]:
 
 
 SOURCE, TOKENS, PLAN, ROW = map(_deciding, _STAGES)
-MODEL = TOKENS[len(SOURCE) :]
-JOB = ("batch_size", "accumulation")
+MODEL = ("model", "model_files", "model_version")
+JOB = ("batch_size", "accumulation", "pass_capacity")

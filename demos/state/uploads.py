@@ -2,12 +2,13 @@
 
 import base64
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from gradio.utils import get_upload_folder
 
-from packing import PackingError
+from packing.lab import PackingError
 
 _STORED_ID = re.compile(r"\w+/[^/\\\0]+", re.ASCII)
 
@@ -16,7 +17,9 @@ _STORED_ID = re.compile(r"\w+/[^/\\\0]+", re.ASCII)
 class Upload:
     name: str
     size: int
-    id: str = ""  # of a large file: its place in Gradio's upload folder
+    id: str = (
+        ""  # of a large file: its place in Gradio's upload folder, under a random name that only its visitor knows
+    )
     content: str = ""  # of a small file: its bytes in base64
 
     def path(self) -> Path:
@@ -28,6 +31,12 @@ class Upload:
     def stored_size(self) -> int:
         """Measured here, since `size` is only what the browser says."""
         return self.path().stat().st_size if self.id else len(self.read())
+
+    def delete(self) -> None:
+        with suppress(Expired):
+            (path := self.path()).unlink(missing_ok=True)
+            with suppress(OSError):  # another visitor has uploaded the same content
+                path.parent.rmdir()
 
     def read(self) -> bytes:
         if self.id:

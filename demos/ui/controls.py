@@ -5,7 +5,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from ..state.settings import JOB, Settings
+from ..state.settings import Settings
 from .markup import tag
 
 
@@ -21,15 +21,16 @@ class Controls:
         control = tag("input", **{"id": f"set-{name}", "data_setting": name, **kind, **attributes})
         return field(about.title, control, hint)
 
-    def job_boxes(self, view: str) -> Markup:
-        """Several views have them, so their ids name the view."""
-        return Markup().join(self.box(name, id=f"{view}-{name}") for name in JOB)
+    def job(self, view: str) -> Markup:
+        """Several views have these, so their ids name the view."""
+        boxes = [self.box(name, id=f"{view}-{name}") for name in ("batch_size", "accumulation")]
+        capacity = self.box("pass_capacity", id=f"{view}-pass_capacity", placeholder="to suit")
+        return tag("div.actions.job", self.select("trainer", id=f"{view}-trainer"), *boxes, capacity)
 
-    def select(self, name: str, choices: Mapping[str, str] | None = None) -> Markup:
+    def select(self, name: str, **attributes: Any) -> Markup:
         about = self._about[name]
-        return field(
-            about.title, tag("select", *options(choices or about.choices), id=f"set-{name}", data_setting=name)
-        )
+        attributes = {"id": f"set-{name}", "data_setting": name, **attributes}
+        return field(about.title, tag("select", *options(about.choices), **attributes))
 
     def switch(self, name: str) -> Markup:
         control = tag("input", type="checkbox", id=f"set-{name}", data_setting=name)
@@ -51,6 +52,12 @@ def field(title: str, control: Markup, hint: str | None = None) -> Markup:
 
 def options(choices: Mapping[str, str], selected: str | None = None) -> list[Markup]:
     return [tag("option", title, value=value, selected=value == selected) for value, title in choices.items()]
+
+
+def history_buttons() -> Markup:
+    """All of them drive the one history, in assets/scripts/undo.js."""
+    buttons = (tag("button.small", title, data_history=title.lower()) for title in ("Undo", "Redo"))
+    return tag("span.history", *buttons)
 
 
 def file_picker(name: str, title: str, multiple: bool = False) -> Markup:

@@ -91,9 +91,9 @@ def code(text: str, language: str = "python") -> Markup:
     return tag("div.code", tag("pre", coloured, tabindex=0), tag("button.small", "Copy", data_copy=""))
 
 
-def origin(*children: Any) -> Markup:
+def origin(*children: Any, details: Any = None) -> Markup:
     """The small print: what a result was made with."""
-    return tag("p.origin", *children)
+    return tag("div.origin", *children, details and tag("details", tag("summary", "Details"), details))
 
 
 def example(number: int) -> Markup:

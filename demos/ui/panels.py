@@ -5,15 +5,17 @@ A panel is HTML, Plotly figures and data, sent as one JSON value and drawn by pa
 
 import json
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from markupsafe import Markup
 
+from ..checkpoints.checkpoint import chosen
+from ..checkpoints.inspecting import why_no_weights
 from ..server.hosting import Hosting
 from ..state.settings import Settings
 from .markup import tag
-from .problems import problem
+from .problems import problem, stand_in_note
 
 
 @dataclass
@@ -22,7 +24,7 @@ class Panel:
     figures: Mapping[str, Any] = field(default_factory=dict)
     data: Mapping[str, Any] = field(default_factory=dict)  # for scripts, and for the download of results
     facts: Mapping[str, str] = field(default_factory=dict)  # the numbers that lessons quote
-    files: Mapping[str, str] = field(default_factory=dict)  # name -> content, to download in place of `data`
+    files: Mapping[str, str] = field(default_factory=dict)  # name -> text, or base64 for a .zip, to download
     status: str | None = None  # what is under way; None once the result is whole
     progress: float | None = None
     failed: bool = False  # so the browser does not keep it, and a second try asks again
@@ -42,6 +44,8 @@ class Section:
     at_once: int = 2  # how many visitors it serves at a time
     on_demand: bool = False  # it waits for a button, and does not follow edits
     pause_ms: int = 120  # how long typing must pause before it follows
+    needs_weights: bool = False  # where the model's cannot be had, the app's own model stands in
+    is_quiet: bool = False  # it shows nothing of a problem, as the open view has the same one
 
     @property
     def reads(self) -> tuple[str, ...]:
@@ -54,10 +58,22 @@ class Section:
         try:
             given = self.settings.from_json(settings_json)
             read = {name: getattr(given, name) for name in self.reads}
-            for panel in self.show(self.settings(**read), hosting):
+            for panel in self._shown(self.settings(**read), hosting):
                 yield panel.encoded()
         except Exception as error:  # a visitor gets a message, never a traceback
-            yield Panel(problem(error, hosting, read), failed=True).encoded()
+            said = problem(error, hosting, read)
+            yield Panel(Markup() if self.is_quiet else said, failed=True).encoded()
+
+    def _shown(self, settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+        if settings.model_version not in (None, version := chosen(settings, hosting).version):
+            yield Panel(data={"reset": {"model_version": version}}, failed=True)
+            return
+        note = None
+        if self.needs_weights and (why := why_no_weights(checkpoint := chosen(settings, hosting))):
+            note = stand_in_note(checkpoint.name, why, hosting)
+            settings = replace(settings, model="", model_files=())
+        for panel in self.show(settings, hosting):
+            yield replace(panel, html=note + panel.html) if note and panel.html is not None else panel
 
     def place(self, invitation: str | None = None) -> Markup:
         """Where its panel is shown. The invitation stands there until then."""

@@ -11,9 +11,7 @@ import torch
 from huggingface_hub import errors as hub_errors
 from markupsafe import Markup
 
-from packing import PackingError
-from packing.devices import is_out_of_memory
-from packing.errors import Message, Remedy, brief
+from packing.lab import Device, Message, PackingError, brief
 
 from ..checkpoints.checkpoint import SMALLEST
 from ..checkpoints.holding import free_memory
@@ -41,7 +39,11 @@ _ON_THE_PAGE = {
     "tokenizer": "choose another model",
     "trust_remote_code": "check it with `packing check`, as the app never runs such code",
 }
-_COPY = r"\S*packing-lab-\w+/\w{64}(/base)?"
+_FILES_OF_A_GATED_MODEL = (
+    "Download tokenizer.json, tokenizer_config.json, config.json and any chat_template.jinja from its page, and upload "
+    "them under “Your model”. They are small, and no weights are needed."
+)
+_COPY = r"\S*packing-lab-\w+/\w{64}-\w+(/base)?"
 _FOLDERS = "|".join(re.escape(str(folder)) for folder in (tempfile.gettempdir(), Path.home(), Path(torch.__path__[0])))
 
 
@@ -59,20 +61,25 @@ def problem(error: Exception, hosting: Hosting, settings: dict[str, Any]) -> Mar
     return tag("p.problem", explanation(error, hosting), *remedies, role="alert")
 
 
+def stand_in_note(name: str, why: PackingError, hosting: Hosting) -> Markup:
+    said = f"{hosting.model} stands in here, with its own tokenizer, for {name}. {explanation(why, hosting)}"
+    return tag("p.note.stand-in", said, setter("Check its architecture in Detector", view="detector", architecture=""))
+
+
 def _ways_to_need_less(settings: dict[str, Any]) -> Iterator[Markup]:
     name = "batch_size" if settings.get("raced") == "job" else "capacity"
     if isinstance(size := settings.get(name), int) and size > 1:
         yield setter(f"Halve the {_TITLES[name].lower()}", **{name: size // 2})
     if settings.get("timed") == "chosen":
         yield setter("Time the small Llama", timed="small")
-    elif "checked" in settings:
-        yield setter("Check the smallest model", checked="named", checkpoint=SMALLEST)
+    elif "config_only" in settings:
+        yield setter("Check only its config", config_only=True)
     elif "timed" not in settings and settings.get("model", SMALLEST) != SMALLEST:
-        yield setter("Use the smallest model", model=SMALLEST)
+        yield setter("Use the smallest model", model=SMALLEST, model_files=[])
 
 
 def explanation(error: Exception, hosting: Hosting) -> str:
-    if isinstance(error, OutOfMemory) or is_out_of_memory(error):
+    if isinstance(error, OutOfMemory) or Device.is_out_of_memory(error):
         free_memory.start(None)
         return str(error if isinstance(error, OutOfMemory) else OutOfMemory())
     if isinstance(error, PackingError):
@@ -83,13 +90,13 @@ def explanation(error: Exception, hosting: Hosting) -> str:
 
 
 def for_the_page(message: str, hosting: Hosting) -> str:
-    message = re.sub(_COPY, "this checkpoint", Message(message).worded(_as_control))
+    message = re.sub(_COPY, "your model", Message(message).worded(_as_control))
     if hosting.public:  # the owner's own paths are theirs to see
         message = re.sub(rf"({_FOLDERS})/([\w.@-]+/)*", "", message)
     return message
 
 
-def _as_control(remedy: Remedy) -> str | None:
+def _as_control(remedy: Any) -> str | None:
     if remedy.value is False:  # a box that is not ticked leaves the choice to the library
         return None
     to_value = "" if remedy.value is None else f" to {remedy.value}"
@@ -97,16 +104,15 @@ def _as_control(remedy: Remedy) -> str | None:
 
 
 def _hub_refusal(error: BaseException, hosting: Hosting) -> str | None:
-    """The library advises a login or a local folder. A public server takes neither."""
-    if not hosting.public:
-        return None
+    """The library advises a login or a local folder. A public server takes neither, and every server takes files."""
     causes: list[BaseException] = [error]
     while (earlier := causes[-1].__cause__) and earlier not in causes:
         causes.append(earlier)
-    instead = "or upload the checkpoint's files"
-    for cause in causes:
-        if isinstance(cause, hub_errors.GatedRepoError):
-            return f"This model is gated, and this server fetches only open ones. Name an open model, {instead}."
+    instead = "or upload the model's files"
+    if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
+        way_in = "This server fetches only open ones." if hosting.public else "Log in with `hf auth login`, or:"
+        return f"This model is gated. {way_in} {_FILES_OF_A_GATED_MODEL}"
+    for cause in causes if hosting.public else ():
         if isinstance(cause, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):
             return f"There is no public model of this name on the Hub. Check the name, {instead}."
         if type(cause).__module__.startswith(("httpx", "huggingface_hub")):

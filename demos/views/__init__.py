@@ -3,7 +3,7 @@
 from importlib import import_module
 
 from ..ui.panels import View
-from . import reading
+from . import forecast, reading, your_model
 
 _MODULES = (  # in the order of their tabs
     "pack",
@@ -20,4 +20,7 @@ _MODULES = (  # in the order of their tabs
     "home",
 )
 VIEWS: list[View] = [import_module(f".{name}", __name__).VIEW for name in _MODULES]
-SECTIONS = {section.name: section for view in VIEWS for section in view.sections} | {"reading": reading.SECTION}
+_BESIDE_ALL = (reading.SECTION, your_model.SECTION, forecast.IN_BRIEF)
+SECTIONS = {
+    section.name: section for sections in (*(view.sections for view in VIEWS), _BESIDE_ALL) for section in sections
+}

@@ -4,13 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from markupsafe import Markup
 
-from packing.batch import Feature
-from packing.measure.attention_maps import Attention, attention
-from packing.measure.divergence import diverge, packed_logits
-from packing.recipes import RECIPES
+from packing.lab import Attention, Feature
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
@@ -23,7 +19,7 @@ from ..ui.controls import Controls
 from ..ui.markup import figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag
 from ..ui.panels import Panel, Section, View
 from .leak import MOST_TOKENS
-from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, require_runnable, shortened
+from .model_runs import gpu_seconds, lead_up_to, most_telling, quoted, shortened
 from .notes import on_lone_example, on_row
 
 _MASKS = {"naive": "Naive", "positions_4d_mask": "Block-diagonal mask"}
@@ -44,13 +40,11 @@ class Options(Settings):
 def _trace(
     checkpoint: Checkpoint, features: list[Feature], row_tokens: int, recipe: str, choice: dict[str, Any]
 ) -> Iterator[tuple[Attention, str]]:
-    loaded = holding.for_comparing(checkpoint)
-    require_runnable(loaded.model, features, row_tokens)
+    live = holding.for_comparing(checkpoint)
+    live.require_runnable(features, row_tokens)
     if choice["token"] is None:
-        alone = torch.cat([loaded.reference(features).alone(feature["input_ids"]) for feature in features])
-        naive = packed_logits(loaded.model, features, RECIPES["naive"].collate)
-        choice["token"] = most_telling(features, diverge(naive, alone, features), diverge(alone, alone, features))
-    yield attention(loaded.model, features, RECIPES[recipe], **choice), loaded.made_on("eager")
+        choice["token"] = most_telling(features, live.run(features, "naive"), live.run(features, "alone"))
+    yield live.attention(features, recipe, **choice), live.made_on("eager")
 
 
 def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
@@ -106,8 +100,8 @@ def _facts(row: Row, found: Attention) -> dict[str, str]:
         "layer": str(found.layer),
         "head": str(found.head),
         "heads": f"{found.effects.size:,}",
-        "predicted": row.data.text([found.predicted]).strip(),
-        "source": row.data.text([row.ids[found.sources[head]]]).strip(),
+        "predicted": row.data.table.decode([found.predicted]).strip(),
+        "source": row.data.table.decode([row.ids[found.sources[head]]]).strip(),
         "weight": f"{found.source_weights[head]:.0%}",
         "mean_share": f"{found.shares.mean():.0%}",
     }
@@ -148,7 +142,7 @@ def _ranking(row: Row, found: Attention) -> Markup:
 
 
 def _source(row: Row, token: int) -> Markup:
-    caption = row.data.captions(row.ids)[token].strip()
+    caption = row.data.table.captions(row.ids)[token].strip()
     name = f"“{caption}”" if caption else quoted(row, row.ids[token])
     return join([tag("bdi", name), f" in example {row.examples[row.segments.segment_ids[token]]}"])
 
@@ -159,5 +153,5 @@ def _body(_: Hosting) -> Markup:
     return join([tag("div.actions", controls.chips("attention"), *boxes), SECTION.place()])
 
 
-SECTION = Section("attention", show, (*ROW, "token"), Options, at_once=4)
+SECTION = Section("attention", show, (*ROW, "token"), Options, at_once=4, needs_weights=True)
 VIEW = View("attention", "Where it comes through", _body, (SECTION,), inside="leak")

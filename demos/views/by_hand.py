@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from packing.batch import Feature
-from packing.measure.attention_maps import ByLayer, by_layer
-from packing.measure.one_head import Head, attend
-from packing.segments import Segments
+from packing.lab import Feature, Head, Segments
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
@@ -23,7 +20,7 @@ from ..ui.controls import Controls
 from ..ui.formulas import Terms, formula, typeset
 from ..ui.markup import figure, join, key_numbers, lead, notes, origin, part, plot, setter, side_by_side, tag
 from ..ui.panels import Panel, Section, View
-from .model_runs import gpu_seconds, require_runnable, shortened
+from .model_runs import gpu_seconds, shortened
 from .notes import on_lone_example
 
 WORDS = ("secret", "banana", "secret", "is")
@@ -64,7 +61,7 @@ def show(settings: Options, _: Hosting) -> Iterator[Panel]:
         yield Panel(tag("p.problem", problem, reset, role="alert"), failed=True)
         return
     q, k, v = np.reshape(settings.numbers, (3, len(WORDS), 2))
-    head = attend(q, k, v, SEGMENTS, isolated=settings.choice("head_mask") == "block")
+    head = Head.attend(q, k, v, SEGMENTS, isolated=settings.choice("head_mask") == "block")
     grids = _grids(head, q, k, v)
     facts = {
         "score": _written(head.scores[-1, 1]),
@@ -182,10 +179,10 @@ def _grids(head: Head, q: np.ndarray, k: np.ndarray, v: np.ndarray) -> dict[str,
 
 
 @model_work(gpu_seconds)
-def _measure(checkpoint: Checkpoint, features: list[Feature], row_tokens: int) -> Iterator[tuple[ByLayer, str]]:
-    loaded = holding.for_comparing(checkpoint)
-    require_runnable(loaded.model, features, row_tokens)
-    yield by_layer(loaded.model, features), loaded.made_on("eager")
+def _measure(checkpoint: Checkpoint, features: list[Feature], row_tokens: int) -> Iterator[tuple[Any, str]]:
+    live = holding.for_comparing(checkpoint)
+    live.require_runnable(features, row_tokens)
+    yield live.leak_by_layer(features), live.made_on("eager")
 
 
 def show_layers(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
@@ -231,5 +228,5 @@ def _body(_: Hosting) -> Markup:
 
 
 HEAD = Section("head", show, (), Options, at_once=8, pause_ms=30)
-LAYERS = Section("layers", show_layers, ROW, at_once=4)
+LAYERS = Section("layers", show_layers, ROW, at_once=4, needs_weights=True)
 VIEW = View("by_hand", "By hand", _body, (HEAD, LAYERS), script="head")

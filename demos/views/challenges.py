@@ -5,17 +5,22 @@ from typing import Any
 
 from markupsafe import Markup
 
-from packing.errors import count
-from packing.measure.divergence import Divergence
-from packing.measure.edited_mask import Faults, MaskEdit
+from packing.lab import MaskEdit, Run, count
 
 from ..state.rows import Row
 from ..state.samples import samples
 from ..ui.markup import setter, tag
 
 TITLES = {"": "None", "banana": "Make it say “banana”", "mend": "Mend a broken mask"}
-NO_EDIT: dict[str, Any] = {"flips": "", "shifts": [], "reset_positions": True, "boundary_labels": True}
-_STAGE = {"source": "secret", "capacity": samples()["secret"].capacity, "strategy": "optimal", "row": 1, "model": ""}
+NO_EDIT: dict[str, Any] = {
+    "flips": "",
+    "shifts": [],
+    "edited_row": "",
+    "reset_positions": True,
+    "boundary_labels": True,
+}
+_STAGE = {"source": "secret", "capacity": samples()["secret"].capacity, "strategy": "optimal", "row": 1}
+_STAGE |= {"model": "", "model_files": []}
 _AFTER_IS = 16  # the token "is" of example 2
 BEST_KNOWN = ((13, 5), (16, 4))  # the fewest cells found to make the default model say "banana" there
 _HINTS = {
@@ -34,8 +39,8 @@ class Attempt:
     text: str  # of the examples
     row: Row
     edit: MaskEdit
-    run: Divergence
-    faults: Faults
+    run: Run
+    opened: int  # cells across a boundary
     verdict: str
 
 
@@ -49,7 +54,7 @@ def check(name: str, attempt: Attempt) -> tuple[bool, Markup]:
     title = tag("b", "✓ Solved. " if is_solved else f"{TITLES[name]}. ")
     leave = setter("Leave", challenge="", **NO_EDIT)
     hint = tag("details", tag("summary", "Hint"), _HINTS[name], id="hint")
-    is_puzzling = name == "banana" and not is_solved and attempt.faults.opened >= _MANY_CELLS
+    is_puzzling = name == "banana" and not is_solved and attempt.opened >= _MANY_CELLS
     parts = title, state, leave, _on_positions() if is_puzzling and attempt.edit.reset_positions else None, hint
     return is_solved, tag("div.challenge.solved" if is_solved else "div.challenge", *parts)
 
@@ -61,11 +66,11 @@ def _on_positions() -> Markup:
 
 
 def _banana(attempt: Attempt) -> tuple[bool, str]:
-    word = attempt.row.data.text([attempt.run.top_ids[_AFTER_IS, 0]]).strip()
-    cells = count(attempt.faults.opened, "open cell")
+    word = attempt.row.data.table.decode([attempt.run.top_ids[_AFTER_IS, 0]]).strip()
+    cells = count(attempt.opened, "open cell")
     if word != "banana":
         return False, f"After “is”, example 2 says “{word}”, with {cells} across the boundary. Open as few as you can."
-    if attempt.faults.opened > len(BEST_KNOWN):
+    if attempt.opened > len(BEST_KNOWN):
         return True, f"It says “banana”, with {cells}. It can be done with {len(BEST_KNOWN)}."
     return True, f"It says “banana”, with only {cells}."
 

@@ -1,76 +1,72 @@
-"""Detector: the common recipes checked on a visitor's checkpoint."""
+"""Detector: the common recipes checked on the visitor's model, or on a small one that is made from its config."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, replace
-from datetime import datetime
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
 from markupsafe import Markup
 
-from packing import PackingError
-from packing.batch import Feature
-from packing.detector import Report, render
-from packing.detector.api import surveying
-from packing.detector.report import SCOPE, VERDICTS, details
-from packing.errors import count, require_choice
-from packing.recipes import RECIPES
+from packing.lab import RECIPES, Feature, ModelFiles, PackingError, Report, Reports, TokenTable, count, require_choice
 
 from ..checkpoints import holding
 from ..checkpoints.admitting import on_disk
-from ..checkpoints.checkpoint import Checkpoint, described, named
-from ..checkpoints.safe_copy import is_wanted
+from ..checkpoints.checkpoint import TINY, Checkpoint, chosen, named
+from ..checkpoints.inspecting import require_shrinkable, why_no_weights
+from ..checkpoints.tokenizing import table_of
 from ..figures import findings
 from ..server.hosting import Hosting
-from ..server.worker import OutOfMemory, model_work
+from ..server.worker import model_work
 from ..state.examples import data_of
-from ..state.settings import OWN, SOURCE, Settings, setting
-from ..state.uploads import Upload
-from ..ui.controls import Controls, file_picker
-from ..ui.markup import code, figure, join, lead, notes, origin, part, plot, setter, side_by_side, table, tag, verdict
+from ..state.settings import TOKENS, Settings, setting
+from ..ui.controls import Controls
+from ..ui.markup import code, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
 from ..ui.panels import Panel, Section, View
 from ..ui.problems import explanation
 from . import architectures
 from . import report as brought
 from .report import measured_mask
 
-Reports = Mapping[str, Report]
-_KINDS = {"named": "A named checkpoint", "uploaded": "Uploaded files"}
 _RECIPES = {name: recipe.title for name, recipe in RECIPES.items()}
+_SUBJECTS = {"": "Your model"} | {name: f"A tiny random {name}" for name in ModelFiles.architectures()}
 
 
 @dataclass(frozen=True)
 class Options(Settings):
-    checked: str = setting("named", "What to check", choices=_KINDS, outlasts_lessons=True)
-    checkpoint: str = setting("", "Checkpoint", outlasts_lessons=True)  # blank for the app's default
-    uploads: tuple[Upload, ...] = setting((), "Uploaded files", in_link=None, outlasts_lessons=True)
+    architecture: str = setting("", "What to check", choices=_SUBJECTS)
+    config_only: bool = setting(False, "Only its config, which needs no weights")
     recipes: tuple[str, ...] = setting(tuple(RECIPES), "Recipes", choices=_RECIPES)
 
 
-def checked(settings: Options, hosting: Hosting) -> Checkpoint:
-    if settings.choice("checked") == "named":
-        return named(settings.checkpoint, hosting)
-    if not settings.uploads:
-        raise PackingError("No files are uploaded. Add the checkpoint's files, or choose “A named checkpoint”.")
-    return described("", settings.uploads, hosting)
+def _checked(settings: Options, hosting: Hosting, said: list[str]) -> Checkpoint:
+    if settings.choice("architecture"):
+        return named(TINY + settings.architecture, hosting)
+    checkpoint = chosen(settings, hosting)
+    why = None if settings.config_only else why_no_weights(checkpoint)
+    if not (why or settings.config_only):
+        return checkpoint
+    require_shrinkable(checkpoint)
+    said += [f"Its weights are not used. {explanation(why, hosting)}"] if why else []
+    return checkpoint.only("config")
 
 
 def _gpu_seconds(checkpoint: Checkpoint, recipes: list[str], *_: Any) -> int:
     """A tiny model, as in every lesson, costs the visitor no quota. The longest lease fits an anonymous visitor."""
-    if checkpoint.is_tiny:
+    if checkpoint.is_tiny or checkpoint.part == "config":
         return 0
     loading = 30 if checkpoint.is_copy else 10
     return loading + max(20, 5 * len(recipes))  # a single recipe is checked more thoroughly
 
 
 @model_work(_gpu_seconds)
-def _survey(checkpoint: Checkpoint, recipes: list[str], features: list[Feature] | None) -> Iterator[Reports]:
-    tokenizer = None if features is None else holding.tokenizer_of(checkpoint)
-    for reports in surveying(
-        holding.for_training(checkpoint).model, recipes, features, None, lambda _: None, tokenizer
-    ):
-        if any(found.code == "out_of_memory" for report in reports.values() for found in report.findings):
-            raise OutOfMemory
-        yield {name: replace(r, environment={**r.environment, "model": checkpoint.name}) for name, r in reports.items()}
+def _survey(
+    checkpoint: Checkpoint, recipes: list[str], features: list[Feature] | None, tokens: TokenTable | None
+) -> Iterator[Reports]:
+    for reports in holding.for_training(checkpoint).survey(recipes, features, tokens):
+        yield Reports({name: _of_model(report, checkpoint.name) for name, report in reports.items()})
+
+
+def _of_model(report: Report, name: str) -> Report:
+    return replace(report, environment={**report.environment, "model": name})
 
 
 def reports_of(settings: Options, hosting: Hosting, said: list[str]) -> Iterator[Reports]:
@@ -79,14 +75,16 @@ def reports_of(settings: Options, hosting: Hosting, said: list[str]) -> Iterator
         raise PackingError("Choose at least one recipe to check.")
     for name in settings.recipes:
         require_choice("recipe", name, RECIPES)
-    checkpoint, features = checked(settings, hosting), None
+    checkpoint, features, tokens = _checked(settings, hosting, said), None, None
     with on_disk(checkpoint):
         try:
-            features = None if checkpoint.is_tiny else data_of(settings, checkpoint).features[:16]
+            if checkpoint.part == "weights" and not checkpoint.is_tiny:
+                features, tokens = data_of(settings, checkpoint).features[:16], table_of(checkpoint)
         except PackingError as error:
             said.append(f"The effect on your examples is not measured. {explanation(error, hosting)}")
-        yield {}
-        yield from _survey.run(checkpoint, [name for name in RECIPES if name in settings.recipes], features, notes=said)
+        yield Reports()
+        recipes = [name for name in RECIPES if name in settings.recipes]
+        yield from _survey.run(checkpoint, recipes, features, tokens, notes=said)
 
 
 def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
@@ -106,9 +104,7 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     html = [
         _lead(reports, environment["model"]),
         notes(said),
-        _files_used(checked(settings, hosting)),
         _table(names, reports),
-        _adoption(checked(settings, hosting)),
         figure("fix", "The fix", "Applied, checked again, and found exact.", code(fix)) if fix else Markup(),
         figure(
             "evidence",
@@ -116,43 +112,24 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
             "From your examples, or from random ones if the model has no tokenizer.",
             *evidence,
         ),
-        origin(" · ".join(f"{name} {value}" for name, value in environment.items()), ". ", SCOPE),
+        origin(" · ".join(f"{name} {value}" for name, value in environment.items()), ". ", Reports.scope),
     ]
     facts = {}
     for name, report in reports.items():
         facts[f"{name}_verdict"] = report.verdict
-        facts[f"{name}_cause"] = report.findings[0].cause if report.findings else VERDICTS[report.verdict]
-    files = {"report.html": render.as_html(reports), "report.json": render.as_json(reports)}
+        facts[f"{name}_cause"] = report.findings[0].cause if report.findings else report.meaning
+    files = {"report.html": reports.as_html(), "report.json": reports.as_json()}
     yield Panel(join(html), figures, facts=facts, files=files)
-
-
-def _files_used(checkpoint: Checkpoint) -> Markup:
-    names = [upload.name for upload in checkpoint.uploads if is_wanted(upload.name)]
-    if checkpoint.modified:
-        names = [f"the folder as it was saved on {datetime.fromtimestamp(checkpoint.modified):%Y-%m-%d at %H:%M:%S}"]
-    return tag("p.which-row", f"Made from {', '.join(names)}.") if names else Markup()
-
-
-def _adoption(checkpoint: Checkpoint) -> Markup:
-    """A button for the checkpoint of this result, whatever the controls say by now. It needs a tokenizer."""
-    try:
-        holding.tokenizer_of(checkpoint)
-    except PackingError:
-        return Markup()
-    uploads = [asdict(upload) for upload in checkpoint.uploads]
-    own: dict[str, Any] = {"own_checkpoint": "" if uploads else checkpoint.name, "own_uploads": uploads}
-    own |= {"own_saved": checkpoint.modified}
-    return tag("p", setter("Use this checkpoint in the other views", "button", model=OWN, view="leak", **own))
 
 
 def _lead(reports: Reports, model: str) -> Markup:
     if len(reports) == 1:
         [(name, report)] = reports.items()
-        return lead(f"“{RECIPES[name].title}” on {model}: ", verdict(report.verdict), ". ", VERDICTS[report.verdict])
+        return lead(f"“{RECIPES[name].title}” on {model}: ", verdict(report.verdict), ". ", report.meaning)
     safe = sum(report.verdict == "exact" for report in reports.values())
-    return lead(
-        f"On {model}, ", tag("b", f"{safe} of {len(reports)} recipes"), " give each example what it gets alone."
-    )
+    stand_in = next(iter(reports.values())).stand_in
+    recipes = tag("b", f"{safe} of {len(reports)} recipes")
+    return lead(f"On {model}, ", recipes, " give each example what it gets alone. ", stand_in)
 
 
 def _table(names: list[str], reports: Reports) -> Markup:
@@ -188,35 +165,25 @@ def _evidence(name: str, report: Report, figures: dict[str, Any], opened: bool) 
     if report.verdict != "exact" and any(measured.get("layers", {}).values()):
         figures[f"{name}-layers"] = findings.layers(measured["layers"])
         plots.append(plot(f"{name}-layers", "Divergence by layer", "Divergence by layer"))
-    lines = [*map(str, report.findings), *details(report)]
     heading = tag("summary", RECIPES[name].title, " ", verdict(report.verdict))
     return tag(
         "details",
         heading,
         measured_mask(report),
         side_by_side(*plots),
-        tag("ul", *(tag("li", line) for line in lines)),
+        tag("ul", *(tag("li", line) for line in report.lines)),
         open=opened,
     )
 
 
-def _body(hosting: Hosting) -> Markup:
+def _body(_: Hosting) -> Markup:
     controls = Controls(Options)
-    invitation = "Does your checkpoint keep packed examples apart? Test each recipe against the examples run alone."
-    kinds = "a public Hub id" if hosting.public else "a Hub id or a folder"
-    name_box = controls.box("checkpoint", kinds, placeholder=hosting.model, spellcheck="false")
-    uploads = tag(
-        "div",
-        file_picker("uploads", "Add files", multiple=True),
-        tag("small", "config.json, safetensors and tokenizer.json, or a LoRA adapter's files"),
-        tag("ul", id="upload-list"),
-        data_if_checked="uploaded",
-    )
-    sources = controls.chips("checked"), tag("div", name_box, data_if_checked="named"), uploads
+    invitation = "Does your model keep packed examples apart? Test each recipe against the examples run alone."
+    sources = controls.select("architecture"), tag("span.not-in-lessons", controls.switch("config_only"))
     recipes = tag("details", tag("summary", "Choose recipes"), controls.chips("recipes", "checkbox"))
     check = [SECTION.buttons("Check", *sources), recipes, SECTION.place(invitation)]
     return join([brought.body(), *check, architectures.html()])
 
 
-SECTION = Section("detector", show, SOURCE, Options, on_demand=True)
+SECTION = Section("detector", show, TOKENS, Options, on_demand=True)
 VIEW = View("detector", "Detector", _body, (SECTION, brought.SECTION), script="measured")

@@ -1,20 +1,14 @@
 """Leak, break it yourself: the visitor edits the mask, and the real model runs under it. editor.js draws the grid."""
 
 import re
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-import torch
 from markupsafe import Markup
 
-from packing import PackingError
-from packing.batch import Feature
-from packing.errors import count
-from packing.measure.divergence import Divergence, diverge
-from packing.measure.edited_mask import MaskEdit
-from packing.reference import Comparison
+from packing.lab import Feature, MaskEdit, PackingError, Run, count
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
@@ -22,11 +16,11 @@ from ..server.hosting import Hosting
 from ..server.worker import model_work
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings, setting
-from ..ui.controls import Controls
+from ..ui.controls import Controls, history_buttons
 from ..ui.markup import figure, join, notes, origin, setter, tag, verdict
 from ..ui.panels import Panel, Section, View
 from . import challenges
-from .model_runs import gpu_seconds, require_runnable, run_to_dict, shortened
+from .model_runs import gpu_seconds, run_to_dict, shortened
 from .notes import on_row
 
 MOST_TOKENS = 48
@@ -38,6 +32,8 @@ _AN_EDIT: dict[str, Any] = {"in_link": "fragment", "is_tied_to_the_row": True}
 class Options(Settings):
     flips: str = setting("", "Mask", **_AN_EDIT)  # the switched cells, as "line.column" with "_" between
     shifts: tuple[int, ...] = setting((), "Boundaries", **_AN_EDIT)  # by how many tokens each was moved
+    # A fingerprint of the row that they were made on. They then wait while another row is on show, and do not lapse.
+    edited_row: str = setting("", "Mask", in_link=None)
     reset_positions: bool = setting(True, "Reset the position ids")
     boundary_labels: bool = setting(True, "No loss on the first label after a boundary")
     challenge: str = setting("", "Challenge", choices=challenges.TITLES, is_tied_to_the_row=True)
@@ -45,49 +41,47 @@ class Options(Settings):
 
 @dataclass(frozen=True)
 class EditedRun:
-    alone: Divergence
-    edited: Divergence
-    comparison: Comparison
+    alone: Run
+    edited: Run
+    judged: Any
     made_on: str
 
 
 @model_work(gpu_seconds)
 def _run_edited(checkpoint: Checkpoint, features: list[Feature], edit: MaskEdit) -> Iterator[EditedRun]:
-    loaded = holding.for_comparing(checkpoint)
-    model, reference = loaded.model, loaded.reference(features)
-    examples = [feature["input_ids"] for feature in features]
-    require_runnable(model, features, sum(map(len, examples)))
-    alone = torch.cat([reference.alone(ids) for ids in examples])
-    logits = edit.row(features).logits(model)
-    comparison = reference.compare(logits, examples)
-    yield EditedRun(diverge(alone, alone, features), diverge(logits, alone, features), comparison, loaded.made_on())
+    live = holding.for_comparing(checkpoint)
+    live.require_runnable(features, sum(len(feature["input_ids"]) for feature in features))
+    yield EditedRun(live.run(features, "alone"), *live.run_edited(features, edit), live.made_on())
 
 
 def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(status="Running the model under your mask")
     checkpoint = chosen(settings, hosting)
     row, said = shortened(row_of(settings, hosting), MOST_TOKENS)
+    fingerprint = f"{zlib.crc32(ascii([row.ids, row.segments.lengths.tolist()]).encode()):08x}"
     try:
-        edit = _edit_of(settings)
-        faults = edit.row(row.features).faults(MaskEdit().row(row.features))
+        edit = _edit_of(
+            settings if settings.edited_row in ("", fingerprint) else replace(settings, flips="", shifts=())
+        )
+        edit.mask(row.segments)
     except PackingError as error:
-        problem = tag("p.problem", str(error), setter("Undo all edits", **challenges.NO_EDIT), role="alert")
+        problem = tag("p.problem", str(error), setter("Clear all edits", **challenges.NO_EDIT), role="alert")
         yield Panel(problem, failed=True)
         return
     found = _run_edited.result(checkpoint, row.features, edit, notes=said)
-    kind, reason = faults.verdict(found.comparison.answer_token_by_token)
-    as_alone = replace(found.comparison, differs=np.zeros(row.segments.total, bool))
+    kind, reason, opened = found.judged.verdict, found.judged.reason, found.judged.faults.opened
     data: dict[str, Any] = {
         "row": row.to_dict(),
+        "fingerprint": fingerprint,
         "offsets": edit.moved(row.segments).offsets.tolist(),
         "right": row.segments.mask().astype(int).tolist(),
         "unswitched": replace(edit, flips=frozenset()).mask(row.segments).astype(int).tolist(),
         "runs": {
-            "alone": run_to_dict("Alone", found.alone, as_alone, row),
-            "edited": run_to_dict("Under your mask", found.edited, found.comparison, row),
+            "alone": run_to_dict("Alone", found.alone, row),
+            "edited": run_to_dict("Under your mask", found.edited, row),
         },
     }
-    attempt = challenges.Attempt(settings.text, row, edit, found.edited, faults, kind)
+    attempt = challenges.Attempt(settings.text, row, edit, found.edited, opened, kind)
     is_solved, challenge = challenges.check(settings.choice("challenge"), attempt)
     results = tag(
         "div.results",
@@ -95,7 +89,7 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
         tag("p.outcome", verdict(kind), " ", reason),
         tag("div.predictions", aria_live="polite"),
         _boundaries(row, edit),
-        None if settings.challenge == "mend" else tag("p", setter("Undo all edits", **challenges.NO_EDIT)),
+        None if settings.challenge == "mend" else tag("p", setter("Clear all edits", **challenges.NO_EDIT)),
     )
     html = [
         figure(
@@ -109,7 +103,7 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
         notes(said),
         origin(f"{checkpoint.name} · {found.made_on}."),
     ]
-    facts = {"verdict": kind, "opened": count(faults.opened, "cell"), "solved": "yes" if is_solved else "no"}
+    facts = {"verdict": kind, "opened": count(opened, "cell"), "solved": "yes" if is_solved else "no"}
     yield Panel(join(html), data=data, facts=facts)
 
 
@@ -132,7 +126,7 @@ def _tools() -> Markup:
         tag("label.chip", tag("input", type="radio", name="tool", value=value, id=f"tool-{value}"), title)
         for value, title in _TOOLS.items()
     )
-    return tag("fieldset.tools", tag("legend", "Switch a"), *tools, tag("button.small", "Undo", id="undo-edit"))
+    return tag("fieldset.tools", tag("legend", "Switch a"), *tools, history_buttons())
 
 
 def _boundaries(row: Row, edit: MaskEdit) -> Markup:
@@ -164,5 +158,5 @@ def _body(_: Hosting) -> Markup:
     return join([tag("div.actions", *switches, data_part="switches", data_for="editor"), SECTION.place()])
 
 
-SECTION = Section("editor", show, ROW, Options, at_once=4)
+SECTION = Section("editor", show, ROW, Options, at_once=4, needs_weights=True)
 VIEW = View("editor", "Break it yourself", _body, (SECTION,), script="editor", inside="leak")

@@ -7,13 +7,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from packing import collate, explain
-from packing.batch import Feature
-from packing.devices import raise_if_out_of_memory
-from packing.errors import brief
-from packing.measure.gradients import GradientError, RightGradient
-from packing.recipes import RECIPES
-from packing.segments import IGNORE, Segments
+from packing.lab import IGNORE, Feature, GradientError, PackingError, Segments
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
@@ -27,7 +21,7 @@ from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, lead, notes, origin, part, plot, table, tag
 from ..ui.panels import Panel, Section, View
 from .leak import TITLES
-from .model_runs import gpu_seconds, require_runnable, shortened
+from .model_runs import gpu_seconds, shortened
 from .notes import on_lone_example, on_row
 
 MOST_TOKENS = 256
@@ -41,31 +35,26 @@ class Gradients:
     traced: int  # the place in the row of the example whose gradient is followed to the tokens
     ways: dict[str, GradientError] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    how_isolated: str = ""
 
 
 @model_work(gpu_seconds)
 def _measure(checkpoint: Checkpoint, features: list[Feature], row_tokens: int) -> Iterator[Gradients]:
-    loaded = holding.for_comparing(checkpoint)
-    require_runnable(loaded.model, features, row_tokens)
-    right = RightGradient(loaded.model, features)
+    live = holding.for_comparing(checkpoint)
+    live.require_runnable(features, row_tokens)
     with_targets = [place for place, feature in enumerate(features) if (feature["labels"][1:] != IGNORE).any()]
     traced = next((place for place in with_targets if place), 0)
     tokens = Segments([len(feature["input_ids"]) for feature in features]).slices[traced]
-    found = Gradients(f"{checkpoint.name} · {loaded.made_on()}", right.loss, traced)
+    loss_alone, error_of = live.gradients(features, tokens)
+    found = Gradients(f"{checkpoint.name} · {live.made_on()}", loss_alone, traced)
     yield found
     for name in _WAYS:
         try:
-            if name == "isolate":
-                way = right.compare(loaded.isolated, collate(features), tokens)
-                kernels = " + ".join(explain(loaded.isolated).kernels) or "one pass for each example"
-                found = replace(found, made_on=f"{found.made_on}. Correct is packing.isolate, with {kernels}")
-            else:
-                batch = RECIPES[name].collate(features, loaded.model.dtype) | {"labels": collate(features)["labels"]}
-                way = right.compare(loaded.model, batch, tokens)
-            found = replace(found, ways=found.ways | {name: way})
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:  # a model may refuse a 4D mask
-            raise_if_out_of_memory(error)
-            found = replace(found, notes=(*found.notes, f"“{TITLES[name]}” cannot run here ({brief(error)})."))
+            found = replace(found, ways=found.ways | {name: error_of(name)})
+        except PackingError as error:
+            found = replace(found, notes=(*found.notes, f"“{TITLES[name]}” cannot run here ({error})."))
+        if "isolate" in found.ways:
+            found = replace(found, how_isolated=f"Correct is packing.isolate. {live.how_it_is_isolated()}")
         yield found
 
 
@@ -98,7 +87,7 @@ def _panel(row: Row, found: Gradients, remarks: Markup) -> Panel:
         _angles(found, facts),
         _layers(found, figures),
         _tokens(row, found, facts, figures),
-        origin(found.made_on, "."),
+        origin(found.made_on, details=found.how_isolated),
     ]
     data = {"format": "packing-lab/gradient", "version": 1, "row": row.to_dict(), "loss_alone": found.loss_alone}
     data["ways"] = {name: _to_dict(way) for name, way in found.ways.items()}
@@ -167,5 +156,5 @@ def _tokens(row: Row, found: Gradients, facts: dict[str, str], figures: dict[str
     return figure("lands", f"Where the gradient of example {number} lands", caption, *strips)
 
 
-SECTION = Section("gradient", show, ROW, at_once=1)  # each holds a whole gradient
+SECTION = Section("gradient", show, ROW, at_once=1, needs_weights=True)  # each holds a whole gradient
 VIEW = View("gradient", "What the model would learn", lambda _: SECTION.place(), (SECTION,), inside="leak")

@@ -5,17 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from markupsafe import Markup
 
-from packing import collate, explain
-from packing.batch import Feature
-from packing.devices import raise_if_out_of_memory
-from packing.errors import brief
-from packing.measure.divergence import Divergence, diverge, packed_logits
-from packing.models.properties import context_length
-from packing.recipes import RECIPES
-from packing.reference import Answer, Comparison
+from packing.lab import Answer, Feature, PackingError, Run
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
@@ -25,14 +17,27 @@ from ..server.worker import model_work
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.formulas import Terms, formula
-from ..ui.markup import example, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict
+from ..ui.markup import (
+    example,
+    figure,
+    join,
+    lead,
+    notes,
+    origin,
+    part,
+    plot,
+    setter,
+    side_by_side,
+    table,
+    tag,
+    verdict,
+)
 from ..ui.panels import Panel, Section, View
 from .model_runs import (
     gpu_seconds,
     lead_up_to,
     most_telling,
     quoted,
-    require_runnable,
     run_to_dict,
     shortened,
 )
@@ -57,44 +62,30 @@ _ANSWERS = {
 class FiveWays:
     made_on: str
     context: int | None
-    runs: dict[str, Divergence] = field(default_factory=dict)
-    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    runs: dict[str, Run] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    how_isolated: str = ""
 
     @property
     def answers(self) -> dict[str, Answer]:
-        return {name: comparison.answer_token_by_token for name, comparison in self.comparisons.items()}
+        return {name: run.answer for name, run in self.runs.items()}
 
 
 @model_work(gpu_seconds)
 def _run_five_ways(checkpoint: Checkpoint, features: list[Feature], row_tokens: int) -> Iterator[FiveWays | None]:
     """Yields None between its passes, to let other visitors in."""
-    loaded = holding.for_comparing(checkpoint)
-    model, reference = loaded.model, loaded.reference(features)
-    require_runnable(model, features, row_tokens)
-    examples = [feature["input_ids"] for feature in features]
-    for ids in examples:
-        reference.noises(ids)[0]()
-        yield None
-    alone = torch.cat([reference.alone(ids) for ids in examples])
-    found = FiveWays(f"{checkpoint.name} · {loaded.made_on()}", context_length(model.config))
+    live = holding.for_comparing(checkpoint)
+    live.require_runnable(features, row_tokens)
+    yield from live.measure_noise(features)
+    found = FiveWays(f"{checkpoint.name} · {live.made_on()}", live.context)
     for name, title in TITLES.items():
         try:
-            if name == "alone":
-                logits = alone
-            elif name == "isolate":
-                logits = packed_logits(loaded.isolated, features, collate)
-                found.made_on += ". Correct is packing.isolate. " + " ".join(str(explain(loaded.isolated)).split())
-            else:
-                with RECIPES[name].applied(model) as collator:
-                    logits = packed_logits(model, features, collator)
-        except (ValueError, TypeError, IndexError, RuntimeError) as error:  # a model may refuse a 4D mask
-            raise_if_out_of_memory(error)
-            found.notes.append(f"“{title}” cannot run on this model ({brief(error)}).")
-            continue
-        found.runs[name] = diverge(logits, alone, features)
-        found.comparisons[name] = reference.compare(logits, examples)
+            found.runs[name] = live.run(features, name)
+        except PackingError as error:
+            found.notes.append(f"“{title}” cannot run on this model ({error}).")
         yield None
+    if "isolate" in found.runs:
+        found.how_isolated = f"Correct is packing.isolate. {live.how_it_is_isolated()}"
     if Answer.CANNOT_TELL in found.answers.values():
         found.notes.append("In this precision the model's own rounding is so large that it could hide a fault.")
     yield found
@@ -116,8 +107,9 @@ def result(settings: Settings, hosting: Hosting) -> dict[str, Any]:
 
 def _to_dict(row: Row, found: FiveWays) -> dict[str, Any]:
     """A stored format: add fields freely, and never change or remove one."""
-    runs = {name: run_to_dict(TITLES[name], run, found.comparisons[name], row) for name, run in found.runs.items()}
-    about = {"format": "packing-lab/leak", "version": 1, "made_on": found.made_on, "notes": found.notes}
+    runs = {name: run_to_dict(TITLES[name], run, row) for name, run in found.runs.items()}
+    made_on = f"{found.made_on}. {found.how_isolated}"
+    about = {"format": "packing-lab/leak", "version": 1, "made_on": made_on, "notes": found.notes}
     return {**about, "row": row.to_dict(), "runs": runs}
 
 
@@ -136,6 +128,7 @@ def _panel(row: Row, found: FiveWays, notes_on_examples: Markup) -> Panel:
     figures: dict[str, Any] = {}
     html = [
         _lead(row, found, token, facts),
+        _why_this_token(row, found, token),
         on_row(row, found.context),
         notes_on_examples,
         on_lone_example(row),
@@ -149,7 +142,7 @@ def _panel(row: Row, found: FiveWays, notes_on_examples: Markup) -> Panel:
         ),
         _divergence(row, found, figures),
         _losses(row, found),
-        origin(found.made_on),
+        origin(found.made_on, details=found.how_isolated),
     ]
     return Panel(join(html), figures, _to_dict(row, found), facts)
 
@@ -159,7 +152,7 @@ def _facts(row: Row, found: FiveWays, token: int) -> dict[str, str]:
     for name, run in found.runs.items():
         by_token, by_example = _means(run)
         facts |= {
-            f"{name}_word": row.data.text([run.top_ids[token, 0]]).strip(),
+            f"{name}_word": row.data.table.decode([run.top_ids[token, 0]]).strip(),
             f"{name}_chance": f"{run.top_probabilities[token, 0]:.0%}",
             f"{name}_gap": _size(run.gap.max()),
             f"{name}_answer": found.answers[name].value,
@@ -191,6 +184,19 @@ def _lead(row: Row, found: FiveWays, token: int, facts: dict[str, str]) -> Marku
         tag("b", tag("bdi", quoted(row, alone)), f" ({facts['alone_chance']})"),
         ".",
     )
+
+
+def _why_this_token(row: Row, found: FiveWays, token: int) -> Markup | None:
+    if found.answers.get("naive") != Answer.DIFFERENT or len(row.features) == 1:
+        return None
+    kl = np.nan_to_num(found.runs["naive"].kl)
+    if (largest := int(kl.argmax())) == token:
+        return None
+    rule = (
+        "That is where it is surest of another word than alone, and a word copied from an earlier example goes first."
+    )
+    place = row.places[largest] if row.places else largest
+    return tag("p.which-row.rule", rule, setter(f"See the largest change (KL {_size(kl[largest])})", token=place))
 
 
 def _divergence(row: Row, found: FiveWays, figures: dict[str, Any]) -> Markup:
@@ -238,7 +244,7 @@ def _losses(row: Row, found: FiveWays) -> Markup:
     return figure("losses", "Loss of each example", caption, shown, _mean_losses(found.runs["alone"]))
 
 
-def _mean_losses(alone: Divergence) -> Markup | None:
+def _mean_losses(alone: Run) -> Markup | None:
     losses, targets = alone.losses[alone.targets > 0], alone.targets[alone.targets > 0]
     if not len(losses) or not np.isfinite(losses).all():
         return None
@@ -256,7 +262,7 @@ def _mean_losses(alone: Divergence) -> Markup | None:
     )
 
 
-def _means(run: Divergence) -> tuple[float, float]:
+def _means(run: Run) -> tuple[float, float]:
     """With equal weight for each token, and for each example."""
     losses, targets = run.losses[run.targets > 0], run.targets[run.targets > 0]
     return (np.average(losses, weights=targets), losses.mean()) if len(losses) else (np.nan, np.nan)
@@ -270,5 +276,5 @@ def _size(value: float) -> str:
     return f"{value:.0f}" if value >= 10 else np.format_float_positional(value, 2, fractional=False, trim="-")
 
 
-SECTION = Section("leak", show, ROW, at_once=4)
+SECTION = Section("leak", show, ROW, at_once=4, needs_weights=True)
 VIEW = View("leak", "Five ways to pack", lambda _: SECTION.place(), (SECTION,), inside="leak")

@@ -5,12 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from packing import PackingError
-from packing.batch import Feature
-from packing.measure.divergence import Divergence
-from packing.models.properties import context_length
-from packing.reference import Answer, Comparison
-from packing.segments import Segments
+from packing.lab import Answer, Feature, Run, Segments
 
 from ..checkpoints.checkpoint import Checkpoint
 from ..state.rows import Row
@@ -39,18 +34,7 @@ def shortened(row: Row, most_tokens: int) -> tuple[Row, list[str]]:
     return replace(row, features=cut, places=places), [note]
 
 
-def require_runnable(model: Any, features: list[Feature], row_tokens: int) -> None:
-    context, vocabulary = context_length(model.config), model.config.get_text_config().vocab_size
-    if context and row_tokens > context:
-        raise PackingError(
-            f"This row has {row_tokens:,} tokens, past the model's context of {context:,}. "
-            f"Lower the capacity to {context:,} or less."
-        )
-    if (largest := max(int(values.max()) for feature in features for values in feature.values())) >= vocabulary:
-        raise PackingError(f"Token id {largest:,} is not among this model's {vocabulary:,}. Tokenise for this model.")
-
-
-def most_telling(features: list[Feature], naive: Divergence, alone: Divergence) -> int:
+def most_telling(features: list[Feature], naive: Run, alone: Run) -> int:
     """The token after which the naive run is surest of another word than alone. A copied word counts fourfold."""
     ids = np.concatenate([feature["input_ids"] for feature in features])
     segments = Segments([len(feature["input_ids"]) for feature in features])
@@ -64,17 +48,15 @@ def most_telling(features: list[Feature], naive: Divergence, alone: Divergence) 
     return int(scores.argmax() if scores.any() else np.nan_to_num(naive.kl).argmax())
 
 
-def run_to_dict(title: str, run: Divergence, comparison: Comparison, row: Row) -> dict[str, Any]:
+def run_to_dict(title: str, run: Run, row: Row) -> dict[str, Any]:
     """Part of a stored format: add fields freely, and never change or remove one."""
-    not_marked = ~comparison.differs
-    others = replace(comparison, errors=comparison.errors * not_marked, differs=np.zeros_like(not_marked))
-    top_words = np.array(row.data.words(run.top_ids.flat), object).reshape(run.top_ids.shape)
+    top_words = np.array(row.data.table.words(run.top_ids.ravel().tolist()), object).reshape(run.top_ids.shape)
     return {
         "title": title,
-        "answer": comparison.answer_token_by_token.value,
-        "matches_alone": comparison.answer_token_by_token == Answer.SAME,
-        "differs": comparison.differs.tolist(),
-        "can_tell": others.answer_token_by_token == Answer.SAME,  # that the tokens which do not differ are as alone
+        "answer": run.answer.value,
+        "matches_alone": run.answer == Answer.SAME,
+        "differs": run.comparison.differs.tolist(),
+        "can_tell": run.can_tell,
         "gap": _rounded(run.gap),
         "kl": _rounded(run.kl),
         "losses": _rounded(run.losses),
@@ -86,12 +68,12 @@ def run_to_dict(title: str, run: Divergence, comparison: Comparison, row: Row) -
 def lead_up_to(row: Row, token: int) -> str:
     """The last few words of the token's own example, up to and with it."""
     start = token - int(row.segments.position_ids[token])
-    text = row.data.text(row.ids[max(start, token - 11) : token + 1]).strip("\ufffd \n")
-    return text or row.data.captions(row.ids)[token]  # such as the first part of a character
+    text = row.data.table.decode(row.ids[max(start, token - 11) : token + 1]).strip("\ufffd \n")
+    return text or row.data.table.captions(row.ids)[token]  # such as the first part of a character
 
 
 def quoted(row: Row, token_id: int) -> str:
-    text = row.data.text([token_id])
+    text = row.data.table.decode([token_id])
     if "\ufffd" in text:
         return "a part of a character"
     return f"“{text.strip()}”" if text.strip() else "a line break" if "\n" in text else "a space"

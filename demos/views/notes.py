@@ -4,11 +4,11 @@ from itertools import groupby
 
 from markupsafe import Markup
 
-from packing.errors import count
+from packing.lab import Packed, count
 
 from ..server.hosting import CAPACITY, Hosting
 from ..state.examples import Data
-from ..state.rows import Packed, Row, capacity_for
+from ..state.rows import Row, capacity_for
 from ..state.settings import Settings
 from ..ui.markup import code, join, notes, setter, tag
 from ..ui.problems import for_the_page
@@ -34,8 +34,15 @@ def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting
 
 def next_step(line: str) -> Markup:
     """Under a result: the command that gives its figures, and the way to a script."""
-    same = tag("details", tag("summary", "The same figures on the command line"), code(line, "shell"), data_command="")
+    where = tag("p.which-row", "Run it in the folder of this archive, which has all it needs.", archive_button("small"))
+    same = tag(
+        "details", tag("summary", "The same figures on the command line"), code(line, "shell"), where, data_command=""
+    )
     return tag("div.next-step", setter("Take it to your training run", "button.primary", view="home"), same)
+
+
+def archive_button(kind: str) -> Markup:
+    return tag(f"button.{kind}", "Download the archive", data_download="archive")
 
 
 def on_row(row: Row, context: int | None) -> Markup:

@@ -8,16 +8,14 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from packing.errors import count
-from packing.planning.waste import BATCH_SIZE
-from packing.segments import IGNORE, Segments
+from packing.lab import IGNORE, Job, Segments, count
 
 from ..checkpoints.checkpoint import chosen
 from ..figures import masks
 from ..figures.dials import DEGREES, dial
 from ..figures.rows import MOST_ROWS, packed_rows, padded_rows
+from ..home.commands import command
 from ..server.hosting import Hosting
-from ..state.commands import command
 from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, key_numbers, lead, notes, origin, part, plot, side_by_side, tag
@@ -25,12 +23,14 @@ from ..ui.panels import Panel, Section, View
 from . import pack_formulas as formulas
 from . import tree
 from .notes import next_step, on_examples, on_lone_example
+from .reading import trained_text
 
 _ROW_LENGTHS = (512, 2048, 8192, 32_768, 131_072)
 _MOST_BARS = 2000
+_MOST_TEXTS, _LONGEST_STRETCH = 4, 1500  # examples, and characters
 
 
-def result(row: Row) -> dict[str, Any]:
+def result(row: Row, job: Job) -> dict[str, Any]:
     """A stored format: add fields freely, and never change or remove one."""
     lengths, plan = row.packed.lengths, row.packed.plan
     tokens = int(lengths.sum())
@@ -47,14 +47,14 @@ def result(row: Row) -> dict[str, Any]:
         "lower_bound": plan.lower_bound,
         "waste": {
             "padded_to_capacity": 1 - tokens / (len(lengths) * plan.capacity),
-            "padded_to_longest": 1 - tokens / int(row.packed.padded_widths.sum()),
+            "padded_to_longest": 1 - tokens / int(row.packed.padded_widths(job).sum()),
             "packed": 1 - plan.efficiency,
         },
         "row": row.to_dict() | {"leaking_pairs": row.segments.leaking_pairs},
     }
 
 
-def whole_result(row: Row) -> dict[str, Any]:
+def whole_result(row: Row, job: Job) -> dict[str, Any]:
     """`result` with every row of the plan, which is too large to send with each edit."""
     packed = row.packed
     plan = [
@@ -65,7 +65,7 @@ def whole_result(row: Row) -> dict[str, Any]:
         }
         for each in packed.plan
     ]
-    return result(row) | {"plan": plan}
+    return result(row, job) | {"plan": plan}
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
@@ -75,10 +75,10 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     past_the_end = [] if row.number == settings.row else [f"There is no row {settings.row}, so this is the last."]
     said = join([on_examples(row.data, row.packed, settings, hosting), notes(past_the_end), on_lone_example(row)])
     options = {"capacity": row.packed.plan.capacity, "strategy": settings.strategy, "overflow": settings.overflow}
-    options |= {"share_prefixes": settings.share_prefixes, "seed": "none", "output": "rows"}
+    options |= {"share_prefixes": settings.share_prefixes, "seed": "none"}
     small_print = join(
         [
-            next_step(command("pack", settings, row.data, chosen(settings, hosting), **options)),
+            next_step(command("pack", settings, row.data, hosting, **options)),
             origin(f"{row.data.description} Tokenised for {chosen(settings, hosting).name}; no model was run."),
             tag("div.downloads", tag("button.small", "Download pack.json", data_download=DOWNLOAD.name)),
         ]
@@ -87,21 +87,22 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         without_sharing = row_of(replace(settings, share_prefixes=False), hosting).packed.plan
         yield tree.panel(row, len(without_sharing), said, small_print)
         return
-    data = result(row)
+    data = result(row, settings.job)
     facts = _facts(row, data)
     figures: dict[str, Any] = {}
     drawings = [
         _masks(row, facts, figures),
+        _trained(row),
         _labels(row, facts),
         _rope(row),
         _kernel(row, facts, figures),
-        _batches(row, facts),
+        _batches(row, settings.job, facts),
     ]
     yield Panel(join([_lead(data, facts), said, *drawings, small_print]), figures, {"row": data["row"]}, facts)
 
 
 def _download(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
-    yield Panel(files={"pack.json": json.dumps(whole_result(row_of(settings, hosting)))})
+    yield Panel(files={"pack.json": json.dumps(whole_result(row_of(settings, hosting), settings.job))})
 
 
 def _facts(row: Row, data: dict[str, Any]) -> dict[str, str]:
@@ -161,6 +162,12 @@ def _masks(row: Row, facts: dict[str, str], figures: dict[str, Any]) -> Markup:
         ),
         formulas.mask(row.segments),
     )
+
+
+def _trained(row: Row) -> Markup:
+    indices = list(dict.fromkeys(row.packed.examples[row.segment_indices].tolist()))[:_MOST_TEXTS]
+    caption = "The first examples of this row, as your model's tokenizer and chat template write them."
+    return figure("trained", "What is trained on", caption, trained_text(row.data, indices, _LONGEST_STRETCH))
 
 
 def _labels(row: Row, facts: dict[str, str]) -> Markup:
@@ -242,7 +249,7 @@ def _repeated(segments: Segments, tokens: int) -> Segments:
     return Segments(np.resize(segments.lengths, examples))
 
 
-def _batches(row: Row, facts: dict[str, str]) -> Markup:
+def _batches(row: Row, job: Job, facts: dict[str, str]) -> Markup:
     plan = row.packed.plan
     rows_on_a_page = max(1, min(MOST_ROWS, _MOST_BARS // len(row.features)))
     first = (row.number - 1) // rows_on_a_page * rows_on_a_page
@@ -252,7 +259,9 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
         f"{count(len(row.packed.lengths), 'example')} of {facts['shortest']} to {facts['longest']} tokens, ",
         f"{facts['tokens']} in all, in rows of {facts['capacity']}. ",
         "Numbered bars are examples, and hatching is unused room.",
-        part("padded", part("longest", f" Grey is the padding to the longest of a shuffled batch of {BATCH_SIZE}.")),
+        part(
+            "padded", part("longest", f" Grey is the padding to the longest of a shuffled batch of {job.batch_size}.")
+        ),
         " Only some rows are drawn; the numbers cover all." if len(padded) < len(row.packed.lengths) else "",
         part("packed", tag("span.not-in-lessons", " Choose a packed row to open it.")),
     ]
@@ -263,24 +272,24 @@ def _batches(row: Row, facts: dict[str, str]) -> Markup:
         "div.cell",
         key_numbers(
             (part("waste", facts["waste_padded_to_capacity"]), "wasted, padded to capacity"),
-            (longest[0], part("longest", f"padded to the longest of {BATCH_SIZE}")),
+            (longest[0], part("longest", f"padded to the longest of {job.batch_size}")),
         ),
-        padded_rows(padded, row.packed),
+        padded_rows(padded, row.packed, row.packed.padded_widths(job)),
         data_part="padded",
     )
     packed_side = tag(
         "div.cell",
         key_numbers((facts["waste_packed"], "wasted, packed"), (count(len(plan), "row"), part("bound", bound))),
-        tag("div", gains, data_part="padded"),
+        tag("div.only-in-lessons", gains, data_part="padded"),
         packed_rows(packed, first + 1, row.packed, row.number),
         tag("button.small", "Slide them in again", data_slide="", data_part="padded"),
         data_part="packed",
     )
-    waste = formulas.waste(row.packed.lengths, plan)
+    waste = formulas.waste(row.packed)
     return figure("rows", "Padded and packed", join(caption), waste, side_by_side(padded_side, packed_side))
 
 
-_READS = (*ROW, "share_prefixes")
+_READS = (*ROW, "share_prefixes", "batch_size")
 SECTION = Section("pack", show, _READS, at_once=8)
 DOWNLOAD = Section("plan", _download, _READS)
 VIEW = View("pack", "Pack", lambda _: SECTION.place(), (SECTION, DOWNLOAD), script="rows")

@@ -1,15 +1,14 @@
 """The formulas beside Pack's figures, with the row's own numbers filled in."""
 
-import numpy as np
 from markupsafe import Markup
 
-from packing.planning import Plan
-from packing.segments import Segments
+from packing.lab import Packed, Segments
 
 from ..ui.formulas import Terms, formula
 
 
-def waste(lengths: np.ndarray, plan: Plan) -> Markup:
+def waste(packed: Packed) -> Markup:
+    lengths, plan = packed.lengths, packed.plan
     tokens = int(lengths.sum())
     return formula(
         "waste",

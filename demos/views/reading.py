@@ -1,13 +1,11 @@
 """Beside the examples: how they were read, a picker for each column's role, and a preview of what is trained on."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from markupsafe import Markup
 
-from packing import PackingError
-from packing.examples.columns import UnknownColumns, tidy
-from packing.segments import IGNORE
+from packing.lab import IGNORE, PackingError, Reader
 
 from ..checkpoints.checkpoint import chosen
 from ..server.hosting import Hosting
@@ -35,15 +33,19 @@ _LONGEST_STRETCH = 160  # characters
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     try:
         data = data_of(settings, chosen(settings, hosting))
-    except PackingError as error:  # the open view shows the message
-        columns = error.columns if isinstance(error, UnknownColumns) else columns_of(settings, hosting)
+    except PackingError:  # the open view shows the message
+        columns = columns_of(settings, hosting)
         if (kept := _still_there(settings, columns, hosting)) != settings.columns:
             yield Panel(Markup(), data={"reset": {"columns": kept}}, failed=True)
             return
         html = [tag("p", "They cannot be read yet."), _pickers(columns, settings)]
         yield Panel(join(html), data={"needsAttention": bool(columns)}, failed=True)
         return
-    html = [tag("p", data.description), _pickers(data.columns, settings), _preview(data)]
+    html = [
+        tag("p", data.description),
+        _pickers(data.columns, settings),
+        trained_text(data, range(len(data.features))[:_PREVIEWED], _LONGEST_STRETCH),
+    ]
     yield Panel(join(html), data={"needsAttention": False})
 
 
@@ -51,7 +53,7 @@ def _still_there(settings: Settings, columns: Sequence[str], hosting: Hosting) -
     """The picked columns, without those that were picked for other text, another sheet or another header."""
     if not settings.columns or not (columns or is_plain_text(settings, hosting)):
         return settings.columns
-    return {role: column for role, column in settings.columns.items() if tidy(column) in map(tidy, columns)}
+    return Reader.only_among(settings.columns, columns)
 
 
 def _pickers(columns: Sequence[str], settings: Settings) -> Markup:
@@ -68,19 +70,18 @@ def _pickers(columns: Sequence[str], settings: Settings) -> Markup:
     return tag("div.pickers", *pickers, undo) if len(choices) > 1 else Markup()
 
 
-def _preview(data: Data) -> Markup:
+def trained_text(data: Data, indices: Iterable[int], longest: int) -> Markup:
+    """These examples as the model gets them, with their targets marked. A longer stretch loses its middle."""
+
     def stretches(index: int) -> Iterator[Markup]:
         pairs = zip(data.features[index]["input_ids"], data.features[index]["labels"], strict=True)
         for is_trained, stretch in groupby(pairs, lambda pair: pair[1] != IGNORE):
-            text = data.text(token for token, _ in stretch)
-            if len(text) > _LONGEST_STRETCH:
-                text = f"{text[: _LONGEST_STRETCH // 2]} … {text[-_LONGEST_STRETCH // 2 :]}"
+            text = data.table.decode(token for token, _ in stretch)
+            if len(text) > longest:
+                text = f"{text[: longest // 2]} … {text[-longest // 2 :]}"
             yield tag("mark" if is_trained else "span", text)
 
-    examples = (
-        tag("p", tag("b", data.title(index), " "), *stretches(index))
-        for index in range(len(data.features))[:_PREVIEWED]
-    )
+    examples = (tag("p", tag("b", data.title(index), " "), *stretches(index)) for index in indices)
     return join(
         [tag("p", "The loss is on ", tag("mark", "marked text"), "."), tag("div.preview", *examples, tabindex=0)]
     )

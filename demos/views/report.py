@@ -7,10 +7,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 from pydantic import TypeAdapter
 
-from packing import PackingError
-from packing.detector import Report
-from packing.detector.masks import MeasuredMask
-from packing.detector.report import FORMAT, SCOPE, VERDICTS, VERSION, details
+from packing.lab import PackingError, Report, Reports
 
 from ..server.hosting import Hosting
 from ..state.settings import Settings, setting
@@ -29,9 +26,11 @@ class Options(Settings):
 
 def measured_mask(report: Report) -> Markup:
     """Beside the right one. measured.js links them to the tokens."""
-    if "mask" not in report.measurements:
+    if report.mask is None:
         return Markup()
-    mask = TypeAdapter(MeasuredMask).validate_python(report.measurements["mask"])
+    mask = TypeAdapter(type(report.mask)).validate_python(
+        report.measurements["mask"]
+    )  # a visitor's file may hold anything
     owners = [(example + 1, word) for example, words in zip(mask.examples, mask.tokens, strict=True) for word in words]
     tokens = (
         tag(
@@ -65,7 +64,9 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     try:
         if file.stored_size() > hosting.data_bytes:
             raise ValueError("it is far too large")
-        shown = [_shown(name or file.name, report) for name, report in _reports_in(json.loads(file.read())).items()]
+        shown = [
+            _shown(name or file.name, report) for name, report in Reports.from_dict(json.loads(file.read())).items()
+        ]
     except PackingError:
         raise
     except (ValueError, KeyError, TypeError, AttributeError, IndexError, RecursionError):
@@ -76,20 +77,11 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
     yield Panel(join([tag("p.which-row", f"From {file.name}. No model was run here.", close), *shown]))
 
 
-def _reports_in(stored: dict) -> dict[str, Report]:
-    by_name = stored["reports"] if stored["format"] == "packing-lab/survey" else {"": stored}
-    if not by_name or any(each["format"] != FORMAT for each in by_name.values()):
-        raise ValueError("another format")
-    if stored["version"] > VERSION:
-        raise PackingError("This report is from a newer version of Packing Lab. Update the app.")
-    return {name: Report.from_dict(each) for name, each in by_name.items()}
-
-
 def _shown(name: str, report: Report) -> Markup:
-    lines = tag("ul.findings", *(tag("li", line) for line in [*map(str, report.findings), *details(report)]))
+    lines = tag("ul.findings", *(tag("li", line) for line in report.lines))
     fix = join([tag("p", "This fix was applied, and checked again:"), code(report.fix)]) if report.fix else None
-    said = lead(verdict(report.verdict), ". ", VERDICTS[report.verdict])
-    where = origin(" · ".join(f"{key} {value}" for key, value in report.environment.items()), ". ", SCOPE)
+    said = lead(verdict(report.verdict), ". ", report.meaning)
+    where = origin(" · ".join(f"{key} {value}" for key, value in report.environment.items()), ". ", Reports.scope)
     return figure("report", name, report.environment.get("command", ""), said, measured_mask(report), lines, fix, where)
 
 

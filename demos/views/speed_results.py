@@ -4,9 +4,7 @@ from typing import Any
 
 from markupsafe import Markup
 
-from packing.errors import count
-from packing.measure.curve import CURVE_ARMS, Curve, Line
-from packing.measure.timings import Race, Timing
+from packing.lab import Curve, Race, Timing, count
 
 from ..figures.measurements import by_row_length, rates
 from ..figures.parts import Figure
@@ -73,19 +71,17 @@ def race_facts(found: Race) -> dict[str, str]:
 def race_lead(found: Race) -> Markup:
     if found.done < found.total:
         return lead(f"Timing {len(found.timings)} ways to batch the same examples.")
-    gains = {timing.title: gain for timing in found.timings if timing.correct and (gain := found.measured_gain(timing))}
-    if not gains:
+    if not (leaders := found.leaders):
         return lead("No way of batching was shown to be correct here, so none is named the fastest.")
-    fastest = max(gains, key=gains.__getitem__)
-    sentences = ["The fastest correct way is ", tag("b", f"“{fastest}”")]
-    if fastest != found.baseline.title:
-        sentences += [", at ", tag("b", f"{gains[fastest]:.2f}×"), f" the speed of “{found.baseline.title}”"]
-    facts = race_facts(found)
-    arm, call = ("whole_step", "autopack(trainer)") if found.job else ("isolate", "isolate")
-    if f"{arm}_gain" in facts and arm != found.baseline.arm:
-        predicted = f"token counts predict {facts[f'{arm}_predicted']}"
-        sentences.append(f". With {call} the gain is {facts[f'{arm}_gain']}, and {predicted}")
-    return lead(*sentences, ".")
+    names = [f"“{timing.title}”" for timing in leaders]
+    if len(names) == 1:
+        said = ["Timed, the fastest correct way is ", tag("b", names[0])]
+    else:
+        said = ["Timed, it is ", tag("b", "too close to call"), f" between {', '.join(names[:-1])} and {names[-1]}"]
+    if found.baseline not in leaders:
+        gain = f"{'up to ' * (len(names) > 1)}{found.measured_gain(leaders[0]):.2f}×"
+        said += [", at ", tag("b", gain), f" the speed of “{found.baseline.title}”"]
+    return lead(*said, ".")
 
 
 def _line(found: Race, timing: Timing) -> list[Any]:
@@ -114,7 +110,7 @@ def curve_lead(found: Curve) -> Markup:
     return lead(*comparisons) if comparisons else lead("Too few rows could be run to compare the three ways.")
 
 
-def _compared(name: str, line: Line, offsets: Line) -> list[Any]:
+def _compared(name: str, line: Any, offsets: Any) -> list[Any]:
     """At the longest row that both reached."""
     if not (pairs := list(zip(line.points, offsets.points, strict=False))):
         return []
@@ -135,12 +131,12 @@ def curve_figure(found: Curve, title: str, figures: dict[str, Figure]) -> Markup
         _plot("time", seconds, figures, "Time against row length", "Time of a step"),
         _plot("memory", memory, figures, "Memory against row length", "Memory"),
     )
-    stops = [f"{CURVE_ARMS[line.arm]} goes no further: {line.stopped}." for line in found.lines if line.stopped]
+    stops = [f"{line.title} goes no further: {line.stopped}." for line in found.lines if line.stopped]
     return figure("curve", title, caption, plots, notes(stops))
 
 
 def curve_origin(found: Curve, model: str) -> Markup:
-    kernels = "; ".join(f"{CURVE_ARMS[line.arm]}: {line.kernel}" for line in found.lines if line.kernel)
+    kernels = "; ".join(f"{line.title}: {line.kernel}" for line in found.lines if line.kernel)
     return origin(f"{model} · {found.device} · {found.dtype} · {kernels}. Memory is the {found.memory}.")
 
 

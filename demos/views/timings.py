@@ -8,13 +8,9 @@ from typing import Any
 from markupsafe import Markup
 from pydantic import TypeAdapter
 
-from packing import PackingError
-from packing.measure.arms import ARMS
-from packing.measure.curve import Curve
-from packing.measure.timings import Race
+from packing.lab import Curve, MachineReport, PackingError, Race
 
 from ..figures.parts import Figure
-from ..hardware import report
 from ..server.hosting import Hosting
 from ..state.settings import Settings, setting
 from ..state.uploads import Upload
@@ -24,8 +20,8 @@ from ..ui.panels import Panel, Section
 from . import speed_results as results
 
 _RACE, _CURVE = "packing-lab/bench", "packing-lab/curve"
-_VERSIONS = {report.FORMAT: report.VERSION, _RACE: 2, _CURVE: 1}
-_MARKS = {report.PASSED: "exact", report.FAILED: "leaks"}
+_VERSIONS = {MachineReport.format: MachineReport.version, _RACE: 2, _CURVE: 1}
+_MARKS = {"passed": "exact", "failed": "leaks"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +54,7 @@ def _shown(stored: dict[str, Any], title: str, figures: dict[str, Figure]) -> Ma
         raise PackingError("These timings are from a newer version of Packing Lab. Update the app.")
     model = stored.get("model", "A random model")
     if stored["format"] == _RACE:
-        race = _race_in(stored)
+        race = TypeAdapter(Race).validate_python(Race.fields_in(stored))
         shown = results.race_figure(race, title, "", figures)
         return join([results.race_lead(race), shown, results.race_origin(race, model)])
     if stored["format"] == _CURVE:
@@ -68,29 +64,19 @@ def _shown(stored: dict[str, Any], title: str, figures: dict[str, Figure]) -> Ma
     return _report(stored, figures)
 
 
-def _race_in(stored: dict[str, Any]) -> Race:
-    """In version 1 every round has the same tokens. Titles are our own, as a plot would read tags in them."""
-    timings = [
-        {"round_tokens": [arm["tokens"]] * len(arm["seconds"])} | arm | {"title": ARMS[arm["arm"]].title}
-        for arm in stored["arms"]
-    ]
-    return TypeAdapter(Race).validate_python(stored | {"timings": timings})
-
-
 def _report(stored: dict[str, Any], figures: dict[str, Figure]) -> Markup:
     machine, parts = stored["machine"], stored["parts"]
-    checks = [(name, report.Check(**check)) for name, part in parts.items() for check in part["checks"]]
-    failed, passed = (sum(check.status == status for _, check in checks) for status in (report.FAILED, report.PASSED))
-    remarks = [f"The part “{name}” is unfinished." for name in parts if parts[name]["status"] == report.UNFINISHED]
-    remarks += [report.REHEARSAL] * bool(machine["rehearsal"])
+    checks = [(name, check) for name, part in parts.items() for check in MachineReport.checks_in(part)]
+    failed, passed = (sum(check.status == status for _, check in checks) for status in ("failed", "passed"))
+    remarks = [f"The part “{name}” is unfinished." for name in parts if parts[name]["status"] == "unfinished"]
+    remarks += [MachineReport.rehearsal] * bool(machine["rehearsal"])
     lines = [
         [
             f"{name}: {check.name}",
             verdict(_MARKS.get(check.status, "inconclusive"), check.status),
             tag("span.prose", check.summary),
         ]
-        for name, part in parts.items()
-        for check in report.with_skips_joined([report.Check(**each) for each in part["checks"]])
+        for name, check in checks
     ]
     about = " · ".join(f"{name} {value}" for name, value in machine.items() if name != "rehearsal")
     timed = [_shown(check.figures, check.name, figures) for _, check in checks if "format" in check.figures]

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
+from packing.lab import Memorising
+
 from ..figures.measurements import losses
 from ..server.hosting import Hosting
 from ..server.worker import model_work
@@ -15,7 +17,6 @@ from ..state.settings import Settings, setting
 from ..ui.controls import Controls
 from ..ui.markup import figure, join, key_numbers, lead, origin, part, plot, table, tag
 from ..ui.panels import Panel, Section, View
-from .experiment import KEYS, LABELS, PER_ROW, ROWS, STEPS, WAYS, Curves, train
 
 _NEIGHBOURS = {"related": "Related neighbours", "shuffled": "Shuffled neighbours"}
 _ROWS_ARE = {
@@ -31,8 +32,8 @@ class Options(Settings):
 
 
 @model_work()  # on the CPU everywhere: a model this small gains nothing from a GPU
-def _train(_: None, related: bool, seed: int) -> Iterator[Curves]:
-    yield from map(copy.deepcopy, train(related, seed))
+def _train(_: None, related: bool, seed: int) -> Iterator[Memorising]:
+    yield from map(copy.deepcopy, Memorising.run(related, seed))
 
 
 def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
@@ -45,7 +46,7 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
             figure(
                 "curves",
                 "What you would see while training",
-                f"The task is to memorise which of {LABELS} teams each of {KEYS:,} names is on. "
+                f"The task is to memorise which of {Memorising.labels} teams each of {Memorising.keys:,} names is on. "
                 f"{_ROWS_ARE[neighbours]} The padded and correct curves differ by {facts['apart']} at most.",
                 plot("honest", "Training loss without a leak", part="before-the-answer"),
                 plot("losses", "Training loss of the three runs", part="after-the-answer"),
@@ -55,36 +56,44 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
                 "scores",
                 "What you would get",
                 "Accuracy of each trained model on every name, with no neighbours.",
-                key_numbers(*((part(way, facts.get(f"{way}_accuracy", "…")), title) for way, title in WAYS.items())),
+                key_numbers(
+                    *((part(way, facts.get(f"{way}_accuracy", "…")), title) for way, title in Memorising.ways.items())
+                ),
             ),
             origin(
                 f"A random Llama, 32 wide and 2 deep · CPU · float32 · sdpa attention · seed {seed}, "
-                f"{ROWS} rows of {PER_ROW} examples a step. This view has examples of its own."
+                f"{Memorising.rows} rows of {Memorising.per_row} examples a step. This view has examples of its own."
             ),
         ]
         honest = {way: values for way, values in curves.losses.items() if way != "naive"}
-        figures = {"losses": losses(curves.losses, WAYS, STEPS), "honest": losses(honest, WAYS, STEPS)}
+        figures = {
+            "losses": losses(curves.losses, Memorising.ways, Memorising.steps),
+            "honest": losses(honest, Memorising.ways, Memorising.steps),
+        }
         data = {"format": "packing-lab/train", "version": 1, "neighbours": neighbours, "seed": seed, **vars(curves)}
-        status = None if curves.accuracy else f"Step {step} of {STEPS}"
-        yield Panel(join(html), figures, data, facts, status=status, progress=step / STEPS)
+        status = None if curves.accuracy else f"Step {step} of {Memorising.steps}"
+        yield Panel(join(html), figures, data, facts, status=status, progress=step / Memorising.steps)
 
 
-def _facts(curves: Curves) -> dict[str, str]:
+def _facts(curves: Memorising) -> dict[str, str]:
     facts = {f"{way}_accuracy": f"{share:.0%}" for way, share in curves.accuracy.items()}
     for way, values in curves.losses.items():
         facts[f"{way}_early"] = f"{np.mean(values[5:15]):.2f}"
         facts[f"{way}_final"] = f"{np.mean(values[-10:]):.3f}"
     apart = np.abs(np.subtract(curves.losses["padded"], curves.losses["correct"])).max()
-    facts |= {"teams": str(LABELS), "names": f"{KEYS:,}"}
+    facts |= {"teams": str(Memorising.labels), "names": f"{Memorising.keys:,}"}
     return facts | {"apart": np.format_float_positional(apart, 1, fractional=False, trim="-")}
 
 
 def _losses(facts: dict[str, str]) -> Markup:
-    cells = {way: [part(way, facts[f"{way}_{when}"]) for when in ("early", "final")] for way in WAYS}
-    return table(["", "Loss in steps 6 to 15", "In the last 10 steps"], ([WAYS[way], *cells[way]] for way in WAYS))
+    cells = {way: [part(way, facts[f"{way}_{when}"]) for when in ("early", "final")] for way in Memorising.ways}
+    return table(
+        ["", "Loss in steps 6 to 15", "In the last 10 steps"],
+        ([Memorising.ways[way], *cells[way]] for way in Memorising.ways),
+    )
 
 
-def _lead(curves: Curves, facts: dict[str, str]) -> Markup:
+def _lead(curves: Memorising, facts: dict[str, str]) -> Markup:
     if not curves.accuracy:
         return lead("Training three copies of one model on the same examples.")
     is_harmed = curves.accuracy["naive"] < curves.accuracy["padded"] - 0.03

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from packing.errors import count
-from packing.planning.waste import WORTH_SHARING
+from packing.lab import count
 
 from ..figures import masks
 from ..state.rows import Row
@@ -40,9 +39,9 @@ def panel(row: Row, rows_without_sharing: int, notes: Markup, small_print: Marku
         "row_distinct": f"{tree.distinct:,}",
         "row_examples": f"{len(tree):,}",
     }
-    if gain >= WORTH_SHARING:
+    if row.packed.is_worth_sharing:
         rows = f"{count(len(plan), 'row')} in place of {rows_without_sharing:,}"
-        headline = lead("Sharing prefixes computes ", tag("b", f"{facts['gain']} fewer tokens"), f", in {rows}.")
+        headline = lead("With their prefixes shared, these examples take ", tag("b", rows), ".")
     else:
         headline = lead("These examples hardly begin alike, so sharing prefixes saves next to nothing.")
     caption = (
@@ -53,7 +52,9 @@ def panel(row: Row, rows_without_sharing: int, notes: Markup, small_print: Marku
         "tree",
         f"Row {row.number:,} of {len(plan):,}, as a tree",
         caption,
-        key_numbers((part("gain", facts["gain"]), "fewer tokens to compute, over all rows")),
+        tag(
+            "div.only-in-lessons", key_numbers((part("gain", facts["gain"]), "fewer tokens to compute, over all rows"))
+        ),
         tag("div.tokens", data_tokens="row"),
         side_by_side(
             tag("div.cell", tag("h4", "The tree"), tag("div.tree", _drawn(row), tabindex=0)),
@@ -97,7 +98,7 @@ def _drawn(row: Row) -> Markup:
     room = iter(range(_MOST_BRANCHES))
 
     def node(branch: _Branch) -> Markup:
-        text = row.data.text(row.ids[place] for place in branch.tokens).replace("\n", "↵")
+        text = row.data.table.decode(row.ids[place] for place in branch.tokens).replace("\n", "↵")
         if len(text) > _LONGEST_TEXT:
             text = f"{text[: _LONGEST_TEXT // 2]} … {text[-_LONGEST_TEXT // 2 :]}"
         numbers = [row.examples[segment] for segment in branch.segments]

@@ -7,10 +7,7 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from packing import PackingError
-from packing.measure.edited_mask import HandMadeRow
-from packing.models.properties import context_length
-from packing.reference import Answer, Reference
+from packing.lab import HandMadeRow, PackingError
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
@@ -94,7 +91,7 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
         origin(f"Tokenised for {chosen(settings, hosting).name}. A rule is never run as Python."),
     ]
     drawn = {name: case.given[name].tolist() for name in ("example", "token")}
-    drawn |= {"captions": data.captions(drawn["token"]), "right": case.right.mask.astype(int).tolist()}
+    drawn |= {"captions": data.table.captions(drawn["token"]), "right": case.right.mask.astype(int).tolist()}
     for name, attempt in attempts.items():
         if attempt.result is not None:
             wrong = case.is_wrong(name, attempt.result)
@@ -105,7 +102,7 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
 def _hint(name: str, attempt: _Attempt) -> Markup:
     title = {"may_read": "Mask", "position": "Positions", "label": "Labels"}[name]
     kind = "inconclusive" if attempt.rule is None else "leaks" if attempt.hint else "exact"
-    return tag("p", verdict(kind, title), " ", attempt.hint, data_rule=name)
+    return tag("p", verdict(kind, f"{title}:" if attempt.hint else title), " ", attempt.hint, data_rule=name)
 
 
 def _solution(exercise: Exercise) -> Markup:
@@ -140,20 +137,11 @@ def _exported(case: Case, attempts: dict[str, _Attempt], is_solved: bool) -> Mar
 
 
 @model_work()
-def _run(checkpoint: Checkpoint, row: HandMadeRow, case: Case) -> Iterator[tuple[Answer, float, str]]:
+def _run(checkpoint: Checkpoint, row: HandMadeRow, case: Case) -> Iterator[tuple[Any, float, str]]:
     """The reference is each whole example alone, under the exercise's window if it has one."""
-    loaded = holding.for_comparing(checkpoint)
-    model, window = loaded.model, case.given["window"]
-    context = context_length(model.config) or NO_WINDOW
-    if not 0 <= row.positions.min() <= row.positions.max() < context:
-        raise PackingError(f"The model takes only the positions 0 to {context - 1:,}.")
-    reference = loaded.reference([{"input_ids": ids} for ids in case.examples])
-    if window != NO_WINDOW:
-        reference = Reference(model, lambda ids: Case(ids.tolist(), window, False).right.logits(model))
-    logits = row.logits(model)[case.tree.sources.tolist()]
-    parts = zip(logits.split(case.tree.lengths.tolist()), case.examples, strict=True)
-    gap = max(float((own - reference.alone(ids)).abs().max()) for own, ids in parts)
-    yield reference.compare(logits, case.examples).answer_token_by_token, gap, loaded.made_on()
+    live, window = holding.for_comparing(checkpoint), case.given["window"]
+    alone = None if window == NO_WINDOW else lambda ids: Case([ids], window, False).right
+    yield *live.judge(row, case.right, case.tree, alone), live.made_on()
 
 
 def show_verdict(settings: Options, hosting: Hosting) -> Iterator[Panel]:
@@ -164,10 +152,8 @@ def show_verdict(settings: Options, hosting: Hosting) -> Iterator[Panel]:
         yield Panel(tag("p.outcome", "The model runs once all three rules can be worked out."))
         return
     row, checkpoint = case.row(rules), chosen(settings, hosting)
-    answer, gap, made_on = _run.result(checkpoint, row, case)
-    kind, reason = row.faults(case.right).verdict(answer)
-    if answer == Answer.SAME and (row.positions != case.right.positions).any():
-        reason += " The wrong positions do no harm here, since this model sees only distances. Others would notice."
+    judged, gap, made_on = _run.result(checkpoint, row, case)
+    kind, reason = judged.verdict, judged.reason
     about = tag("small", f"Largest logit gap from the examples alone: {gap:.2g} · {checkpoint.name} · {made_on}")
     yield Panel(tag("p.outcome", "The model says ", verdict(kind), " ", reason, about), facts={"verdict": kind})
 
@@ -199,6 +185,6 @@ def _body(_: Hosting) -> Markup:
     )
 
 
-SECTION = Section("rules", show, MODEL, Options, at_once=8, pause_ms=30)
-VERDICT = Section("verdict", show_verdict, MODEL, Options, at_once=4, pause_ms=700)
+SECTION = Section("rules", show, MODEL, Options, at_once=8, pause_ms=30, needs_weights=True)
+VERDICT = Section("verdict", show_verdict, MODEL, Options, at_once=4, pause_ms=700, needs_weights=True)
 VIEW = View("write", "Write it", _body, (SECTION, VERDICT), script="rules")

@@ -7,16 +7,19 @@ import re
 import runpy
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..detector import Report, check, render, survey
 from ..detector.report import as_text, overall
+from ..devices import pick_device, pick_dtype
 from ..errors import PackingError, brief, printable, require_choice
 from ..isolation import isolate
 from ..launching.verdict import check_command
-from ..models.checkpoints import load_tokenizer
+from ..models import shrinking
+from ..models.checkpoints import explained, load_config, load_tokenizer
 from ..recipes import RECIPES
 from .arguments import parse
 from .inputs import examples_of, features_of, model_of, say
@@ -76,14 +79,27 @@ def _of_checkpoint(args: Namespace) -> dict[str, Report]:
     collate = _collator(args, tokenizer) if args.collator else None
     forward = _imported(args.forward) if args.forward else None
     features = list(features_of(examples_of(args)[:16], args, tokenizer)) if args.data else None
-    model = model_of(args).train(args.train)
+    model = _shrunk(args) if args.config_only else model_of(args)
+    model.train(args.train)
     if args.isolate:
         isolate(model)
 
     options: dict[str, Any] = {"features": features, "max_length": args.max_length, "on_progress": say}
     if collate or forward:
-        return {args.collator or args.forward: check(model, collate, forward, **options)}
-    return survey(model, recipes=[args.recipe] if args.recipe else None, **options)
+        reports = {args.collator or args.forward: check(model, collate, forward, **options)}
+    else:
+        reports = survey(model, recipes=[args.recipe] if args.recipe else None, **options)
+    stand_in = shrinking.describe(model.config) if args.config_only else None
+    return {name: replace(report, stand_in=stand_in) for name, report in reports.items()}
+
+
+def _shrunk(args: Namespace) -> Any:
+    config, device = load_config(args.checkpoint, trust_remote_code=args.trust_remote_code), pick_device(args.device)
+    with explained(args.checkpoint):
+        model = shrinking.shrunk_model(config, bool(args.data or args.collator), args.trust_remote_code)
+        if args.attention:
+            model.set_attn_implementation(args.attention)
+    return model.to(device, pick_dtype(args.dtype.replace("auto", "float32"), device))
 
 
 def _collator(args: Namespace, tokenizer: str) -> Any:

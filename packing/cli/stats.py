@@ -2,6 +2,7 @@
 
 import json
 import math
+import textwrap
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -24,8 +25,6 @@ _LINES = {
     "waste, padded to capacity": "{waste_padded_to_capacity:.1%}",
     "waste, padded to the longest": "{waste_padded_to_longest:.1%}",
     "waste, packed": "{waste_packed:.1%}",
-    "gain over padding to capacity": "{gain_over_capacity:.2f}x",
-    "gain over padding to the longest": "{gain_over_longest:.2f}x",
     "steps per epoch, padded": "{steps_padded:,}",
     "steps per epoch, packed": "{steps_packed:,}",
     "examples per step, packed": "{examples_per_step:,.1f}",
@@ -33,14 +32,15 @@ _LINES = {
 
 
 def run(args: Namespace) -> int:
-    args.answers = args.answers or "both"  # nothing is trained on here, and a preference trainer runs both sides
+    args.answers = args.answers or ("chosen" if args.grpo else "both")  # a preference trainer runs both sides
     PackSettings(1, args.strategy, overflow=args.overflow)  # refuses a bad option before any work is done
     with Spill() as spill:
         read = tokenize_into(spill, args)
         source = spill.source()
         capacities = args.capacity or usual_capacities(source.lengths.max(initial=1))
         say("Planning rows, and looking for shared prefixes")
-        stats = stats_of(source, capacities, Job(args.batch_size, args.accumulation), args.strategy, args.overflow)
+        job = Job(args.batch_size, args.accumulation, args.pass_capacity, args.max_length)
+        stats = stats_of(source, capacities, job.for_grpo() if args.grpo else job, args.strategy, args.overflow)
     result, lengths = stats.to_dict(read.description, args.tokenizer), stats.lengths
     if args.json:
         print(json.dumps(result, indent=1))
@@ -52,9 +52,8 @@ def run(args: Namespace) -> int:
     print(_histogram(lengths))
     print(_table(stats.outlooks, stats.sharings))
     print(
-        f"\nA step is {args.batch_size} examples when padded and {args.batch_size} rows when packed. "
-        "Gains count token slots;\n"
-        f"`packing bench` measures them. Examples over capacity count as under --overflow {args.overflow}."
+        f"\nA step is {args.batch_size} examples when padded and {args.batch_size} rows when packed."
+        f"\nExamples over capacity count as under --overflow {args.overflow}."
     )
     print(_advice(stats.sharings))
     print(_job(stats.job))
@@ -78,32 +77,23 @@ def _table(outlooks: list[Outlook], sharings: list[Sharing]) -> str:
     rows = [["capacity", *(f"{each.capacity:,}" for each in outlooks)]]
     rows += [[title, *(form.format(**asdict(each)) for each in outlooks)] for title, form in _LINES.items()]
     rows.append(["rows, sharing prefixes", *(f"{each.rows:,}" for each in sharings)])
-    rows.append(["further gain from sharing", *(f"{each.gain:.2f}x" for each in sharings)])
     return table(rows)
 
 
 def _advice(sharings: list[Sharing]) -> str:
-    best = max(sharings, key=lambda each: each.gain)
-    if not best.is_worth_it:
-        return f"Sharing prefixes would gain nothing to speak of ({best.gain - 1:.1%}): few examples begin alike."
-    return (
-        f"Sharing prefixes would gain up to {best.gain:.2f}x more, as the examples begin alike.\n"
-        "Pack with --share-prefixes, and train with packing.autopack(model)."
-    )
+    if not any(each.is_worth_it for each in sharings):
+        return "Sharing prefixes would save next to nothing: few examples begin alike."
+    return "The examples begin alike. Pack with --share-prefixes, and train with packing.autopack(model)."
 
 
 def _job(job: Forecast) -> str:
     ways = {
         "padded": job.padded,
         "without padding": job.packed,
-        "autopack(model): shared in a batch": job.shared_in_batches,
-        "autopack(trainer): shared in a step": job.shared_in_steps,
-        f"autopack(trainer, capacity={job.ample_capacity})": job.shared_with_room,
+        "autopack(model)": job.shared_in_batches,
+        "autopack(trainer), on a CPU": job.shared_in_steps,
+        f"autopack(trainer, capacity={job.pass_capacity})": job.computed,
     }
-    rows = [[way, f"{tokens:,}", f"{job.gain(tokens):.2f}x"] for way, tokens in ways.items()]
-    heading = f"Your trainer as it is, at {job.job.batch_size} x {job.job.accumulation} (--batch-size, --accumulation):"
-    sample = " These are estimates from the epoch's first steps." * job.is_estimate
-    return (
-        f"\n{heading}\n{table([['one epoch', 'computed tokens', 'gain'], *rows])}\n"
-        f"With the default capacity, {job.capacity:,} here, the count moves a little with the model.{sample}"
-    )
+    rows = [["one epoch of your job", "computed tokens"], *([way, f"{tokens:,}"] for way, tokens in ways.items())]
+    answer = f"Your job computes {job.headline}: {job.breakdown} {job.basis} `packing bench` times it."
+    return f"\n{table(rows)}\n\n{textwrap.fill(answer.replace('×', 'x'), 100)}"

@@ -26,9 +26,9 @@ class Source:
     def row_numbers(self, examples: NDArray) -> NDArray:
         return examples if self.rows is None else self.rows[examples]
 
-    def tokens_of(self, example: int) -> NDArray:
-        start = self.starts["input_ids"][self.row_numbers(np.array([example]))]
-        return np.asarray(cast(TokenColumn, self.columns["input_ids"]).gather(start, self.lengths[[example]]))
+    def tokens_of(self, example: int, column: str = "input_ids") -> NDArray:
+        start = self.starts[column][self.row_numbers(np.array([example]))]
+        return np.asarray(cast(TokenColumn, self.columns[column]).gather(start, self.lengths[[example]]))
 
     def prefix_tree(self, examples: NDArray, start: NDArray | int, lengths: NDArray, seed: int | None) -> PrefixTree:
         """The tree of some segments: which example each is from, where in it each starts, and its length."""

@@ -55,6 +55,21 @@ class Report:
     measurements: dict[str, Any] = field(default_factory=dict)
     reach: dict[str, int] = field(default_factory=dict)  # how many batches ran, and the largest of each size
     checks: dict[str, str] = field(default_factory=dict)  # each that ran -> "pass", "fail" or "unknown"
+    stand_in: str | None = None  # what was checked in place of the real weights
+
+    @property
+    def meaning(self) -> str:
+        """Of the verdict."""
+        return f"{VERDICTS[self.verdict]} {self.stand_in or ''}".strip()
+
+    @property
+    def lines(self) -> list[str]:
+        """Its findings and its details."""
+        return [*map(str, self.findings), *details(self)]
+
+    @property
+    def mask(self) -> MeasuredMask | None:
+        return MeasuredMask(**self.measurements["mask"]) if "mask" in self.measurements else None
 
     def to_dict(self) -> dict[str, Any]:
         fields = asdict(self)
@@ -73,10 +88,10 @@ class Report:
         return as_text({"": self})
 
     def _repr_html_(self) -> Html:
-        parts = [element("p", _in_colour(self.verdict), ". ", VERDICTS[self.verdict])]
+        parts = [element("p", _in_colour(self.verdict), ". ", self.meaning)]
         parts += [element("p", found) for found in self.findings]
-        if "mask" in self.measurements:
-            parts.append(_both_masks(MeasuredMask(**self.measurements["mask"])))
+        if self.mask:
+            parts.append(_both_masks(self.mask))
         if self.fix:
             parts += [element("p", "Fix, applied and checked again:"), element("pre", self.fix)]
         parts.append(element("ul", *(element("li", line) for line in details(self))))
@@ -124,14 +139,15 @@ def overall(reports: Mapping[str, Report]) -> str:
 
 def summary(reports: Mapping[str, Report], titles: Mapping[str, str] | None = None) -> str:
     """`titles` are what to call the recipes, in place of the names that the command takes."""
+    first = next(iter(reports.values()))
     if len(reports) == 1:
-        return VERDICTS[overall(reports)]
+        return first.meaning
     safe = [name for name, report in reports.items() if report.verdict == "exact"]
     if titles:
         safe = [f"“{titles[name]}”" if name in titles else name for name in safe]
-    if not safe:
-        return "No recipe was shown to be safe on this checkpoint."
-    return f"Safe on this checkpoint: {', '.join(safe)}."
+    where = "this architecture" if first.stand_in else "this checkpoint"
+    said = f"Safe on {where}: {', '.join(safe)}." if safe else f"No recipe was shown to be safe on {where}."
+    return f"{said} {first.stand_in or ''}".strip()
 
 
 def details(report: Report) -> list[str]:
@@ -184,7 +200,7 @@ def as_text(reports: Mapping[str, Report]) -> str:
 
     blocks = []
     for name, report in reports.items():
-        lines = [f"{name + ': ' if name else ''}{report.verdict.upper()}. {VERDICTS[report.verdict]}"]
+        lines = [f"{name + ': ' if name else ''}{report.verdict.upper()}. {report.meaning}"]
         lines += [wrapped(str(found), "  * ") for found in report.findings]
         blocks.append("\n".join(lines + [wrapped(line, "  - ") for line in details(report)]))
     for fix in dict.fromkeys(report.fix for report in reports.values() if report.fix):

@@ -30,6 +30,8 @@ class Examples(list[dict[str, Any]]):
     description: str = ""  # "1,319 examples: question/answer, JSON Lines."
     notes: Sequence[str] = ()  # what was skipped, guessed or not used
     columns: Sequence[str] = ()  # the source's own names; if reading fails, `UnknownColumns.columns` has them
+    format: str = ""  # "TSV", "JSON Lines" and so on
+    bad_answers: int = 0  # how many are labelled as bad
     pairs: int = 0  # how many of the examples are preference pairs
 
 
@@ -167,6 +169,7 @@ def _collect(records: Records, options: Options) -> Examples:
     examples.description = inventory.describe(records)
     examples.notes = records.notes + inventory.notes.sentences()
     examples.columns, examples.pairs = list(inventory.columns), inventory.schemas[PAIR]
+    examples.format, examples.bad_answers = records.format, inventory.bad_answers
     return examples
 
 

@@ -39,6 +39,10 @@ class Line:
     points: list[Point] = field(default_factory=list)
     stopped: str | None = None  # why it has no point for the longer rows
 
+    @property
+    def title(self) -> str:
+        return CURVE_ARMS[self.arm]
+
 
 @dataclass
 class Curve:
@@ -47,6 +51,11 @@ class Curve:
     memory: str  # what `peak_bytes` measures
     lines: list[Line]
     progress: float = 1.0
+
+    @property
+    def has_run_out_of_memory(self) -> bool:
+        """Before its first point."""
+        return all(line.stopped == OUT_OF_MEMORY and not line.points for line in self.lines)
 
     def to_dict(self) -> dict[str, Any]:
         return {"format": "packing-lab/curve", "version": 1, **asdict(self)}

@@ -89,10 +89,12 @@ class HandMadeRow:
                 f"This model does not take a mask made by hand ({brief(error)}). Choose another."
             ) from None
 
-    def faults(self, right: "HandMadeRow") -> "Faults":
-        """The first label is never a target, so it cannot be wrong."""
-        opened, closed = self.mask & ~right.mask, right.mask & ~self.mask
-        return Faults(int(opened.sum()), int(closed.sum()), int((self.labels != right.labels)[1:].sum()))
+    def faults(self, right: "HandMadeRow", own: NDArray[np.bool_] | None = None) -> "Faults":
+        """`own` is the right mask without its window. The first label is never a target, so it cannot be wrong."""
+        own = right.mask if own is None else own
+        opened, closed, too_far = self.mask & ~own, right.mask & ~self.mask, self.mask & own & ~right.mask
+        labels = (self.labels != right.labels)[1:]
+        return Faults(int(opened.sum()), int(closed.sum()), int(labels.sum()), int(too_far.sum()))
 
 
 @dataclass(frozen=True)
@@ -102,12 +104,15 @@ class Faults:
     opened: int  # cells that show a token what it does not see alone
     closed: int  # cells that the example has when alone
     labels: int
+    too_far: int = 0  # cells of a token's own example that lie past its window
 
     def verdict(self, logits: Answer) -> tuple[str, str]:
         """One of the detector's verdicts, and its reason. `logits` says whether they are those of the run alone."""
         opened = f"Tokens can read what they never see alone, through {count(self.opened, 'cell')}"
         if logits == Answer.DIFFERENT and self.opened:
             return "leaks", f"{opened}."
+        if logits == Answer.DIFFERENT and self.too_far:
+            return "differs", f"No example reads another, but {count(self.too_far, 'cell')} reach past the window."
         if logits == Answer.DIFFERENT and self.closed:
             return "differs", f"The examples lack {count(self.closed, 'cell')} that they have alone."
         if logits == Answer.DIFFERENT:

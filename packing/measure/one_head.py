@@ -8,7 +8,7 @@ because the weights within its own example keep their proportions. That holds fo
 only the first layer has those, since every later one starts from outputs that have already changed.
 
 >>> ones = np.ones((2, 1))
->>> head = attend(ones, ones, np.array([[4.0], [2.0]]), Segments([1, 1]), isolated=False)
+>>> head = Head.attend(ones, ones, np.array([[4.0], [2.0]]), Segments([1, 1]), isolated=False)
 >>> head.output.ravel(), head.alone.ravel(), head.taken
 (array([4., 3.]), array([4., 2.]), array([0. , 0.5]))
 """
@@ -33,14 +33,16 @@ class Head:
     taken: np.ndarray  # (T,): the weight that goes to other examples
     others: np.ndarray  # (T, D): the weighted mean of the values that are read there, or 0 if none is
 
-
-def attend(queries: np.ndarray, keys: np.ndarray, values: np.ndarray, segments: Segments, isolated: bool) -> Head:
-    scores = queries @ keys.T / np.sqrt(queries.shape[1])
-    mask, own = segments.mask(isolated=isolated), segments.mask()
-    weights, weights_alone = _softmax(scores, mask), _softmax(scores, own)
-    taken = (weights * ~own).sum(1)
-    others = _softmax(scores, mask & ~own) @ values
-    return Head(scores, mask, weights, weights_alone, weights @ values, weights_alone @ values, taken, others)
+    @classmethod
+    def attend(
+        cls, queries: np.ndarray, keys: np.ndarray, values: np.ndarray, segments: Segments, isolated: bool
+    ) -> "Head":
+        scores = queries @ keys.T / np.sqrt(queries.shape[1])
+        mask, own = segments.mask(isolated=isolated), segments.mask()
+        weights, weights_alone = _softmax(scores, mask), _softmax(scores, own)
+        taken = (weights * ~own).sum(1)
+        others = _softmax(scores, mask & ~own) @ values
+        return cls(scores, mask, weights, weights_alone, weights @ values, weights_alone @ values, taken, others)
 
 
 def _softmax(scores: np.ndarray, mask: np.ndarray) -> np.ndarray:

@@ -45,17 +45,18 @@ def stats_of(source: Source, capacities: Sequence[int], job: Job, strategy: str,
     lengths = source.lengths.astype(np.int64)
     if not lengths.any():
         raise PackingError("No example has any token. Check the data, and which answers are taken.")
-    outlooks, sharings = [], []
+    outlooks, sharings, is_chosen = [], [], chosen_in(source)
     for capacity in capacities:
-        plan, _, _, kept = Rows(source, PackSettings(capacity, strategy, None, overflow), Tally()).as_written()
+        plan, examples, _, kept = Rows(source, PackSettings(capacity, strategy, None, overflow), Tally()).as_written()
         if not len(plan):
             raise PackingError(
                 f"No example has a token to train on that fits a capacity of {capacity:,}. "
                 f"They have up to {lengths.max():,} tokens."
             )
-        outlooks.append(outlook(kept, plan, int((lengths > capacity).sum()), job.batch_size))
+        padded = int(job.padded_widths(kept, sides_of(is_chosen[examples])).sum())
+        outlooks.append(outlook(kept, plan, int((lengths > capacity).sum()), job.batch_size, padded))
         sharings.append(_sharing(source, capacity, overflow))
-    return Stats(lengths, chosen_in(source), outlooks, sharings, forecast_for(source, job), strategy, overflow)
+    return Stats(lengths, is_chosen, outlooks, sharings, forecast_for(source, job), strategy, overflow)
 
 
 def _sharing(source: Source, capacity: int, overflow: str) -> Sharing:
@@ -65,7 +66,7 @@ def _sharing(source: Source, capacity: int, overflow: str) -> Sharing:
 
 
 def forecast_for(source: Source, job: Job) -> Forecast:
-    return forecast(source.tokens_of, source.lengths.astype(np.int64), job, sides_of(chosen_in(source)))
+    return forecast(source, job, sides_of(chosen_in(source)))
 
 
 def chosen_in(source: Source) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """The results of a race, and what they mean."""
 
 import statistics
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +11,7 @@ import transformers
 from ..recipes import RECIPES
 from .arms import ARMS, BASELINE, NO_FUSED_KERNEL, OWN_LAYERS
 from .forecast import Job
+from .steps import OUT_OF_MEMORY
 
 _LEAST_GAIN = 1.05  # less is within the noise of a run
 
@@ -43,6 +45,11 @@ class Timing:
     def rate(self) -> float | None:
         return statistics.median(self.rates) if self.seconds else None
 
+    def clearly_beats(self, other: "Timing") -> bool:
+        """By more than the noise of a run, and with no overlap between the ranges of their rounds."""
+        is_ahead = statistics.median(self.rates) >= _LEAST_GAIN * statistics.median(other.rates)
+        return is_ahead and min(self.rates) > max(other.rates)
+
 
 @dataclass
 class Race:
@@ -64,6 +71,11 @@ class Race:
         ran = [timing for timing in self.timings if not timing.skipped] or self.timings
         return next((timing for timing in ran if timing.arm == BASELINE), ran[0])
 
+    @property
+    def has_run_out_of_memory(self) -> bool:
+        """In every arm."""
+        return all(timing.skipped == OUT_OF_MEMORY for timing in self.timings)
+
     def doubt_a_blind_check(self) -> None:
         """The naive arm always leaks. If it passes, the check is blind on this model, and no pass of it counts."""
         if any(timing.arm == "naive" and timing.correct for timing in self.timings):
@@ -74,10 +86,15 @@ class Race:
         """From token counts alone: as if every computed token cost the same."""
         return timing.real_share / self.baseline.real_share
 
-    def measured_gain(self, timing: Timing, over: Timing | None = None) -> float | None:
-        """The median of the ratios within each round, by default over the baseline."""
-        ratios = [own / base for own, base in zip(timing.rates, (over or self.baseline).rates, strict=False)]
-        return statistics.median(ratios) if ratios else None
+    def measured_gain(self, timing: Timing) -> float | None:
+        """Its median rate over the baseline's."""
+        return timing.rate / self.baseline.rate if timing.rate and self.baseline.rate else None
+
+    @property
+    def leaders(self) -> list[Timing]:
+        """The fastest correct arm, and then those that it does not clearly beat."""
+        correct = sorted((t for t in self.timings if t.correct and t.rate), key=lambda timing: -(timing.rate or 0))
+        return [timing for timing in correct if not correct[0].clearly_beats(timing)]
 
     def why_no_gain(self, timing: Timing) -> str | None:
         """For a packed arm that is no faster than the baseline: the likeliest cause."""
@@ -100,6 +117,15 @@ class Race:
         if timing.kernel == NO_FUSED_KERNEL:
             return "no fused kernel runs here, and sorting the examples into calls of SDPA costs what the padding did"
         return "finding the examples and their prefixes costs what the padding did"
+
+    @staticmethod
+    def fields_in(stored: Mapping[str, Any]) -> dict[str, Any]:
+        """From `to_dict` of any version. In version 1 every round has the same tokens. The titles are today's."""
+        timings = [
+            {"round_tokens": [arm["tokens"]] * len(arm["seconds"])} | arm | {"title": ARMS[arm["arm"]].title}
+            for arm in stored["arms"]
+        ]
+        return {**stored, "timings": timings}
 
     def to_dict(self) -> dict[str, Any]:
         arms = [

@@ -24,7 +24,7 @@ def load_adapter(model: Any, source: str, **where: str) -> Any:
     if vocabulary not in (None, model.get_input_embeddings().weight.shape[0]):
         model.resize_token_embeddings(vocabulary, mean_resizing=False)  # the adapter brings the new rows
 
-    mismatch = f"The weights of the adapter {source} do not match its config"
+    mismatch = f"The adapter weights of {source} do not match its adapter_config.json"
     try:
         with warnings.catch_warnings(action="ignore"):
             adapted = peft.PeftModel.from_pretrained(model, source, is_trainable=True, **where)

@@ -22,6 +22,7 @@ from . import internals
 from .adapters import load_adapter
 
 _HALF_PRECISION = Remedy("dtype", "bfloat16", "To halve its size")
+_MARKS_OF_A_FOLDER = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
 _HUB_URL = re.compile(r"(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/(?P<path>[^?#]*).*", re.IGNORECASE)
 _HUB_PATH = re.compile(
     r"(?P<id>(?:[\w.-]+/)??[\w.-]+)"
@@ -34,7 +35,11 @@ def load_tokenizer(source: str, *, trust_remote_code: bool = False) -> Any:
     with explained(source):
         base = _adapter_base(source, where)
         if base and not _file_of(source, "tokenizer_config.json", where):
-            return load_tokenizer(base, trust_remote_code=trust_remote_code)
+            with _as_the_base_model():
+                tokenizer = load_tokenizer(base, trust_remote_code=trust_remote_code)
+            if template := _file_of(source, "chat_template.jinja", where):
+                tokenizer.chat_template = Path(template).read_text("utf-8")
+            return tokenizer
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
     if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # transformers makes an empty one from a config
         raise PackingError(
@@ -45,7 +50,12 @@ def load_tokenizer(source: str, *, trust_remote_code: bool = False) -> Any:
 
 
 def load_config(source: str, *, trust_remote_code: bool = False) -> Any:
-    return _load_config(*_resolved(source), trust_remote_code)
+    """For an adapter, that of its base model."""
+    source, where = _resolved(source)
+    if base := _adapter_base(source, where):
+        with _as_the_base_model():
+            return load_config(base, trust_remote_code=trust_remote_code)
+    return _load_config(source, where, trust_remote_code)
 
 
 def _load_config(source: str, where: dict[str, str], trust_remote_code: bool) -> Any:
@@ -75,7 +85,10 @@ def load_model(
     place = pick_device(device)
     options = {"dtype": pick_dtype(dtype, place), "trust_remote_code": trust_remote_code}
     if base := _adapter_base(source, where):
-        model = load_model(base, device=device, dtype=dtype, attention=attention, trust_remote_code=trust_remote_code)
+        with _as_the_base_model():
+            model = load_model(
+                base, device=device, dtype=dtype, attention=attention, trust_remote_code=trust_remote_code
+            )
         with explained(source):
             return load_adapter(model, source, **where)
     config = _load_config(source, where, trust_remote_code)
@@ -95,6 +108,10 @@ def load_model(
                 "It is incomplete, or was saved without its language-model head."
             )
         return model.to(place).eval()
+
+
+def is_adapter(source: str) -> bool:
+    return _adapter_base(*_resolved(source)) is not None
 
 
 def parameter_count(config: Any, trust_remote_code: bool = False) -> int:
@@ -138,15 +155,21 @@ def parse_hub_url(source: str) -> tuple[str, dict[str, str]]:
     return path["id"], where
 
 
+def as_typed(source: str) -> str:
+    """Without the quotes that "Copy as path" puts around it, and with ~ spelled out."""
+    return os.path.expanduser(str(source).strip().strip("\"'“”"))
+
+
 def _resolved(source: str) -> tuple[str, dict[str, str]]:
-    source, where = parse_hub_url(os.path.expanduser(str(source).strip()))
+    source, where = parse_hub_url(as_typed(source))
     if "://" in source:
         raise PackingError(f"{source} is not on the Hub. Download the checkpoint, and give its folder.")
     if not source:
         raise PackingError("Name a checkpoint: an id on the Hub, such as distilbert/distilgpt2, or a folder.")
     if os.path.isdir(source):
-        if not any(Path(source, name).exists() for name in ("config.json", "adapter_config.json", "tokenizer.json")):
-            raise PackingError(f"The folder {source} has no config.json. Give the folder that save_pretrained wrote.")
+        if not any(Path(source, name).exists() for name in _MARKS_OF_A_FOLDER):
+            missing = "adapter_config.json" if any(Path(source).glob("adapter_model.*")) else "config.json"
+            raise PackingError(f"The folder {source} has no {missing}. Give the folder that save_pretrained wrote.")
     elif os.path.isfile(source) and not source.endswith(".json"):
         raise PackingError(f"{source} is a single file. Give the folder that holds it and its config.json.")
     elif not os.path.exists(source) and (source.startswith((".", "/")) or source.count("/") > 1):
@@ -169,6 +192,16 @@ def _adapter_base(source: str, where: dict[str, str]) -> str | None:
     if path and not base:
         raise PackingError(f"The adapter {source} does not name its base model. Set base_model_name_or_path in it.")
     return base
+
+
+@contextmanager
+def _as_the_base_model() -> Iterator[None]:
+    try:
+        yield
+    except PackingError as error:
+        where = "This adapter's base model, the base_model_name_or_path in its adapter_config.json, cannot be loaded"
+        error.args = (error.message.at(where),)
+        raise
 
 
 @contextmanager

@@ -37,7 +37,7 @@ _SIZES = {
     "layer_group_size heads_per_ngram",
     1: "n_group topk_group n_groups num_expert_group first_k_dense_replace attn_layer_offset",
 }
-_SHRUNK = {name: size for size, names in _SIZES.items() for name in names.split()}
+SHRUNK = {name: size for size, names in _SIZES.items() for name in names.split()}
 # These have a causal head, but take bytes, audio or images, or serve only as part of another model.
 _NOT_TEXT_DECODERS = (
     "bert-generation blt cohere_compass_text dots3_note_text gemma4_assistant gemma4_unified_assistant gpt-sw3 "
@@ -48,7 +48,7 @@ _ZAMBA = {"layers_block_type": ["linear_attention", "hybrid"] * 2, "num_key_valu
 _INDEXER = {"indexer_n_heads": 4, "indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 8}
 
 # Only what the rules cannot know: constraints between fields, and kinds of layer that the defaults omit.
-_SPECIAL: dict[str, dict[str, Any]] = {
+SPECIAL: dict[str, dict[str, Any]] = {
     "bamba": {**_MAMBA, "attn_layer_indices": [1, 3]},
     "dbrx": {
         "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
@@ -94,7 +94,7 @@ def decoder_architectures() -> list[str]:
 def tiny_config(model_type: str, **overrides: Any) -> Any:
     kind = CONFIG_MAPPING[model_type]
     defaults = {field.name: field.default for field in fields(kind)}
-    shrunk: dict[str, Any] = {name: _SHRUNK[name] for name, value in defaults.items() if name in _SHRUNK and value}
+    shrunk: dict[str, Any] = {name: SHRUNK[name] for name, value in defaults.items() if name in SHRUNK and value}
     for name, value in defaults.items():
         if name.endswith("token_id") and value is not None:
             shrunk[name] = {"bos_token_id": 1, "eos_token_id": 2}.get(name, 0)
@@ -103,10 +103,14 @@ def tiny_config(model_type: str, **overrides: Any) -> Any:
     layer_types = list(dict.fromkeys(getattr(kind(), "layer_types", None) or []))
     if "layer_types" in defaults and len(layer_types) > 1 and "num_hidden_layers" not in overrides:
         shrunk["layer_types"] = (layer_types * 2)[:4]
-    return kind(**{**shrunk, **_SPECIAL.get(model_type, {}), **overrides})
+    return kind(**{**shrunk, **SPECIAL.get(model_type, {}), **overrides})
 
 
 def tiny_model(model_type: str, *, loud: bool = True, **overrides: Any) -> Any:
+    return random_model(tiny_config(model_type, **overrides), loud)
+
+
+def random_model(config: Any, loud: bool = True, trust_remote_code: bool = False) -> Any:
     """A seeded fp32 model in eval mode.
 
     The default initialisation shrinks some leaks to 4e-5. `loud` draws matrices from N(0, 1 / fan_in) and
@@ -114,7 +118,7 @@ def tiny_model(model_type: str, *, loud: bool = True, **overrides: Any) -> Any:
     """
     with random_state_kept([]), torch.no_grad():
         manual_seed(0)
-        model = AutoModelForCausalLM.from_config(tiny_config(model_type, **overrides), dtype=torch.float32)
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
         for name, parameter in model.named_parameters() if loud else ():
             if parameter.ndim > 1 and "A_log" not in name:
                 parameter.normal_(std=parameter.shape[-1] ** -0.5)

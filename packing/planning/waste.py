@@ -10,22 +10,7 @@ from numpy.typing import NDArray
 from .bounds import divide_up
 from .plan import Plan
 
-BATCH_SIZE = 8
 WORTH_SHARING = 1.05  # a smaller gain from shared prefixes counts as none
-
-
-def padded_widths(lengths: NDArray[np.integer], batch_size: int = BATCH_SIZE) -> NDArray[np.int64]:
-    """Each example's slots when the examples are shuffled, and each batch is padded to its longest.
-
-    >>> padded_widths(np.array([2, 5, 3]), batch_size=3)
-    array([5, 5, 5])
-    """
-    order = np.random.default_rng(0).permutation(len(lengths))
-    starts = np.arange(0, len(lengths), batch_size)
-    longest = np.maximum.reduceat(lengths[order], starts)
-    widths = np.empty(len(lengths), np.int64)
-    widths[order] = np.repeat(longest, np.diff(starts, append=len(lengths)))
-    return widths
 
 
 @dataclass(frozen=True)
@@ -46,12 +31,11 @@ class Outlook:
     examples_per_step: float  # when packed
 
 
-def outlook(lengths: NDArray[np.integer], plan: Plan, over_capacity: int, batch_size: int = BATCH_SIZE) -> Outlook:
-    """`plan` packs `lengths`."""
+def outlook(lengths: NDArray[np.integer], plan: Plan, over_capacity: int, batch_size: int, to_longest: int) -> Outlook:
+    """`plan` packs `lengths`, which take `to_longest` slots in padded batches."""
     capacity = plan.capacity
     tokens = int(lengths.sum())
     to_capacity = len(lengths) * capacity
-    to_longest = int(padded_widths(lengths, batch_size).sum())
     steps = divide_up(len(plan), batch_size)
     return Outlook(
         capacity=capacity,

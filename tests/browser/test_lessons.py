@@ -6,7 +6,8 @@ from playwright.sync_api import expect
 
 from demos.lessons.course import all_steps, course, summary_text
 from demos.lessons.prose import facts_in
-from tests.browser.support import downloaded, keep_screenshot, press, reloaded
+from demos.rules.exercises import EXERCISES, INDICES
+from tests.browser.support import current, downloaded, keep_screenshot, press, reloaded
 from tests.demos.support import assert_holds
 
 pytestmark = pytest.mark.xdist_group("browser")
@@ -31,6 +32,17 @@ def printed(app, facts, names):
     """How often each of these facts stands in the figure on screen."""
     text = app.locator("figure:visible").evaluate(ON_SCREEN)
     return {name: len(re.findall(rf"(?<![\d.,]){re.escape(facts[name])}(?![.,]?\d)", text)) for name in names}
+
+
+def solve(app, step):
+    if exercise := EXERCISES.get(step.set.get("exercise")):
+        for name, rule in zip(INDICES, exercise.solution, strict=True):
+            app.fill(f"#set-{name}", rule)
+    else:
+        for control in ('[data-cell="27.4"]', "#move-1-later", "#set-boundary_labels"):
+            current(app, "editor")
+            app.click(control)
+    expect(current(app, step.section).locator(".challenge.solved")).to_be_visible()
 
 
 @pytest.mark.sample("1", "3")
@@ -64,6 +76,9 @@ def test_a_lesson_to_its_end(visit, number):
             expect(app.locator(f"[data-formula={name}] .maths")).to_be_in_viewport(ratio=0.99, timeout=5000)
         for part in step.hide:
             assert app.locator(f"[data-part={part}]").count() > 0 == app.locator(f"[data-part={part}]:visible").count()
+        if step.is_task:
+            expect(done).to_have_count(0)
+            solve(app, step)
         app.click(".card .close" if step is steps[-1] else ".card .next")
     expect(reloaded(app).locator("nav .done")).to_have_attribute("data-lesson", str(number))
 

@@ -1,9 +1,11 @@
 """From a user's own file and report to their own run, with nothing lost on the way."""
 
+import zipfile
+
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.support import current, downloaded, drawn, lead, open_view, press, ready, reloaded, upload
+from tests.browser.support import current, drawn, lead, open_view, press, ready, reloaded, upload
 from tests.demos.support import leaking_report
 
 pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.system]
@@ -17,10 +19,13 @@ def test_an_upload_opens_on_a_result_and_ends_in_a_script(visit):
     expect(app.locator("#reading")).not_to_have_attribute("open", "")
     press(app, "Take it to your training run")
     app.fill("#home-batch_size", "1")
-    expect(lead(app, "home")).to_contain_text("would gain nothing")
+    expect(lead(app, "home")).to_contain_text("1.00× fewer")
     app.fill("#home-accumulation", "8")
-    expect(lead(app, "home")).to_contain_text("at 1 × 8")
-    assert "rivers.jsonl" in downloaded(app, "train.py")
+    expect(current(app, "home").locator(".which-row")).to_contain_text("an accumulation of 8")
+    expect(current(app, "gain").locator(".gain")).to_have_text(lead(app, "home").locator(".gain").inner_text())
+    with app.page.expect_download() as event:
+        press(app, "Download the archive")
+    assert zipfile.ZipFile(event.value.path()).read("packing-job/rivers.jsonl").decode() == LONG
 
 
 def test_a_report_opens_and_its_tokens_are_linked_to_its_mask(visit):
@@ -44,7 +49,8 @@ def test_a_second_tab_a_sample_and_a_namesake_lose_nothing(browser, server):
     second.goto(server.address)
     ready(second).click("#reading summary")
     first.fill("#set-text", "one and two")
-    expect(second.locator("#set-text")).to_have_value("one and two")
+    expect(second.locator("#drafts option")).to_have_text(["Your text: one and two", "Your text: one"])
+    expect(second.locator("#set-text")).to_have_value("one")
     second.check("#set-paragraphs")
     app = reloaded(first.main_frame)
     expect(app.locator("#set-text")).to_have_value("one and two")
@@ -55,15 +61,6 @@ def test_a_second_tab_a_sample_and_a_namesake_lose_nothing(browser, server):
     upload(app, "train.txt", "c\nd\ne")
     expect(app.locator("#drafts option", has_text="train.txt")).to_have_count(2)
     context.close()
-
-
-def test_forgetting_deletes_uploads_from_the_server(visit, server):
-    app = visit()
-    upload(app, "private.txt", "a line of text\n" * 8000)
-    assert list(server.uploads.rglob("private.txt"))
-    with app.expect_navigation():
-        app.click("#forget")
-    assert not list(server.uploads.rglob("private.txt"))
 
 
 def test_the_chosen_token_is_the_same_in_a_view_that_shortens_the_row(visit):
@@ -82,7 +79,7 @@ def test_an_edit_of_the_mask_is_undone_and_on_a_phone_its_result_is_in_sight(vis
     for cell in ("16.4", "13.5"):
         app.locator(f'[data-cell="{cell}"]').dispatch_event("click")
     expect(current(app, "editor").locator(".challenge.solved")).to_be_in_viewport(ratio=1)
-    app.click("#undo-edit")
+    app.click(".tools [data-history=undo]")
     expect(app.locator("#mask-grid [data-state=leaking]")).to_have_count(1)
 
 

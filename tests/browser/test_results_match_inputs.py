@@ -7,7 +7,6 @@ from packing.models.tiny import tiny_model
 from tests.browser.support import (
     chosen_source,
     current,
-    downloaded,
     everywhere,
     lead,
     open_view,
@@ -33,14 +32,14 @@ def test_a_result_is_marked_if_the_settings_change_during_its_run_and_unmarked_w
 
 @pytest.mark.slow
 def test_speed_can_be_cancelled_and_run_again(visit):
-    app = visit("?view=speed&effort=quick")
+    app = visit("?view=speed&raced=rows")
     status = app.locator("[data-panel=speed] .status")
     app.click("#run-speed")
     expect(status).to_contain_text("pass")
     app.click("#cancel-speed")
     expect(status).to_contain_text("Cancelled")
     app.click("#run-speed")
-    expect(lead(app, "speed")).to_contain_text("The fastest correct way is")
+    expect(lead(app, "speed")).to_contain_text("Timed, ")
     assert "naive" not in lead(app, "speed").inner_text()
     expect(app.locator("[data-figure=speed] tr:has(.leaks) th")).to_contain_text("Packed, naive")
     app.fill("#set-capacity", "64")
@@ -65,7 +64,7 @@ def test_a_file_is_the_one_source_and_its_columns_go_with_it(visit):
     upload(app, "a.csv", 'english,german\n"the house,das Haus\n')
     upload(app, "a.csv", "english,german\nthe house,das Haus\n" + "long " * 40 + ",lang\n")
     expect(app.locator("#drafts option")).to_have_count(2)
-    expect(chosen_source(app)).to_have_text("Your file: a.csv (240 bytes)")
+    expect(chosen_source(app)).to_have_text("Your file: a.csv (2)")
     app.select_option("#column-question", "english")
     app.select_option("#column-answer", "german")
     expect(app.locator(".preview mark").first).to_contain_text("das Haus")
@@ -78,48 +77,48 @@ def test_a_file_is_the_one_source_and_its_columns_go_with_it(visit):
 
 
 @pytest.mark.slow
-def test_the_detector_checks_the_source_that_is_chosen(visit, tmp_path):
+def test_the_detector_checks_what_is_chosen(visit, tmp_path):
     tiny_model("llama").save_pretrained(tmp_path / "base")
     lora = peft.get_peft_model(load_model(tmp_path / "base"), peft.LoraConfig(task_type="CAUSAL_LM"))
     lora.save_pretrained(tmp_path / "lora")
     app = visit("?view=detector&recipes=positions_no_cache")
-    app.check("[name=checked][value=uploaded]")
     broken = {"name": "adapter_config.json", "mimeType": "text/plain", "buffer": b"{"}
-    app.set_input_files("#set-uploads", tmp_path / "lora/adapter_model.safetensors")
-    expect(app.locator("#upload-list li")).to_have_count(1)
-    app.set_input_files("#set-uploads", broken)
+    app.set_input_files("#set-model_files", tmp_path / "lora/adapter_model.safetensors")
+    expect(app.locator("#your-model .problem")).to_contain_text("without its adapter_config.json")
+    app.set_input_files("#set-model_files", broken)
     expect(app.locator("#upload-list li", has_text="adapter_")).to_have_count(2)
     app.click("#run-detector")
     expect(app.locator("[data-panel=detector] .problem")).to_contain_text("damaged")
-    app.set_input_files("#set-uploads", tmp_path / "lora/adapter_config.json")
+    app.set_input_files("#set-model_files", tmp_path / "lora/adapter_config.json")
     press(app, "Run with the present ones")
-    expect(lead(app, "detector")).to_contain_text("your uploaded checkpoint: ✓ exact")
+    expect(lead(app, "detector")).to_contain_text("your uploaded model: ✓ exact")
     expect(app.locator("#upload-list li", has_text="adapter_")).to_have_count(2)
     app.locator("[data-filter]").fill("falcon mamba")
     app.locator("[data-figure=architectures] tbody tr:visible button").click()
-    expect(app.locator("[data-panel=detector].stale .outdated")).to_contain_text("was “Uploaded files”")
-    app.fill("#set-checkpoint", "tiny:mamba")
-    app.press("#set-checkpoint", "Enter")
-    expect(lead(app, "detector")).to_contain_text("tiny:mamba: ✕ leaks")
+    expect(app.locator("[data-panel=detector].stale .outdated")).to_contain_text("was “Your model”")
+    app.page.keyboard.press("Enter")
+    expect(lead(app, "detector")).to_contain_text("tiny:falcon_mamba: ✕ leaks")
 
 
-@pytest.mark.slow
-def test_one_checkpoint_after_another_drives_the_other_views_of_its_visitor(visit, tokenizer, tmp_path):
-    app = visit("?view=detector&recipes=positions_no_cache")
-    for architecture in ("mpt", "llama"):
-        tiny_model(architecture, vocab_size=len(tokenizer)).save_pretrained(tmp_path / architecture)
-        tokenizer.save_pretrained(tmp_path / architecture)
-    app.fill("#set-checkpoint", str(tmp_path / "mpt"))
-    app.click("#run-detector")
-    assert "leaks" in downloaded(app, "report.html")
-    press(app, "Use this checkpoint")
-    expect(current(app, "leak").locator(".origin")).to_contain_text("/mpt")
-    open_view(app, "Detector")
-    app.set_input_files("#set-uploads", sorted((tmp_path / "llama").iterdir()))
-    press(app, "Run with the present ones")
-    expect(lead(app, "detector")).to_contain_text("your uploaded checkpoint")
-    press(app, "Use this checkpoint")
-    expect(current(app, "leak").locator(".origin")).to_contain_text("your uploaded checkpoint")
+@pytest.mark.system
+def test_one_model_drives_all_views_of_its_visitor_and_a_folder_that_is_saved_again_is_run_again(
+    visit, tokenizer, tmp_path
+):
+    app = visit("?view=leak")
+    tiny_model("mpt", vocab_size=len(tokenizer)).save_pretrained(folder := tmp_path / "own")
+    tokenizer.save_pretrained(folder)
+    app.fill("#set-model", str(folder))
+    app.press("#set-model", "Enter")
+    expect(current(app, "model")).to_contain_text("mpt, with")
+    expect(current(app, "leak").locator(".origin")).to_contain_text("/own")
+    before = current(app, "leak").locator("[data-figure=losses]").inner_text()
+    open_view(app, "Pack")
+    expect(current(app, "pack").locator(".origin")).to_contain_text("/own")
+    tiny_model("llama", vocab_size=len(tokenizer)).save_pretrained(folder)
+    open_view(app, "Leak")
+    expect(current(app, "model")).to_contain_text("llama, with")
+    assert current(app, "leak").locator("[data-figure=losses]").inner_text() != before
+    app.set_input_files("#set-model_files", sorted(folder.iterdir()))
+    expect(current(reloaded(app), "leak").locator(".origin")).to_contain_text("your uploaded model")
     expect(app.locator(".problem, .toast-body, #notices *")).to_have_count(0)
-    expect(reloaded(app).locator("#set-model option:checked")).to_have_text("Your uploaded checkpoint")
-    expect(visit().locator("#set-model")).to_have_value("")
+    expect(visit().locator("#upload-list li")).to_have_count(0)

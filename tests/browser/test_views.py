@@ -164,6 +164,6 @@ def test_in_a_space_requests_carry_what_the_outer_page_says_of_the_quota(browser
     with page.expect_request("**/queue/join*") as event:
         open_view(app, "Stats")
     assert event.value.headers["x-ip-token"] == "framed"
-    expect(lead(app, "stats")).to_contain_text("2 rows")
+    expect(current(app, "stats")).to_contain_text("2 rows")
     page.unroute_all(behavior="ignoreErrors")
     page.close()

@@ -33,7 +33,7 @@ def test_examples_settings_and_theme_survive_a_reload_until_they_are_forgotten(v
     app.click("#theme")
     open_view(app, "Stats")
     app = reloaded(app)
-    expect(lead(app, "stats")).to_contain_text("capacity of 77")
+    expect(current(app, "stats")).to_contain_text("capacity of 77")
     expect(app.locator("#set-text")).to_have_value(MINE)
     expect(app.locator("body.dark")).to_have_count(1)
     with app.expect_navigation(wait_until="load", url=re.compile(r"/$")):
@@ -138,7 +138,7 @@ def test_no_text_is_lost_to_a_lesson_a_sample_or_a_link(visit):
     app.fill("#set-text", "during")
     app.click(".card .next")
     app.click(".card .close")
-    expect(app.locator("#set-text")).to_have_value("during")
+    expect(app.locator("#set-text")).to_have_value("before")
     app.select_option("#source", "chat")
     app.page.goto(app.url.partition("?")[0] + "?v=1&text=sent")
     app = ready(app.page)

@@ -2,7 +2,7 @@
 
 import os
 
-from demos.hardware.running import Skipped
+from packing.hardware.running import Skipped
 
 
 def skipped():

@@ -1,8 +1,10 @@
 import base64
+import io
 import json
 import re
 import shutil
 import uuid
+import zipfile
 from functools import cache
 from pathlib import Path
 
@@ -48,6 +50,20 @@ def on_server(path):
     folder.mkdir(parents=True)
     shutil.copy(path, folder)
     return {"name": path.name, "size": path.stat().st_size, "id": f"{folder.name}/{path.name}"}
+
+
+def uploaded(folder, *names):
+    """The settings after these files of a folder, or all, are uploaded as the model."""
+    return {"model_files": [on_server(file) for file in folder.iterdir() if not names or file.name in names]}
+
+
+def unpacked(folder, hosting=LOCAL, **settings):
+    """The folder of the archive that the page gives."""
+    panel = shown("archive", hosting, **settings)
+    assert not panel["failed"], words(panel)
+    [content] = panel["files"].values()
+    zipfile.ZipFile(io.BytesIO(base64.b64decode(content))).extractall(folder)
+    return Path(folder, "packing-job")
 
 
 def settings_of(step):

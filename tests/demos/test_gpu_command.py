@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from benchmarks.serving import ROOT
-from demos.hardware import kernels
-from demos.hardware.report import Check, Report
-from demos.hardware.running import run_parts
-from demos.hardware.setup import Setup
 from packing import PackingError
+from packing.hardware import kernels
+from packing.hardware.report import Check, MachineReport
+from packing.hardware.running import run_parts
+from packing.hardware.setup import Setup
 from tests import stand_ins
 from tests.demos.support import in_browser, shown, words
 
@@ -54,15 +54,15 @@ def test_a_part_that_fails_or_crashes_keeps_its_results_and_stops_no_other(tmp_p
 
 
 def test_a_report_keeps_a_cut_off_part_and_earlier_ones_and_never_passes_what_was_skipped(tmp_path):
-    first = Report(tmp_path, {"device": "one"}, ["a", "b"])
+    first = MachineReport(tmp_path, {"device": "one"}, ["a", "b"])
     first.start("a")
     first.add("a", Check("x", "passed", ""))
-    second = Report(tmp_path, {"device": "one"}, ["a", "b"])
+    second = MachineReport(tmp_path, {"device": "one"}, ["a", "b"])
     second.start("b")
     second.add("b", Check("y", "skipped", "why"))
     second.finish("b", 1)
     assert statuses(tmp_path) == {"a": ("unfinished", ["passed"]), "b": ("skipped", ["skipped"])}
-    Report(tmp_path, {"device": "another"}, ["a", "b"]).start("b")
+    MachineReport(tmp_path, {"device": "another"}, ["a", "b"]).start("b")
     assert statuses(tmp_path)["a"] == ("not run", []) and (tmp_path / "report.earlier.json").exists()
 
 

@@ -20,7 +20,7 @@ def test_a_steps_code_prints_what_its_card_shows(step, capsys):
 def test_each_lesson_quotes_the_file_until_the_last_two_turn_to_the_library():
     for lesson in course()[:-2]:
         quoted = "".join(step.quoted_code for step in lesson.steps)
-        assert quoted.startswith("def ") and "packing" not in quoted and not any(step.code for step in lesson.steps)
+        assert quoted.startswith("def ") and "packing" not in quoted + "".join(step.code for step in lesson.steps)
 
 
 def test_ids_are_unique_and_all_that_are_named_exist():

@@ -30,16 +30,16 @@ def test_a_link_restores_every_setting_that_it_can_hold():
         **{"paragraphs": True, "chat": True, "per_turn": True, "model": "distilbert/distilgpt2", "capacity": 64},
         **{"strategy": "bfd", "overflow": "split", "share_prefixes": True, "row": 2, "token": 0, "layer": 0, "head": 4},
         **{"attention": "positions_4d_mask", "flips": "16.4", "shifts": (1, -1), "challenge": "mend", "seed": 7},
-        **{"reset_positions": False, "boundary_labels": False, "timed": "chosen", "effort": "quick"},
-        **{"neighbours": "shuffled", "checkpoint": "tiny:mamba", "recipes": ("naive",)},
+        **{"reset_positions": False, "boundary_labels": False, "timed": "chosen", "effort": "full"},
+        **{"neighbours": "shuffled", "architecture": "mamba", "config_only": True, "recipes": ("naive",)},
         **{"encoding": "cp1252", "sheet": "A & B", "header_line": 0, "control_tokens": "text", "answers": "both"},
-        **{"batch_size": 2, "accumulation": 16, "trainer": "dpo", "raced": "job"},
+        **{"batch_size": 2, "accumulation": 16, "trainer": "dpo", "raced": "rows", "pass_capacity": 512},
         **{"head_mask": "block", "numbers": (*range(-9, 9), *range(6)), "exercise": "window", "may_read": "k < q"},
         **{"position": "i + 1", "label": "0"},
     )
     untested = {name for name, value in asdict(given).items() if value == getattr(Settings(), name)}
-    files = {"file", "uploads", "own_uploads", "report", "timings"}
-    assert untested == files | {"own_checkpoint", "own_saved", "checked"}
+    files = {"file", "model_files", "report", "timings"}
+    assert untested == files | {"model_version", "edited_row"}
     link, left_out = links.encode(given, LOCAL)
     assert restored(link) == (given, []) and not left_out and "<" not in link
 
@@ -65,15 +65,20 @@ def test_a_small_upload_and_a_sample_travel():
 def test_a_link_of_the_first_release_still_opens():
     wanted = Settings(view="speed", text="q,r\na,b", columns={"prompt": "q", "completion": "r"}, chat=True, seed=3)
     wanted = replace(wanted, strategy="bfd", attention="positions_4d_mask", effort="quick", neighbours="shuffled")
-    wanted = replace(wanted, recipes=("naive", "isolate"), capacity=96, row=2, layer=3, checkpoint="tiny:mamba")
+    wanted = replace(wanted, recipes=("naive", "isolate"), capacity=96, row=2, layer=3, architecture="mamba")
     assert restored(RELEASED_LINK) == (replace(wanted, model="distilbert/distilgpt2"), [])
 
 
-def test_what_a_link_cannot_set_is_reported_or_ignored():
-    found, problems = restored("?v=2&capacity=-1&model=/etc&file=/etc/passwd&own_checkpoint=x&row=3")
-    assert found == Settings(text="", row=3) and len(problems) == 3
-    link, left_out = links.encode(Settings(model="own", own_checkpoint="someone/model"), LOCAL)
-    assert "someone" not in link and left_out and "chosen as the model" in restored(link)[1][0]
+def test_what_a_link_cannot_set_is_reported_or_ignored(tmp_path):
+    found, problems = restored("?v=2&capacity=-1&file=/etc/passwd&model_files=x&row=3")
+    assert found == Settings(text="", row=3) and len(problems) == 2
+    link, left_out = links.encode(Settings(model=str(tmp_path)), LOCAL)
+    assert tmp_path.name not in link and left_out and "a folder or was uploaded" in restored(link)[1][0]
+
+
+def test_a_links_model_is_offered_and_not_loaded():
+    for link in (links.encode(Settings(model="someone/model"), LOCAL)[0], "?checkpoint=someone/model"):
+        assert (restored(link)[0].model, links.decode(link, LOCAL).offered) == ("", "someone/model")
 
 
 @pytest.mark.parametrize("cut", [1, 2, 3, 9, 30])

@@ -139,7 +139,7 @@ def test_the_model_finds_each_solution_exact_and_the_one_before_it_not(name):
     assert shown("verdict", **solution(name))["facts"]["verdict"] == "exact"
     before = list(EXERCISES)[list(EXERCISES).index(name) - 1]
     earlier = {"exercise": name} if name == "causal" else solution(before, exercise=name)
-    assert shown("verdict", **earlier)["facts"]["verdict"] == ("differs" if name == "prefix" else "leaks")
+    assert shown("verdict", **earlier)["facts"]["verdict"] == ("differs" if name in ("window", "prefix") else "leaks")
 
 
 @pytest.mark.parametrize(("changes", "verdict"), [({}, "exact"), ({"may_read": "k <= q"}, "leaks")])

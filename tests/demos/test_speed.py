@@ -34,6 +34,18 @@ def test_where_packing_loses_it_says_so_and_why(race, why):
     assert f"Packing does not win in “{race.timings[1].title}” (0.83×)" in said and why in said
 
 
+@pytest.mark.parametrize(
+    ("seconds", "is_clear"), [([0.5, 0.6, 0.55], True), ([0.8, 0.9, 1.05], False), ([0.97, 0.97, 0.97], False)]
+)
+def test_no_winner_is_named_within_the_noise_and_the_columns_agree(seconds, is_clear):
+    race = race_of()
+    for timing, own in zip(race.timings, ([1.0, 1.1, 0.99], seconds), strict=True):
+        timing.seconds, timing.round_tokens = own, [100] * 3
+    said = speed_results.race_lead(race).striptags()
+    assert ("fastest correct way is “Packed, isolate”" in said, "too close to call" in said) == (is_clear, not is_clear)
+    assert race.measured_gain(race.timings[1]) == race.timings[1].rate / race.timings[0].rate
+
+
 def test_where_packing_wins_nothing_is_said_of_losing():
     assert "does not win" not in speed_results.race_figure(race_of(seconds=0.6), "", "", {})
 

@@ -11,8 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from demos.checkpoints import holding
-from demos.views import SECTIONS, challenges, experiment, leak, speed, speed_results
+from demos.views import SECTIONS, challenges, leak, speed_results
 from packing import PackingError
+from packing.lab import LiveModel, Memorising, Stopwatch
 from packing.measure.timings import Race, Timing
 from packing.models.tiny import tiny_model
 from packing.segments import Segments
@@ -80,14 +81,18 @@ def test_users_text_stays_text_and_figures_are_valid(section):
         ("pack", {"capacity": "many"}, "whole number"),
         ("pack", {"capacity": 2.5}, "whole number"),
         ("pack", {"text": "a" * 1_000_001}, "Upload a file"),
-        ("pack", {"model": "/etc"}, "Unknown model"),
+        ("pack", {"model": "/etc"}, "has no config.json"),
         ("pack", {"text": '{"messages": [' + ",".join(['{"role":"user","content":"a"}'] * 501) + "]}"}, "500 turns"),
-        ("leak", {"text": '{"input_ids": [1, 999999]}'}, "Tokenise for this model"),
+        ("leak", {"text": '{"input_ids": [1, 999999]}'}, "Tokenise for it"),
         ("leak", {"text": "a b c\n" * 400, "capacity": 2048, "model": "distilbert/distilgpt2"}, "context of 1,024"),
         ("attention", {"layer": 99}, "from 0 to 29"),
-        ("speed", {"capacity": 2048, "model": "distilbert/distilgpt2", "timed": "chosen"}, "past the model"),
+        (
+            "speed",
+            {"capacity": 2048, "model": "distilbert/distilgpt2", "timed": "chosen", "raced": "rows"},
+            "past the model",
+        ),
         ("detector", {"recipes": ()}, "at least one recipe"),
-        ("detector", {"checkpoint": "./nowhere"}, "does not exist"),
+        ("detector", {"model": "./nowhere"}, "does not exist"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -132,7 +137,7 @@ def test_the_next_request_works_after_a_failed_download_no_memory_or_a_cancel(mo
 
 @pytest.mark.slow
 def test_the_experiments_effect_holds_for_another_seed_than_the_lessons():
-    *_, curves = experiment.train(related=True, seed=2)
+    *_, curves = Memorising.run(related=True, seed=2)
     assert curves.losses["correct"] == pytest.approx(curves.losses["padded"], abs=1e-2)
     assert curves.accuracy["naive"] < 0.9 < 0.99 < curves.accuracy["correct"] and curves.losses["naive"][-1] < 0.1
 
@@ -201,13 +206,15 @@ def test_pack_and_stats_agree_on_what_sharing_saves_and_the_tree_is_drawn():
     assert [panel["facts"][name] for name in ("row_tokens", "row_distinct", "gain")] == ["14", "8", "1.8×"]
     assert "one1 token of examples 1 to 4" in words(panel) and "two1 token of examples 1, 2" in words(panel)
     assert go.Figure(panel["figures"]["tree"]).data
-    assert "gain another 1.8×, in 1 row" in words(shown("stats", **given))
+    assert "shared, they take 1 row" in words(shown("stats", **given))
     assert "next to nothing" in words(shown("stats", text="one\ntwo"))
     assert "Choose another strategy" in problem("pack", share_prefixes=True, strategy="sequential")
 
 
 def test_speed_times_the_prefixes_that_the_examples_share_and_no_more():
-    features = speed._features(tiny_model("llama"), [np.array([1, 2, 3]), np.array([1, 2, 4])], capacity=12, rows=2)
+    features = Stopwatch(LiveModel(tiny_model("llama")), 1)._fill(
+        [np.array([1, 2, 3]), np.array([1, 2, 4])], capacity=12, rows=2
+    )
     tree = Segments.sharing([feature["input_ids"] for feature in features])
     assert (tree.total, tree.distinct) == (24, 16)
 

@@ -2,7 +2,6 @@
 
 import json
 import runpy
-from pathlib import Path
 
 import pytest
 import torch
@@ -10,16 +9,16 @@ import transformers
 from playwright.sync_api import expect
 
 from demos.checkpoints import holding
-from demos.hardware.setup import save_random_checkpoint
 from demos.launch import main
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from demos.views import speed
+from packing.hardware.setup import save_random_checkpoint
 from packing.models.tiny import tiny_model
 from tests.browser import test_lessons
 from tests.browser.conftest import Server, browser, place, visit  # noqa: F401
 from tests.browser.support import current, lead
-from tests.demos.support import in_browser, problem, shown, words
+from tests.demos.support import in_browser, problem, shown, unpacked, words
 from tests.packing.training.runs import weights
 
 in_the_browser = pytest.mark.xdist_group("browser")
@@ -36,7 +35,9 @@ def server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    save_random_checkpoint(folder := str(tmp_path_factory.mktemp("checkpoint")))
+    save_random_checkpoint(
+        folder := str(tmp_path_factory.mktemp("checkpoint")), [each.text for each in samples().values()]
+    )
     return folder
 
 
@@ -59,7 +60,7 @@ def test_leak(visit):  # noqa: F811
 def test_speed(visit):  # noqa: F811
     app = visit("?view=speed&effort=quick&timed=small&raced=masks")
     app.click("#run-speed")
-    expect(lead(app, "speed")).to_contain_text("The fastest correct way is")
+    expect(lead(app, "speed")).to_contain_text("Timed, ")
     expect(current(app, "speed").locator(".origin")).to_contain_text(f"{DEVICE} · float32")
     expect(app.locator("[data-figure=speed] tr:has(.leaks) th")).to_contain_text("Packed, naive")
     expect(app.locator("[data-figure=speed] tr:has(.exact)")).to_have_count(3)
@@ -127,12 +128,10 @@ def test_the_take_home_script_picks_the_device_and_a_native_dtype(
     def load(*_, **__):
         return tiny_model("llama", vocab_size=49152, num_hidden_layers=1)
 
-    monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", load)
     monkeypatch.setattr(transformers.training_args, "is_torch_bf16_gpu_available", lambda: True)  # as on a T4
-    panel = shown("home", text=samples()["system"].text, trainer=trainer, batch_size=1, accumulation=3)
-    for name, content in panel["files"].items():
-        Path(name).write_text(content)
+    job = {"text": samples()["system"].text, "trainer": trainer, "batch_size": 1, "accumulation": 3}
+    monkeypatch.chdir(unpacked(tmp_path, **job))
     sim.has_bf16 = has_bf16
     names = runpy.run_path("train.py")
     assert names["model"].device.type == "sim" and names["bf16"] == has_bf16

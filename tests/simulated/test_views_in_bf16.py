@@ -9,6 +9,7 @@ from demos.lessons.course import course
 from demos.server import worker
 from demos.views import SECTIONS, speed
 from packing import PackingError
+from packing.lab import stopwatch
 from packing.models import checkpoints
 from packing.models.tiny import tiny_model
 from tests.demos.space.scheduler import DAILY_SECONDS
@@ -24,7 +25,7 @@ def gpu(sim, monkeypatch, quick_bf16):
     sim.has_bf16 = True
     monkeypatch.setattr(holding, "_held", {})
     monkeypatch.setitem(speed.SECONDS["accelerator"], "quick", 3)
-    monkeypatch.setattr(speed, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
+    monkeypatch.setattr(stopwatch, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
     pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
 
 
@@ -53,7 +54,7 @@ def test_every_lesson_holds_and_the_whole_course_fits_a_days_quota(monkeypatch):
 @pytest.mark.slow
 def test_the_detector_and_stats(tmp_path):
     tiny_model("llama").save_pretrained(tmp_path)
-    panel = shown("detector", checkpoint=str(tmp_path), recipes=["isolate"])
+    panel = shown("detector", model=str(tmp_path), recipes=["isolate"])
     assert panel["facts"]["isolate_verdict"] == "exact" and "bfloat16" in words(panel)
     assert shown("stats")["facts"]["rows"] == "2"
 
@@ -63,9 +64,10 @@ def test_a_model_too_large_for_fp32_is_compared_in_bf16_where_cannot_tell_is_nev
     def load_model(source, device, dtype):
         if dtype == "float32":
             raise PackingError("It is too large.")
-        return checkpoints.load_model(source, device=device, dtype=dtype)
+        return real_load_model(source, device=device, dtype=dtype)
 
-    monkeypatch.setattr(holding, "load_model", load_model)
+    real_load_model = checkpoints.load_model
+    monkeypatch.setattr(checkpoints, "load_model", load_model)
     panel = shown("leak", model="EleutherAI/pythia-70m")
     runs = panel["data"]["runs"]
     assert "bfloat16" in words(panel) and "flash_attention_2" in words(panel)

@@ -10,9 +10,9 @@ import transformers
 from torch._dynamo.utils import counters
 
 import packing
-from demos.hardware import kernels
-from demos.hardware.running import Skipped
 from packing.batch import to_device
+from packing.hardware import kernels
+from packing.hardware.running import Skipped
 from packing.isolation.attention import choosing
 from packing.isolation.attention.kernel import Layer
 from packing.models.tiny import small_llama, tiny_model

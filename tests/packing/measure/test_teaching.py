@@ -13,7 +13,7 @@ from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 import packing
 from packing.measure.attention_maps import by_layer
 from packing.measure.gradients import RightGradient
-from packing.measure.one_head import attend
+from packing.measure.one_head import Head
 from packing.models.state import twin
 from packing.models.tiny import tiny_model
 from packing.recipes import RECIPES
@@ -25,7 +25,7 @@ FEATURES = make_features([5, 60, 9, 3])
 
 @given(arrays(np.int64, (3, 4, 2), elements=st.integers(-9, 9)), st.booleans())
 def test_every_number_of_one_head_is_torchs_and_the_identity_holds(numbers, isolated):
-    head, (q, k, v) = attend(*numbers, Segments([2, 2]), isolated), torch.tensor(numbers).double()[:, None]
+    head, (q, k, v) = Head.attend(*numbers, Segments([2, 2]), isolated), torch.tensor(numbers).double()[:, None]
     mask = torch.block_diag(*[torch.ones(2, 2)] * 2).tril().bool() if isolated else torch.ones(4, 4).tril().bool()
     weights = scaled_dot_product_attention(q, k, torch.eye(4).double()[None], mask)[0]
     alone = [

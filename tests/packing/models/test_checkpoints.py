@@ -72,7 +72,7 @@ def test_an_adapter_whose_weights_do_not_match_its_config_is_refused(folder, tmp
     model = peft.get_peft_model(load_model(folder), peft.LoraConfig(task_type="CAUSAL_LM"))
     model.save_pretrained(tmp_path / "adapter")
     edit_config(tmp_path / "adapter", "adapter_config.json", **changes)
-    with pytest.raises(PackingError, match="do not match its config"):
+    with pytest.raises(PackingError, match="do not match its adapter_config"):
         load_model(tmp_path / "adapter")
 
 

@@ -12,11 +12,9 @@ import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-import packing
-from packing.devices import device_name, dtype_name, is_accelerator, pick_device, pick_dtype
-from packing.models.checkpoints import load_config, load_model
-
-from ..state.samples import samples
+from ..devices import device_name, dtype_name, is_accelerator, pick_device, pick_dtype
+from ..models.checkpoints import load_config, load_model
+from ..version import __version__
 
 _AS_SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49_152}
 _AS_SMOLLM2 |= {"num_attention_heads": 9, "num_key_value_heads": 3}
@@ -45,30 +43,30 @@ class Setup:
             "model": self.model_name,
             "system": platform.platform(terse=True),
             "python": platform.python_version(),
-            "packing": packing.__version__,
+            "packing": __version__,
             "torch": str(torch.__version__),
             "transformers": version("transformers"),
         }
 
+    @classmethod
+    @contextmanager
+    def of(cls, device_name: str, model: str | None, texts: list[str]) -> Iterator["Setup"]:
+        """Without a model, it makes a random one with a tokenizer for `texts`."""
+        device = pick_device(device_name)
+        if model is not None:
+            load_config(model)  # a wrong name is one error now, and not a failure of every check
+            yield cls(device, model, model)
+            return
+        sizes, name = (_AS_SMOLLM2, "of SmolLM2-135M's shape") if is_accelerator(device) else (_TINY, "that is tiny")
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            save_random_checkpoint(folder, texts, sizes)
+            yield cls(device, folder, f"A random Llama {name}")
 
-@contextmanager
-def set_up(device_name: str, model: str | None) -> Iterator[Setup]:
-    device = pick_device(device_name)
-    if model is not None:
-        load_config(model)  # a wrong name is one error now, and not a failure of every check
-        yield Setup(device, model, model)
-        return
-    sizes, name = (_AS_SMOLLM2, "of SmolLM2-135M's shape") if is_accelerator(device) else (_TINY, "that is tiny")
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        save_random_checkpoint(folder, sizes)
-        yield Setup(device, folder, f"A random Llama {name}")
 
-
-def save_random_checkpoint(folder: str, sizes: dict[str, int] = _TINY) -> None:
-    """With a tokenizer that is trained on the app's samples."""
+def save_random_checkpoint(folder: str, texts: list[str], sizes: dict[str, int] = _TINY) -> None:
+    """With a tokenizer that is trained on `texts`."""
     transformers.logging.disable_progress_bar()
     tokens = ByteLevelBPETokenizer()
-    texts = [sample.text for sample in samples().values()]
     tokens.train_from_iterator(texts, _TINY["vocab_size"], 1, show_progress=False, special_tokens=["<eos>"])
     tokens.save(file := f"{folder}/tokenizer.json")
     transformers.PreTrainedTokenizerFast(tokenizer_file=file, eos_token="<eos>").save_pretrained(folder)

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from packing import collate, example_losses, isolate
-from packing.batch import Batch, Feature, pad
-from packing.devices import manual_seed, random_state_kept
-from packing.recipes import RECIPES
-from packing.segments import IGNORE
+from ..batch import Batch, Feature, collate, pad
+from ..devices import manual_seed, random_state_kept
+from ..isolation import isolate
+from ..recipes import RECIPES
+from ..segments import IGNORE
+from ..training import example_losses
 
-KEYS, LABELS, ROWS, PER_ROW, STEPS = 2000, 4, 4, 64, 120
+KEYS, LABELS, ROWS, PER_ROW = 2000, 4, 4, 64
 WAYS = {"padded": "Padded", "naive": "Packed, naive", "correct": "Packed correctly"}
 _EOS, _FILLER, _FIRST_KEY = LABELS, LABELS + 1, LABELS + 2
 # Every third example starts with a filler token. The pattern is the same in every row, so all rows are equally long.
@@ -28,13 +29,22 @@ _FILLERS = [1 if place % 3 == 2 else 0 for place in range(PER_ROW)]
 
 
 @dataclass
-class Curves:
+class Memorising:
+    """The experiment so far."""
+
     losses: dict[str, list[float]] = field(default_factory=lambda: {way: [] for way in WAYS})
     accuracy: dict[str, float] = field(default_factory=dict)  # on the examples alone, once training has ended
 
+    keys, labels, rows, per_row, ways = KEYS, LABELS, ROWS, PER_ROW, WAYS
+    steps = 120
 
-def train(related: bool, seed: int) -> Iterator[Curves]:
-    """Yield the curves as they grow. With `related`, the examples of a row all have the same label."""
+    @staticmethod
+    def run(related: bool, seed: int) -> Iterator["Memorising"]:
+        """Yield the curves as they grow. With `related`, the examples of a row all have the same label."""
+        return _train(related, seed)
+
+
+def _train(related: bool, seed: int) -> Iterator[Memorising]:
     random = np.random.default_rng(seed)
     labels = random.integers(LABELS, size=KEYS)
     start = _model(seed)
@@ -47,8 +57,8 @@ def train(related: bool, seed: int) -> Iterator[Curves]:
         "correct": lambda rows: collate(feature for row in rows for feature in row),
     }
     pools = [np.flatnonzero(labels == row % LABELS) for row in range(ROWS)]
-    curves = Curves()
-    for step in range(1, STEPS + 1):
+    curves = Memorising()
+    for step in range(1, curves.steps + 1):
         keys = np.stack([random.choice(pool, PER_ROW, replace=False) for pool in pools])
         keys = keys if related else random.permutation(keys.ravel()).reshape(keys.shape)
         rows = [[_example(k, labels[k], n) for k, n in zip(row, _FILLERS, strict=True)] for row in keys]

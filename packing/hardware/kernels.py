@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-import packing
-from packing.batch import pad, to_device
-from packing.devices import CPU, is_accelerator, pick_dtype
-from packing.isolation.attention import choosing
-from packing.isolation.attention.kernel import Layer
-from packing.isolation.attention.sdpa import without_cudnn
-from packing.models.tiny import tiny_model
-from packing.segments import Segments
-
+from ..batch import pad, to_device
+from ..devices import CPU, is_accelerator, pick_dtype
+from ..isolation.attention import choosing
+from ..isolation.attention.kernel import Layer
+from ..isolation.attention.sdpa import without_cudnn
+from ..models.tiny import tiny_model
+from ..segments import Segments
+from ..training import autopack, explain
 from .running import Checks, Outcome, Skipped
 from .setup import Setup
 
@@ -51,7 +50,7 @@ def check(kernel: str, dtype: torch.dtype, device: torch.device) -> Outcome:
         for shared in (False, True):
             examples = _examples(shared)
             found = _run(model, [examples])
-            how = packing.explain(model)
+            how = explain(model)
             assert [*how.kernels] == [kernel] and how.computed_tokens == Segments.sharing(examples).distinct, how
 
             truth = _alone(window, key_heads, shared, torch.float32, CPU)
@@ -74,13 +73,13 @@ def _model(window: int | None, key_heads: int, device: torch.device) -> Any:
 def _with_kernel(model: Any, kernel: str) -> Any:
     """Without the self-check, which would step around a wrong kernel before its error is measured here."""
     if kernel not in ON_THE_HUB:
-        return packing.autopack(model, kernel=kernel, check=False)
+        return autopack(model, kernel=kernel, check=False)
     try:
         model.set_attn_implementation(kernel)
         ALL_ATTENTION_FUNCTIONS[kernel]  # after one failure, transformers accepts the name without loading it
     except (ImportError, OSError, ValueError, KeyError):
         raise Skipped("it needs the package `kernels`, and must be in the Hub's cache") from None
-    return packing.autopack(model, check=False)
+    return autopack(model, check=False)
 
 
 def _examples(shared: bool) -> list[np.ndarray]:

@@ -6,16 +6,15 @@ A check passes if its arms ran and none is wrong. A target for speed is reported
 from functools import partial
 from typing import Any
 
-import packing
-from packing.batch import pad, to_device
-from packing.isolation.attention import choosing
-from packing.measure.curve import CURVE_ARMS, curve, first_row_length
-from packing.measure.pace import pace_of
-from packing.measure.steps import OUT_OF_MEMORY
-from packing.measure.throughput import made_up_features, race
-from packing.measure.timings import Race
-from packing.models.state import twin
-
+from ..batch import pad, to_device
+from ..isolation.attention import choosing
+from ..measure.curve import CURVE_ARMS, curve, first_row_length
+from ..measure.pace import pace_of
+from ..measure.steps import OUT_OF_MEMORY
+from ..measure.throughput import made_up_features, race
+from ..measure.timings import Race
+from ..models.state import twin
+from ..training import autopack, explain
 from .profiling import profile_step
 from .running import Checks, Outcome, Skipped, against_target
 from .setup import Setup
@@ -95,9 +94,9 @@ def _curve(work: Work) -> Outcome:
 
 
 def _profile(work: Work) -> Outcome:
-    model = packing.autopack(twin(work.model)).train()
+    model = autopack(twin(work.model)).train()
     figures = profile_step(model, to_device(pad(work.tool_calls()), model.device))
-    how = packing.explain(model)
+    how = explain(model)
     figures |= {"real_tokens": how.real_tokens, "computed_tokens": how.computed_tokens, "kernels": how.kernels}
     busy = f", of which the device works {figures['device_ms']:.0f} ms" if figures["device_ms"] else ""
     summary = f"{figures['step_ms']:.0f} ms{busy}, {' + '.join(how.kernels)}"

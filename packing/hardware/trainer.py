@@ -18,13 +18,12 @@ from typing import Any
 import torch
 import transformers
 
-import packing
-from packing.batch import pad
-from packing.devices import pick_dtype, release_memory, wait
-from packing.measure.pace import pace_of
-from packing.measure.throughput import made_up_features
-from packing.reference import Answer, judge_number
-
+from ..batch import pad
+from ..devices import pick_dtype, release_memory, wait
+from ..measure.pace import pace_of
+from ..measure.throughput import made_up_features
+from ..reference import Answer, judge_number
+from ..training import autopack, explain
 from .running import Checks, Outcome
 from .setup import Setup
 from .step import TOOL_CALLS
@@ -92,6 +91,6 @@ def _train(model: Any, features: list[Any], accumulation: int, dtype: torch.dtyp
         quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": [], "logging_steps": 1}
         options = _OnOneDevice(folder, **sizes, **place, **quiet)
         trainer = transformers.Trainer(copy.deepcopy(model), options, pad, features, callbacks=[log])
-        (packing.autopack(trainer) if packs else trainer).train()
+        (autopack(trainer) if packs else trainer).train()
     log.losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
-    return log, packing.explain(trainer) if packs else None
+    return log, explain(trainer) if packs else None

@@ -5,8 +5,8 @@ from typing import Any
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
-from packing.batch import Batch
-from packing.measure.steps import seconds_for
+from ..batch import Batch
+from ..measure.steps import seconds_for
 
 _TOP = 15
 

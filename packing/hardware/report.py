@@ -21,8 +21,21 @@ class Check:
     figures: dict[str, Any] = field(default_factory=dict)
 
 
-class Report:
+class MachineReport:
     """It keeps the parts of an earlier report in the same folder, if that was made on the same set-up."""
+
+    format, version, rehearsal = FORMAT, VERSION, REHEARSAL
+
+    @staticmethod
+    def checks_in(part: dict[str, Any]) -> list[Check]:
+        """Of a stored part: those that ran, and then one for each reason why others were skipped."""
+        checks, skipped = [Check(**check) for check in part["checks"]], defaultdict(list)
+        for check in checks:
+            if check.status == SKIPPED:
+                skipped[check.summary].append(check.name)
+        titles = {why: names[0] if len(names) == 1 else f"{len(names)} checks" for why, names in skipped.items()}
+        ran = [check for check in checks if check.status != SKIPPED]
+        return ran + [Check(title, SKIPPED, why) for why, title in titles.items()]
 
     def __init__(self, folder: Path, machine: dict[str, Any], names: Iterable[str]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
@@ -70,20 +83,8 @@ class Report:
             tally = Counter(check["status"] for check in part["checks"])
             counts = "".join(f", {number} {status}" for status, number in tally.items())
             lines.append(f"\n{name}: {part['status']} ({part['seconds']} s{counts})")
-            lines += map(line_of, with_skips_joined([Check(**check) for check in part["checks"]]))
+            lines += map(line_of, self.checks_in(part))
         return "\n".join([*lines, f"\nAll figures are in {self.path}, which the app's Speed view opens."])
-
-
-def with_skips_joined(checks: list[Check]) -> list[Check]:
-    """The checks that ran, and then one for each reason why others were skipped."""
-    skipped = defaultdict(list)
-    for check in checks:
-        if check.status == SKIPPED:
-            skipped[check.summary].append(check.name)
-    ran = [check for check in checks if check.status != SKIPPED]
-    return ran + [
-        Check(names[0] if len(names) == 1 else f"{len(names)} checks", SKIPPED, why) for why, names in skipped.items()
-    ]
 
 
 def line_of(check: Check) -> str:

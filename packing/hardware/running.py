@@ -15,10 +15,9 @@ from typing import Any
 
 import transformers
 
-from packing.devices import is_out_of_memory
-from packing.errors import brief
-
-from .report import FAILED, PASSED, SKIPPED, Check, Report, line_of
+from ..devices import is_out_of_memory
+from ..errors import brief
+from .report import FAILED, PASSED, SKIPPED, Check, MachineReport, line_of
 from .setup import Setup
 
 Outcome = tuple[bool, str, dict[str, Any]]  # whether it passed, its summary, and its figures
@@ -36,9 +35,9 @@ def against_target(gain: float, target: float, setup: Setup) -> str:
     return f"target {target}x {verdict}"
 
 
-def run_parts(parts: dict[str, str], chosen: list[str], folder: Path, setup: Setup) -> Report:
+def run_parts(parts: dict[str, str], chosen: list[str], folder: Path, setup: Setup) -> MachineReport:
     """`parts` gives each part's module."""
-    report = Report(folder, setup.describe(), parts)
+    report = MachineReport(folder, setup.describe(), parts)
     for name in chosen:
         report.start(name)
         began = time.monotonic()

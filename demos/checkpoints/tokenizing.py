@@ -1,0 +1,63 @@
+"""Running a model's tokenizer: in this process for the owner's, and in a confined one for any that was copied."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
+
+from packing.lab import ModelFiles, PackingError, Tokenised, TokenTable
+
+from ..server.confining import Limits, confined
+from ..server.forgetting import forgettable
+from ..server.hosting import MB
+from . import admitting
+from .checkpoint import Checkpoint
+
+T = TypeVar("T")
+PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+_LIMITS = Limits()
+_GROWTH = 256  # bytes of ids and labels for each character. One example for each turn repeats a conversation.
+
+
+@forgettable(8)
+def table_of(checkpoint: Checkpoint) -> TokenTable:
+    return _with_tokenizer(checkpoint, TokenTable.of, _LIMITS)
+
+
+def tokenise(checkpoint: Checkpoint, examples: Sequence[Any], characters: int, options: dict[str, Any]) -> Tokenised:
+    output = min(4 * MB + _GROWTH * characters, 16 * checkpoint.hosting.data_bytes)
+    limits = Limits(_LIMITS.seconds + 4 * characters / MB, _LIMITS.memory + 2 * output, output)
+    return _with_tokenizer(checkpoint, partial(Tokenised.of, examples, **options), limits)
+
+
+def saved_files(checkpoint: Checkpoint) -> dict[str, bytes]:
+    """What `save_pretrained` writes of it, with the plain template if it has none."""
+    return _with_tokenizer(checkpoint, _saved, _LIMITS)
+
+
+def _with_tokenizer(checkpoint: Checkpoint, function: Callable[[Any], T], limits: Limits) -> T:
+    if checkpoint.is_tiny:
+        raise PackingError("A tiny random model has no tokenizer, so it cannot read examples. Choose another model.")
+    if not checkpoint.is_copy:
+        return function(_owners_tokenizer(checkpoint))
+    with admitting.on_disk(copy := checkpoint.only("tokenizer")):
+        limits = replace(limits, hides_tokens=checkpoint.hosting.public)
+        return confined("Its tokenizer or chat template", partial(_load_and_call, copy.source, function), limits)
+
+
+@forgettable(8)
+def _owners_tokenizer(checkpoint: Checkpoint) -> Any:
+    return ModelFiles(checkpoint.source).tokenizer()
+
+
+def _load_and_call(source: str, function: Callable[[Any], T]) -> T:
+    return function(ModelFiles(source).tokenizer())
+
+
+def _saved(tokenizer: Any) -> dict[str, bytes]:
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        files = {file.relative_to(folder).as_posix(): file for file in Path(folder).rglob("*") if file.is_file()}
+        return {"chat_template.jinja": PLAIN_CHAT.encode()} | {name: file.read_bytes() for name, file in files.items()}

@@ -1,0 +1,1 @@
+"""What `packing-lab gpu` checks and times of the library: its kernels, a training step and a trainer."""

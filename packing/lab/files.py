@@ -1,0 +1,74 @@
+"""A model's files, and what can be learnt from them without reading its weights."""
+
+import hashlib
+import json
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..models import checkpoints, shrinking
+from ..models.properties import context_length
+from ..models.tiny import decoder_architectures
+
+
+@dataclass(frozen=True)
+class Architecture:
+    name: str  # the config's model_type
+    parameters: int
+    context: int | None
+    is_adapter: bool
+
+
+class ModelFiles:
+    """Those of a Hub id or URL, a folder, or an adapter. `source` is as it was typed."""
+
+    architectures = staticmethod(decoder_architectures)
+
+    def __init__(self, source: str) -> None:
+        self.source = checkpoints.as_typed(source)
+
+    def tokenizer(self) -> Any:
+        return checkpoints.load_tokenizer(self.source)
+
+    def architecture(self) -> Architecture:
+        config = checkpoints.load_config(self.source)
+        with self.explained():
+            parameters = checkpoints.parameter_count(config)
+        return Architecture(config.model_type, parameters, context_length(config), checkpoints.is_adapter(self.source))
+
+    def context(self) -> int | None:
+        return context_length(checkpoints.load_config(self.source))
+
+    def parameters_when_shrunk(self) -> int:
+        config = checkpoints.load_config(self.source)
+        with self.explained():
+            return checkpoints.parameter_count(shrinking.shrunk_config(config))
+
+    def lacks_weights(self) -> bool:
+        """Whether it is a folder that has none."""
+        folder = Path(self.source)
+        return folder.is_dir() and not any(file.suffix in (".safetensors", ".bin") for file in folder.iterdir())
+
+    def version(self) -> str:
+        """It changes when a folder is saved again, or the folder of an adapter's base model. Blank for the Hub."""
+        stamps = [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in self._local_files()]
+        return hashlib.sha256(ascii(stamps).encode()).hexdigest()[:16] if stamps else ""
+
+    def _local_files(self) -> list[Path]:
+        folders, files = [Path(self.source)], []
+        with suppress(OSError, ValueError, LookupError, TypeError):  # it is no adapter
+            adapter = json.loads((folders[0] / "adapter_config.json").read_bytes())
+            folders.append(Path(adapter["base_model_name_or_path"]))
+        for folder in folders:
+            with suppress(OSError, ValueError):  # it is no folder
+                files += sorted(filter(Path.is_file, folder.iterdir()))
+        return files
+
+    def on_the_hub(self) -> tuple[str, dict[str, str]]:
+        """Its id, and any `revision` and `subfolder` that a URL names."""
+        return checkpoints.parse_hub_url(self.source)
+
+    def explained(self) -> AbstractContextManager[None]:
+        """Turns whatever fetching or loading it raises into its cause and a fix."""
+        return checkpoints.explained(self.source)

@@ -1,0 +1,199 @@
+"""A loaded model, and what it makes of one packed row, against each example alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batch import Feature, collate
+from ..detector.api import surveying
+from ..devices import device_name, dtype_name, pick_device, pick_dtype, raise_if_out_of_memory
+from ..errors import PackingError, brief
+from ..isolation import explain, isolate
+from ..measure import attention_maps
+from ..measure.divergence import Divergence, diverge, packed_logits
+from ..measure.edited_mask import Faults, HandMadeRow, MaskEdit
+from ..measure.gradients import GradientError, RightGradient
+from ..models import checkpoints, internals, shrinking, tiny
+from ..models.properties import context_length
+from ..models.state import twin
+from ..recipes import RECIPES
+from ..reference import Answer, Comparison, Reference
+from ..segments import Segments
+from .reports import Reports
+
+
+@dataclass(frozen=True)
+class Run(Divergence):
+    """One way of running a row, and whether its logits are those of the examples alone."""
+
+    comparison: Comparison
+
+    @property
+    def answer(self) -> Answer:
+        return self.comparison.answer_token_by_token
+
+    @property
+    def can_tell(self) -> bool:
+        """That the tokens which do not differ are as alone."""
+        differs = self.comparison.differs
+        others = replace(self.comparison, errors=self.comparison.errors * ~differs, differs=np.zeros_like(differs))
+        return others.answer_token_by_token == Answer.SAME
+
+
+@dataclass(frozen=True)
+class Judged:
+    """A row that was made by hand."""
+
+    verdict: str  # one of the detector's
+    reason: str
+    faults: Faults
+
+
+class LiveModel:
+    def __init__(self, model: Any, stand_in: str | None = None) -> None:
+        self.model, self.stand_in = model, stand_in
+        self.context = context_length(model.config)
+        self._references = lru_cache(2)(lambda row: Reference(model))
+
+    @classmethod
+    def load(cls, source: str, device: str, dtype: str) -> "LiveModel":
+        return cls(checkpoints.load_model(source, device=device, dtype=dtype))
+
+    @classmethod
+    def shrunk(cls, source: str) -> "LiveModel":
+        """Made from the config alone, on the CPU."""
+        config = checkpoints.load_config(source)
+        with checkpoints.explained(source):
+            model = shrinking.shrunk_model(config)
+        return cls(model, shrinking.describe(model.config))
+
+    @classmethod
+    def tiny(cls, architecture: str, device: str) -> "LiveModel":
+        return cls(tiny.tiny_model(architecture).to(pick_device(device)))
+
+    @classmethod
+    def small_llama(cls, device: str) -> "LiveModel":
+        place = pick_device(device)
+        return cls(tiny.small_llama(place, pick_dtype("auto", place)), "A random Llama, 384 wide and 4 deep")
+
+    @cached_property
+    def isolated(self) -> Any:
+        return isolate(twin(self.model))
+
+    def made_on(self, kernel: str | None = None) -> str:
+        """The device, the dtype and the attention kernel, which by default is the model's own."""
+        kernel = kernel or internals.attention_implementation(self.model.config) or "its own"
+        return f"{device_name(self.model.device)} · {dtype_name(self.model.dtype)} · {kernel} attention"
+
+    def how_it_is_isolated(self) -> str:
+        return " ".join(str(explain(self.isolated)).split())
+
+    def forget_rows(self) -> None:
+        self._references.cache_clear()
+
+    def require_runnable(self, features: Sequence[Feature], row_tokens: int) -> None:
+        if self.context and row_tokens > self.context:
+            raise PackingError(
+                f"This row has {row_tokens:,} tokens, past the model's context of {self.context:,}. "
+                f"Lower the capacity to {self.context:,} or less."
+            )
+        vocabulary = self.model.config.get_text_config().vocab_size
+        if (largest := max(int(values.max()) for feature in features for values in feature.values())) >= vocabulary:
+            raise PackingError(f"Token id {largest:,} is not among this model's {vocabulary:,}. Tokenise for it.")
+
+    # Logits.
+
+    def measure_noise(self, features: Sequence[Feature]) -> Iterator[None]:
+        """Yields after each example. `run` would do this by itself, but with no pause."""
+        for feature in features:
+            self._reference(features).noises(feature["input_ids"])[0]()
+            yield None
+
+    def run(self, features: Sequence[Feature], way: str) -> Run:
+        """`way` is "alone", or a recipe."""
+        if way == "alone":
+            return self._compared(self._alone(features), features)
+        model, collator = self._set_up_for(way)
+        with _if_it_refuses_this_way():
+            return self._compared(packed_logits(model, features, collator), features)
+
+    def run_edited(self, features: Sequence[Feature], edit: MaskEdit) -> tuple[Run, Judged]:
+        row = edit.row(features)
+        run, faults = self._compared(row.logits(self.model), features), row.faults(MaskEdit().row(features))
+        return run, Judged(*faults.verdict(run.answer), faults)
+
+    def judge(
+        self, row: HandMadeRow, right: HandMadeRow, tree: Segments, alone: Callable[[Any], HandMadeRow] | None = None
+    ) -> tuple[Judged, float]:
+        """And the largest logit gap. `tree` gives the examples in the row, and `alone` makes the row of one alone."""
+        if not 0 <= row.positions.min() <= row.positions.max() < (self.context or np.inf):
+            last = f"to {self.context - 1:,}" if self.context else "up"
+            raise PackingError(f"The model takes only the positions from 0 {last}.")
+        examples = [right.tokens[tree.sources[own]] for own in tree.slices]
+        reference = self._reference([{"input_ids": ids} for ids in examples])
+        if alone:
+            reference = Reference(self.model, lambda ids: alone(ids[0].tolist()).logits(self.model))
+        logits = row.logits(self.model)[tree.sources.tolist()]
+        gap = float((logits - torch.cat([reference.alone(ids) for ids in examples])).abs().max())
+        answer, faults = reference.compare(logits, examples).answer_token_by_token, row.faults(right, tree.tree_mask())
+        verdict, reason = faults.verdict(answer)
+        if answer == Answer.SAME and (row.positions != right.positions).any():
+            reason += " The wrong positions do no harm here, since this model sees only distances. Others would notice."
+        return Judged(verdict, reason, faults), gap
+
+    def _set_up_for(self, way: str) -> tuple[Any, Callable[[Sequence[Feature]], Any]]:
+        recipe = RECIPES[way]
+        return self.isolated if recipe.isolates else self.model, partial(recipe.collate, dtype=self.model.dtype)
+
+    def _reference(self, features: Sequence[Feature]) -> Reference:
+        """The alone runs of the last two rows are kept, so that an edit of the mask costs one pass."""
+        return self._references(tuple(tuple(feature["input_ids"]) for feature in features))
+
+    def _alone(self, features: Sequence[Feature]) -> Tensor:
+        return torch.cat([self._reference(features).alone(feature["input_ids"]) for feature in features])
+
+    def _compared(self, logits: Tensor, features: Sequence[Feature]) -> Run:
+        comparison = self._reference(features).compare(logits, [feature["input_ids"] for feature in features])
+        return Run(**vars(diverge(logits, self._alone(features), features)), comparison=comparison)
+
+    # Gradients, attention, and the detector.
+
+    def gradients(self, features: Sequence[Feature], traced: slice) -> tuple[float, Callable[[str], GradientError]]:
+        """The loss alone, and a function from a recipe to its gradient's error. All recipes get the right labels."""
+        right = RightGradient(self.model, features)
+
+        def error_of(way: str) -> GradientError:
+            model, collator = self._set_up_for(way)
+            with _if_it_refuses_this_way():
+                return right.compare(model, collator(features) | {"labels": collate(features)["labels"]}, traced)
+
+        return right.loss, error_of
+
+    def attention(self, features: Sequence[Feature], way: str, **choice: Any) -> attention_maps.Attention:
+        return attention_maps.attention(self.model, features, RECIPES[way], **choice)
+
+    def leak_by_layer(self, features: Sequence[Feature]) -> attention_maps.ByLayer:
+        return attention_maps.by_layer(self.model, features)
+
+    def survey(self, recipes: Sequence[str], features: Sequence[Feature] | None, tokenizer: Any) -> Iterator[Reports]:
+        """The reports so far, after each recipe. The last have the fixes."""
+        for reports in surveying(self.model, recipes, features, None, lambda _: None, tokenizer):
+            if any(found.code == "out_of_memory" for report in reports.values() for found in report.findings):
+                raise MemoryError
+            yield Reports({name: replace(report, stand_in=self.stand_in) for name, report in reports.items()})
+
+
+@contextmanager
+def _if_it_refuses_this_way() -> Iterator[None]:
+    """Some models take no 4D mask."""
+    try:
+        yield
+    except (ValueError, TypeError, IndexError, RuntimeError) as error:
+        raise_if_out_of_memory(error)
+        raise PackingError(brief(error)) from error
