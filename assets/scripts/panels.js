@@ -33,7 +33,8 @@ export function start() {
   for (const panel of panels.values()) {
     const result = storage.read(`result/${panel.name}`);
     if (!result || (result.server ?? store.config.server) !== store.config.server) continue;
-    result.inputs = inputsOf(panel, store.resolved(upgraded(result.inputs)));
+    const given = upgraded(result.inputs);
+    result.inputs = inputsOf(panel, store.resolved({ ...(given.architecture && store.settings()), ...given })); // a tiny model is no one's
     finished.set(keyOf(panel.name, result.inputs), result);
   }
   store.subscribe((typing) => panels.forEach((panel) => follow(panel, typing)));

@@ -16,7 +16,7 @@ from . import admitting
 from .checkpoint import Checkpoint
 
 T = TypeVar("T")
-PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
 _LIMITS = Limits()
 _GROWTH = 256  # bytes of ids and labels for each character. One example for each turn repeats a conversation.
 

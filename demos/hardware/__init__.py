@@ -1,1 +1,1 @@
-"""`packing-lab gpu`: check and time the kernels, a step, a trainer and the views on this machine's accelerator."""
+"""`packing-lab gpu`: its flags, and its checks of the app's views. Those of the library are in `packing.hardware`."""

@@ -57,9 +57,10 @@ class Archive:
 
     @property
     def commands(self) -> str:
+        turns = " --no-eos-ends-example" * self.training.data.has_turns  # some templates look like joined examples
         return (
             f"pip install ./{LIBRARY}{'' if self.training.trainer == 'loop' else ' trl'}\n"
-            f"packing check -- python {SCRIPT}   # does it keep the examples apart? It trains nothing\n"
+            f"packing check{turns} -- python {SCRIPT}   # are the examples kept apart?\n"
             f"python {SCRIPT}"
         )
 

@@ -116,7 +116,8 @@ class Weights:
     def load(self, is_trained: bool) -> str:
         kind = "AutoPeftModelForCausalLM" if self.is_adapter else "AutoModelForCausalLM"
         options = self.where | ({"is_trainable": True} if self.is_adapter and is_trained else {})
-        return f"{kind}.from_pretrained({_call('name, dtype=torch.float32', options)})"
+        merged = ".merge_and_unload()" * (self.is_adapter and not is_trained)  # TRL takes no adapter as a reference
+        return f"{kind}.from_pretrained({_call('name, dtype=torch.float32', options)}){merged}"
 
 
 def script(training: Training, weights: Weights, file: str, reading: dict[str, Any]) -> str:

@@ -108,9 +108,14 @@ def _add_small_events(hosting: Hosting, blocks: Any) -> None:
 
 
 def _drop_finished_requests(blocks: Any) -> None:
-    """Gradio keeps the latest requests and results, which the app never reads again."""
-    for session in list(blocks.state_holder.session_data.values()):
-        session.state_data.clear()
+    """Gradio keeps the latest requests and results, and all that nobody came to fetch. The app never reads them again."""
+    queue, sessions = blocks._queue, blocks.server_app.state_holder
+    with sessions.lock:
+        sessions.session_data.clear()
+    under_way = {event.session_hash for event in list(queue.event_ids_to_events.values())}
+    for session in set(queue.pending_messages_per_session) - under_way:
+        queue.pending_messages_per_session.pop(session, None)
+        queue.pending_event_ids_session.pop(session, None)
 
 
 def _add_event(name: str, function: Callable[[str], Any], at_once: int) -> None:

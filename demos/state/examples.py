@@ -23,8 +23,12 @@ class Data(Tokenised):
     columns: Sequence[str]  # the source's own names
     format: str
     options: dict[str, Any]  # of `tokenize`, where they are not its defaults
-    has_plain_template: bool  # it has turns, and the model has no template for them
+    has_turns: bool
     has_bad_answers: bool
+
+    @property
+    def has_plain_template(self) -> bool:
+        return self.has_turns and not self.table.has_chat_template
 
     def title(self, index: int) -> str:
         return f"Example {self.numbers[index]}" + (f", {self.sides[index]}" if index in self.sides else "")
@@ -106,7 +110,7 @@ def _tokenised(request: _Request) -> Data:
         examples.columns,
         examples.format,
         options,
-        has_plain_template,
+        has_turns,
         bool(examples.bad_answers),
     )
 

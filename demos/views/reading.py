@@ -81,7 +81,7 @@ def trained_text(data: Data, indices: Iterable[int], longest: int) -> Markup:
                 text = f"{text[: longest // 2]} … {text[-longest // 2 :]}"
             yield tag("mark" if is_trained else "span", text)
 
-    examples = (tag("p", tag("b", data.title(index), " "), *stretches(index)) for index in indices)
+    examples = (tag("p", tag("b", data.title(index)), " ", *stretches(index)) for index in indices)
     return join(
         [tag("p", "The loss is on ", tag("mark", "marked text"), "."), tag("div.preview", *examples, tabindex=0)]
     )

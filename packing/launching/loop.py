@@ -5,6 +5,7 @@ computes it, it is judged by the one value that reached the backward pass.
 """
 
 import copy
+import gc
 from collections.abc import Callable, Iterator, Mapping, MutableSequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from itertools import islice
 from typing import Any
 
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -42,6 +44,7 @@ from ..reference import Answer, judge_number
 from ..training.loader import IN_THIS_PROCESS, LoadedBatch, on_all_shards
 
 _WRONG_TARGETS = ("double_shift", "no_shift", "prompt_mask_lost", "given")
+_STEP_TARGETS = "num_items_in_batch"
 _MOST_MICRO_BATCHES = 1024
 
 
@@ -93,7 +96,7 @@ def check_loop(
     model, autocast = trained[-1].model, trained[-1].autocast
     calls = [each.call for each in trained if each.model is model]
     source = next((each for each in reversed(drawn) if _fed(each, calls[-1])), None)
-    vocabulary = Vocabulary(model, getattr(source and source.collate, "tokenizer", None))
+    vocabulary = Vocabulary(model, getattr(source and source.collate, "tokenizer", None) or _the_only_tokenizer())
     examine, logits = Detector(max_length, on_progress).examine, logits_of(calls[-1].output)
     # The graph of the real step is judged first, and then freed.
     if len(calls) == 1 and logits is not None and logits.ndim == 3 and logits.shape[-1] >= vocabulary.size:
@@ -106,6 +109,12 @@ def check_loop(
         evidence = examine_calls(model, inputs, vocabulary, examine, autocast)
         evidence.results.append(padding)
     return evidence.report(trainer="a plain loop")
+
+
+def _the_only_tokenizer() -> Any:
+    """A loop hands its tokenizer to nothing that is watched. If the process has just one, it is the job's."""
+    found = [each for each in gc.get_objects() if issubclass(type(each), transformers.PreTrainedTokenizerBase)]
+    return found[0] if len(found) == 1 else None
 
 
 def _examine_next_tokens(
@@ -127,6 +136,8 @@ def _examine_next_tokens(
         return {**call.inputs, **{name: batch[origin] for name, origin in names.items()}}
 
     def step(batch: Batch, backward: Callable[[Any], None]) -> None:
+        if batch.get(_STEP_TARGETS) is not None and _STEP_TARGETS not in names:
+            batch = {**batch, _STEP_TARGETS: 1}  # the loop counted other batches too, so the sum is what to judge
         with seen.autocast():
             output = call.replay(model, batch)
         backward(output)

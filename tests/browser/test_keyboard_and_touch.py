@@ -77,6 +77,19 @@ def test_on_a_phone_the_card_covers_nothing_and_folds(visit):
     expect(figure).to_be_in_viewport(ratio=0.4)
 
 
+@pytest.mark.system
+@pytest.mark.parametrize("step", ["break-it", "write-block"])
+def test_on_a_phone_nothing_fixed_covers_over_a_quarter_of_the_screen(visit, step):
+    app = visit(f"?step={step}", **PHONE | {"height": 667})
+    app.tap(".card[data-ready] .to-figure")
+    heights = app.evaluate(
+        """() => [...document.querySelectorAll("#lab *")]
+            .filter((each) => ["fixed", "sticky"].includes(getComputedStyle(each).position))
+            .map((each) => each.getBoundingClientRect().height)"""
+    )
+    assert 0 < max(heights) <= 667 / 4 and app.evaluate("document.documentElement.scrollWidth") == 390
+
+
 @pytest.mark.slow
 def test_on_a_phone_a_long_card_leads_to_its_picture(visit):
     app = visit("?lesson=3&step=4", **PHONE)

@@ -173,15 +173,15 @@ class Visitor:
 @pytest.mark.parametrize("seed", range(6))
 def test_after_a_random_walk_all_that_was_typed_and_not_forgotten_is_there_and_nothing_else(browser, server, seed):
     draw, visitors = random.Random(seed), [Visitor(browser, server, tabs) for tabs in (2, 1)]
-    for number in range(70):
+    words = [draw.randbytes(6).hex() for _ in range(70)]
+    for number, word in enumerate(words):
         visitor = visitors[draw.random() < 0.3]
         shown = {app: app.input_value("#set-text") for app in visitor.tabs}
-        visitor.act(draw, f"word{number:03}")
+        visitor.act(draw, word)
         changed = [app for app, text in shown.items() if app.input_value("#set-text") != text]
         assert len(changed) < 2 or not visitor.kept, "one tab has changed the other"
         if number == 25:
             visitors[seed % 2].forget(0)
-    words = {f"word{number:03}" for number in range(70)}
     for visitor in visitors:
         stored = "".join(app.evaluate(STORED) for app in visitor.tabs)
         recovered = str([reloaded(app).evaluate(RECOVERABLE) for app in visitor.tabs])

@@ -103,4 +103,4 @@ def test_a_downloaded_figure_has_its_title(visit):
     with app.page.expect_download() as event:
         plot.locator(".modebar-btn").click()
     assert event.value.path().read_bytes().startswith(b"\x89PNG")
-    assert app.evaluate("saved[0].layout.title.text") == "At several capacities"
+    assert app.evaluate("saved[0].layout.title.text") == "If you pack the dataset into rows"

@@ -119,6 +119,7 @@ def test_one_model_drives_all_views_of_its_visitor_and_a_folder_that_is_saved_ag
     expect(current(app, "model")).to_contain_text("llama, with")
     assert current(app, "leak").locator("[data-figure=losses]").inner_text() != before
     app.set_input_files("#set-model_files", sorted(folder.iterdir()))
+    expect(app.locator("#upload-list li", has_text="config.json").first).to_be_visible()
     expect(current(reloaded(app), "leak").locator(".origin")).to_contain_text("your uploaded model")
     expect(app.locator(".problem, .toast-body, #notices *")).to_have_count(0)
     expect(visit().locator("#upload-list li")).to_have_count(0)

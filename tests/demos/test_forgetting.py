@@ -7,12 +7,14 @@ import time
 import uuid
 from pathlib import Path
 
+import httpx
 import pytest
 from gradio_client import Client
 
 from demos.checkpoints import holding
 from demos.page.events import build
 from demos.server.forgetting import empty_caches, forgettable
+from demos.views import SECTIONS
 from packing.models.tiny import tiny_model
 from tests.demos.support import LOCAL, uploaded
 
@@ -54,7 +56,16 @@ def test_forgetting_leaves_no_text_model_or_copy_and_keeps_another_visitors(tmp_
         before = copies()
         for event in ("pack", "stats", "home", "reading", "leak", "make_link"):
             assert ask(event, mine | {"text": f"My password is {''.join(halves)}.\nIt is long.", "capacity": 64})
-        assert holders_of(halves) and copies() == before + 1 and any(each.uploads for each, _ in holding._held)
+        with httpx.Client(base_url=f"{address}gradio_api") as dropped:  # as when a newer edit cancels a request
+            request = {"data": [json.dumps({"text": "".join(halves)})], "session_hash": "dropped"}
+            dropped.post("queue/join", json=request | {"fn_index": list(SECTIONS).index("pack")}).raise_for_status()
+        del request
+        assert (
+            ask("pack", theirs)
+            and holders_of(halves)
+            and copies() == before + 1
+            and any(each.uploads for each, _ in holding._held)
+        )
         ask("forget", [file["id"] for file in mine["model_files"]])
         deadline = time.monotonic() + 10  # the client's own threads are ending
         while (holders := holders_of(halves)) and time.monotonic() < deadline:

@@ -83,7 +83,7 @@ def test_the_endpoints_take_and_give_what_the_first_release_did(client):
 def test_the_endpoints_raise_clear_errors(client):
     with pytest.raises(AppError, match="over the capacity of 12"):
         client.predict(TEXT, capacity=12, api_name="/pack")
-    with pytest.raises(AppError, match="Tokenise for this model"):
+    with pytest.raises(AppError, match="Tokenise for it"):
         client.predict('{"input_ids": [1, 999999]}', api_name="/leak")
     with pytest.raises(AppError, match="takes a public model"):
         client.predict("/etc", api_name="/check")
@@ -106,11 +106,14 @@ def test_large_work_runs_in_a_lease_that_an_anonymous_visitor_can_get(address, s
     panels = [
         visitor.panel("leak", **LONG_ROW),
         visitor.panel("speed", effort="quick"),
-        visitor.panel("detector", checked="uploaded", uploads=uploads, recipes=["positions_no_cache"]),
+        visitor.panel("detector", model_files=uploads, recipes=["positions_no_cache"]),
     ]
     assert all(panel["facts"] and "no GPU" not in panel["html"] for panel in panels)
     assert [token for token, _ in scheduler.leases].count("anonymous") == len(panels)
-    assert "Lower the capacity" in visitor.panel("speed", **LONG_ROW | {"capacity": 2048, "timed": "chosen"})["html"]
+    assert (
+        "Lower the capacity"
+        in visitor.panel("speed", **LONG_ROW | {"capacity": 2048, "timed": "chosen", "raced": "rows"})["html"]
+    )
 
 
 def test_a_queued_visitor_stalls_nobody_and_without_quota_gets_the_cpu(address, scheduler):

@@ -175,7 +175,8 @@ def test_in_an_empty_folder_every_command_runs_and_the_script_is_exact(tmp_path,
         done = subprocess.run(shlex.split(command), cwd=folder, env=environment, capture_output=True, text=True)
         assert done.returncode == 0, (command, done.stdout[-3000:], done.stderr[-3000:])
         printed.append(done.stdout)
-    assert "EXACT" in printed[1] and (site / "packing/lab").is_dir() and (folder / "out/chat_template.jinja").exists()
+    assert all("EXACT" in said for command, said in zip(commands, printed[1:], strict=True) if " check" in command)
+    assert (site / "packing/lab").is_dir() and (folder / "out/chat_template.jinja").exists()
     assert trainer == "grpo" or f"The model computed {panel['facts']['computed']} tokens." in printed[2]
 
 

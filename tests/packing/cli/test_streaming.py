@@ -102,7 +102,7 @@ def test_stats_shows_both_sides_and_the_gain_from_sharing(run):
     assert (result["capacities"][0]["rows"], result["sharing"][0]["rows"]) == (16, 8)
     out = run("stats data.jsonl")[1]
     assert "rejected: 8 examples" in out and "Pack with --share-prefixes" in out
-    assert "would gain nothing" in run("stats data.jsonl", [{"input_ids": [n] * 9} for n in range(9)])[1]
+    assert "next to nothing" in run("stats data.jsonl", [{"input_ids": [n] * 9} for n in range(9)])[1]
 
 
 def test_pack_takes_rejected_answers_only_when_asked_and_shares_their_prompts(run, tokenizer):
