@@ -108,7 +108,7 @@ def _add_small_events(hosting: Hosting, blocks: Any) -> None:
 
 
 def _drop_finished_requests(blocks: Any) -> None:
-    """Gradio keeps the latest requests and results, and all that nobody came to fetch. The app never reads them again."""
+    """Gradio keeps the latest requests and results, and all that nobody came to fetch. The app needs none."""
     queue, sessions = blocks._queue, blocks.server_app.state_holder
     with sessions.lock:
         sessions.session_data.clear()

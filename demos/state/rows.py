@@ -14,6 +14,8 @@ from ..server.hosting import CAPACITY, Hosting
 from .examples import Data, data_of
 from .settings import Settings
 
+_USUAL_CAPACITY = 2048
+
 
 class OverCapacity(PackingError):
     def __init__(self, data: Data, capacity: int) -> None:
@@ -81,9 +83,10 @@ class Row:
 
 
 def capacity_of(settings: Settings, data: Data) -> int:
-    """A blank one is the least that holds every example, and a few typical ones together."""
+    """A blank one holds a few typical examples together, and all but the rare giant."""
     if settings.capacity in (None, ""):
-        return min(capacity_for(int(max(data.lengths.max(), 4 * np.median(data.lengths)))), CAPACITY)
+        typical, long = np.percentile(data.lengths, [50, 99], method="higher").tolist()
+        return min(capacity_for(max(long, 2 * typical, min(4 * typical, _USUAL_CAPACITY))), CAPACITY)
     return settings.number("capacity")
 
 

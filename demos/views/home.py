@@ -26,8 +26,8 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     archive = Archive.of(settings, hosting)
     data, found = archive.training.data, archive.training.forecast
     holds = "It holds your examples, the tokenizer with its chat template, the script below, and this library."
-    prints = "about as many" if found.is_estimate else "the same"
-    about = f"At its end it prints its computed tokens: {prints}. If memory runs out, lower its capacity."
+    prints = f"about {found.computed:,}" if found.is_estimate else f"{found.computed:,}"
+    about = f"It ends by printing the tokens that it computed: {prints}. If memory runs out, lower its capacity."
     about += " The reference model computes as many again." * (archive.training.trainer == "dpo")
     html = [
         forecast.answer(found),

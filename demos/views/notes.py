@@ -29,6 +29,7 @@ def on_examples(data: Data, packed: Packed, settings: Settings, hosting: Hosting
     if (enough := capacity_for(int(data.lengths.max()))) <= CAPACITY:
         buttons.append(setter(f"Use {enough:,}", capacity=enough))
     said = f"Over the capacity of {packed.plan.capacity:,}: {listed(too_long)}. {packed.left_out}"
+    said += " That is only for these rows: your job and its script take whole examples."
     return join([warnings, tag("p.note", said, *buttons)])
 
 

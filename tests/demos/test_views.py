@@ -36,6 +36,16 @@ def test_pack_counts_what_a_reader_would_count_by_hand():
     assert row["leaking_pairs"] == 6 and [label < 0 for label in row["labels"]] == [True, False, False, True, False]
 
 
+def test_a_blank_capacity_is_not_set_by_one_giant_example():
+    panel = shown("pack", text="a few words\n" * 200 + "word " * 9000, capacity=None)
+    assert panel["facts"]["capacity"] == "16" and "example 201" in words(panel) and "Use 16,384" in words(panel)
+
+
+def test_leak_says_how_it_chose_its_token_and_keeps_its_internals_behind_details():
+    html = shown("leak")["html"]
+    assert "See the largest change" in html and "One pass over" in html.partition("<summary>Details")[2]
+
+
 def test_a_long_row_makes_a_small_panel():
     panel = shown("pack", text="one two three four five six seven\n" * 1024, capacity=8192)
     assert panel["facts"]["row_tokens"] == "8,192" and len(json.dumps(panel)) < 1_000_000
