@@ -229,10 +229,10 @@ class OtherRounding(TorchFunctionMode):
 
 
 class OtherOrder(internals.OperatorMode):
-    """Within `with OtherOrder():`, the long sums of fp32 matrix products are added up in pieces.
+    """Within `with OtherOrder():`, the long sums of fp32 matrix products and of softmax are added up in pieces.
 
-    A head's backward pass sums over the whole vocabulary. A kernel that adds those terms one by one loses the small
-    ones, and which kernel runs depends on the number of tokens. A rerun in pieces shows how much was lost.
+    The loss and a head's backward pass sum over the vocabulary. A kernel that adds those terms one by one loses the
+    small ones, and which kernel runs depends on the number of tokens. A rerun in pieces shows how much was lost.
     """
 
     supports_higher_order_operators = True  # such as flex attention, which runs as it is
@@ -241,6 +241,8 @@ class OtherOrder(internals.OperatorMode):
         is_plain_product = function is torch.ops.aten.mm.default and not types
         if is_plain_product and args[0].dtype == torch.float32 and len(args[1]) > _PIECE:
             return sum(map(torch.mm, args[0].split(_PIECE, dim=1), args[1].split(_PIECE)))
+        if function is torch.ops.aten._log_softmax.default and not types and args[0].dtype == torch.float32:
+            return args[0] - args[0].logsumexp(args[1], keepdim=True)  # as a chunked loss does
         return function(*args, **(kwargs or {}))
 
 
