@@ -1,6 +1,6 @@
 // Runs a lesson's card against the live panel: starts it, hides the answer until the reader has predicted, and quotes it.
 
-import { all, button, byId, download, isSame, make, on } from "./dom.js";
+import { all, button, byId, download, isSame, make, notice, on } from "./dom.js";
 import * as panels from "./panels.js";
 import * as progress from "./progress.js";
 import * as storage from "./storage.js";
@@ -160,12 +160,19 @@ on("click", "a[data-step]", ({ dataset }, event) => {
 
 on("click", ".card .next", () => store.enter(neighbour(1), neighbour(1) ? {} : { view: "summary" }));
 on("click", ".card .back", () => store.enter(neighbour(-1)));
-on("click", ".card .close", () => store.enter(null));
+function close() {
+  const [now, asSet] = [store.settings(), store.stepSettings(open.place)];
+  const hasOwn = ["source", "model", "model_files"].some((name) => !isSame(now[name], asSet[name]));
+  store.enter(null);
+  if (hasOwn) notice("Your examples and model from before the lesson are back. What you put in during it is one Undo away.");
+}
+
+on("click", ".card .close", close);
 on("keydown", ".card", (_, { key }) => {
   if (key !== "Escape") return;
   const term = card().querySelector("[data-term][aria-expanded=true]");
   if (term) term.click();
-  else store.enter(null);
+  else close();
 });
 
 on("click", ".card .again", () => {

@@ -87,7 +87,7 @@ on("click", "#share", async () => {
   const copy = make("button", "small", "Copy");
   copy.dataset.copy = "";
   const holds = "It holds the view, the settings and the examples. Nothing is stored on the server.";
-  const about = made.leftOut.length ? `It leaves out ${made.leftOut.join(", and ")}.` : holds;
+  const about = made.leftOut.length ? `It leaves out ${made.leftOut.join(", and ")}. All else of your settings and examples is in it.` : holds;
   byId("link").replaceChildren(box, copy, make("span", made.leftOut.length ? "leaks" : "", about));
   box.select();
 });

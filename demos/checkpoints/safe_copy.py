@@ -153,7 +153,7 @@ def _copy_adapter(files: Files, folder: Path, base: Base | None, with_weights: b
 
 def _copy_config(files: Files, folder: Path, hosting: Hosting, weights: list[str]) -> None:
     if _CONFIG not in files.sizes:
-        raise PackingError(f"It has no {_CONFIG}.")
+        raise PackingError(f"It has no {_CONFIG}. Upload that under “Your model” to have its architecture checked.")
     config = _plain_config(files.read(_CONFIG, folder), bool(weights))
     if config.get("model_type") not in CONFIG_MAPPING:
         raise PackingError(f"Its model_type is not in transformers, and its own code is never run here. {_ELSEWHERE}")

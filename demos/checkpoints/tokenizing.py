@@ -11,9 +11,10 @@ from packing.lab import ModelFiles, PackingError, Tokenised, TokenTable
 
 from ..server.confining import Limits, confined
 from ..server.forgetting import forgettable
-from ..server.hosting import MB
+from ..server.hosting import MB, Hosting
+from ..state.settings import Settings
 from . import admitting
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, chosen, named
 
 T = TypeVar("T")
 PLAIN_CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}\n{% endfor %}"
@@ -35,6 +36,21 @@ def tokenise(checkpoint: Checkpoint, examples: Sequence[Any], characters: int, o
 def saved_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """What `save_pretrained` writes of it, with the plain template if it has none."""
     return _with_tokenizer(checkpoint, _saved, _LIMITS)
+
+
+def require_one_model(settings: Settings, hosting: Hosting) -> None:
+    """Beside uploaded files, a name says where the weights are. If its own tokenizer can be had, it must be theirs."""
+    if not (settings.model_files and settings.model.strip()):
+        return
+    try:
+        both = [table_of(each).pieces for each in (chosen(settings, hosting), named(settings.model, hosting))]
+    except PackingError:  # as for a gated model
+        return
+    if any(uploaded != own for uploaded, own in zip(*both, strict=False)):
+        raise PackingError(
+            f"The uploaded tokenizer is not that of {settings.model:.100}, whose weights would get wrong tokens. "
+            "Remove the files to use that model, or clear the name."
+        )
 
 
 def _with_tokenizer(checkpoint: Checkpoint, function: Callable[[Any], T], limits: Limits) -> T:

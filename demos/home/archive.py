@@ -53,6 +53,7 @@ class Archive:
 
     @classmethod
     def of(cls, settings: Settings, hosting: Hosting) -> "Archive":
+        tokenizing.require_one_model(settings, hosting)
         return cls(settings, hosting, training_of(settings, hosting))
 
     @property

@@ -29,7 +29,7 @@ def page(hosting: Hosting) -> Markup:
         view.inside or view.name: _parts(view.inside, hosting) if view.inside else view.body(hosting) for view in VIEWS
     }
     gain = tag("div.not-in-lessons", forecast.IN_BRIEF.place(), id="gain")
-    controls = gain, _examples(hosting), your_model.body(hosting), _packing()
+    controls = _examples(hosting), your_model.body(hosting), _packing()
     to_card = tag("button.small.only-in-lessons", "Back to the lesson (Esc)", id="to-card")
     return join(
         [
@@ -39,7 +39,7 @@ def page(hosting: Hosting) -> Markup:
             tag("div", id="notices", role="alert"),
             tag(
                 "div",
-                tag("aside", tag("div", id="lesson"), tag("div", *controls, id="controls")),
+                tag("aside", tag("div", id="lesson"), gain, tag("div", *controls, id="controls")),
                 tag("div", _tabs("view", views), to_card, id="views"),
                 id="body",
             ),

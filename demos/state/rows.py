@@ -8,7 +8,8 @@ import numpy as np
 
 from packing.lab import Feature, Packed, PackingError, Segments, collate, count
 
-from ..checkpoints.checkpoint import chosen
+from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.inspecting import context_of
 from ..server.forgetting import forgettable
 from ..server.hosting import CAPACITY, Hosting
 from .examples import Data, data_of
@@ -82,11 +83,15 @@ class Row:
         }
 
 
-def capacity_of(settings: Settings, data: Data) -> int:
+def capacity_of(settings: Settings, data: Data, checkpoint: Checkpoint) -> int:
     """A blank one holds a few typical examples together, and all but the rare giant."""
     if settings.capacity in (None, ""):
         typical, long = np.percentile(data.lengths, [50, 99], method="higher").tolist()
-        return min(capacity_for(max(long, 2 * typical, min(4 * typical, _USUAL_CAPACITY))), CAPACITY)
+        return min(
+            capacity_for(max(long, 2 * typical, min(4 * typical, _USUAL_CAPACITY))),
+            context_of(checkpoint) or CAPACITY,
+            CAPACITY,
+        )
     return settings.number("capacity")
 
 
@@ -97,10 +102,11 @@ def capacity_for(tokens: int) -> int:
 
 def row_of(settings: Settings, hosting: Hosting) -> Row:
     """A row past the last is the last, as an edit may leave fewer rows."""
-    data = data_of(settings, chosen(settings, hosting))
+    checkpoint = chosen(settings, hosting)
+    data = data_of(settings, checkpoint)
     # "error" is no choice of the page, but the endpoints use it.
     options = settings.choice("strategy"), settings.overflow, settings.share_prefixes
-    packed = _packed(data, capacity_of(settings, data), *options)
+    packed = _packed(data, capacity_of(settings, data, checkpoint), *options)
     number = min(settings.number("row"), len(packed.plan))
     return Row(data, packed, number, [packed.feature(data, segment) for segment in packed.plan[number - 1]])
 

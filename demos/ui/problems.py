@@ -1,5 +1,6 @@
 """An exception -> what to tell a visitor: no path of the server, and no remedy that the page does not offer."""
 
+import json
 import logging
 import re
 import tempfile
@@ -62,8 +63,10 @@ def problem(error: Exception, hosting: Hosting, settings: dict[str, Any]) -> Mar
 
 
 def stand_in_note(name: str, why: PackingError, hosting: Hosting) -> Markup:
-    said = f"{hosting.model} stands in here, with its own tokenizer, for {name}. {explanation(why, hosting)}"
-    return tag("p.note.stand-in", said, setter("Check its architecture in Detector", view="detector", architecture=""))
+    said = f"The weights of {name} are not used. {explanation(why, hosting)} "
+    said += f"So {hosting.model} stands in here, with its own tokenizer."
+    changes = json.dumps({"view": "detector", "architecture": ""})
+    return tag("p.note", said, tag("button.small", "Check its architecture", data_set=changes, data_run="detector"))
 
 
 def _ways_to_need_less(settings: dict[str, Any]) -> Iterator[Markup]:

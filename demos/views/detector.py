@@ -105,7 +105,14 @@ def show(settings: Options, hosting: Hosting) -> Iterator[Panel]:
         _lead(reports, environment["model"]),
         notes(said),
         _table(names, reports),
-        figure("fix", "The fix", "Applied, checked again, and found exact.", code(fix)) if fix else Markup(),
+        figure(
+            "fix",
+            "The fix",
+            "Applied, checked again, and found exact. autopack, as in your script, includes it.",
+            code(fix),
+        )
+        if fix
+        else Markup(),
         figure(
             "evidence",
             "The evidence",
@@ -182,7 +189,7 @@ def _body(_: Hosting) -> Markup:
     sources = controls.select("architecture"), tag("span.not-in-lessons", controls.switch("config_only"))
     recipes = tag("details", tag("summary", "Choose recipes"), controls.chips("recipes", "checkbox"))
     check = [SECTION.buttons("Check", *sources), recipes, SECTION.place(invitation)]
-    return join([brought.body(), *check, architectures.html()])
+    return join([*check, brought.body(), architectures.html()])
 
 
 SECTION = Section("detector", show, TOKENS, Options, on_demand=True)

@@ -16,8 +16,10 @@ READS = (*TOKENS, *JOB)
 
 
 def answer(found: Forecast) -> Markup:
-    why = "" if found.is_worth_it else " These batches have little padding, and their examples hardly begin alike."
-    headline = lead("Packed, your job computes ", tag("b.gain", found.headline), ".", why)
+    gain = tag("b.gain", found.headline)
+    why = "as these batches have little padding, and their examples hardly begin alike"
+    start = "Packed, your job computes " if found.is_worth_it else f"Packing saves next to nothing here, {why}: "
+    headline = lead(start, gain, ".")
     return join([headline, tag("p.which-row", f"{found.breakdown} {found.basis}")])
 
 

@@ -196,7 +196,7 @@ def _why_this_token(row: Row, found: FiveWays, token: int) -> Markup | None:
         "That is where it is surest of another word than alone, and a word copied from an earlier example goes first."
     )
     place = row.places[largest] if row.places else largest
-    return tag("p.which-row.rule", rule, setter(f"See the largest change (KL {_size(kl[largest])})", token=place))
+    return tag("p.which-row", rule, setter(f"See the largest change (KL {_size(kl[largest])})", token=place))
 
 
 def _divergence(row: Row, found: FiveWays, figures: dict[str, Any]) -> Markup:

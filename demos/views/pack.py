@@ -131,9 +131,7 @@ def _lead(data: dict[str, Any], facts: dict[str, str]) -> Markup:
     return lead(
         f"Packing turns {count(data['examples'], 'padded row')} into ",
         tag("b", count(data["rows"], "row")),
-        f", and waste falls from {facts['waste_padded_to_capacity']} of the slots to ",
-        tag("b", facts["waste_packed"]),
-        ".",
+        f" of {facts['capacity']} tokens, with {facts['waste_packed']} of the room unused.",
     )
 
 

@@ -8,6 +8,7 @@ from markupsafe import Markup
 from packing.lab import IGNORE, PackingError, Reader
 
 from ..checkpoints.checkpoint import chosen
+from ..checkpoints.tokenizing import table_of
 from ..server.hosting import Hosting
 from ..state.examples import Data, columns_of, data_of, is_plain_text
 from ..state.settings import TOKENS, Settings
@@ -31,8 +32,9 @@ _LONGEST_STRETCH = 160  # characters
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
+    table_of(checkpoint := chosen(settings, hosting))  # a fault of the model's is none of the examples'
     try:
-        data = data_of(settings, chosen(settings, hosting))
+        data = data_of(settings, checkpoint)
     except PackingError:  # the open view shows the message
         columns = columns_of(settings, hosting)
         if (kept := _still_there(settings, columns, hosting)) != settings.columns:
@@ -87,4 +89,4 @@ def trained_text(data: Data, indices: Iterable[int], longest: int) -> Markup:
     )
 
 
-SECTION = Section("reading", show, TOKENS, at_once=8)
+SECTION = Section("reading", show, TOKENS, at_once=8, is_quiet=True)

@@ -95,7 +95,11 @@ def _race_panel(found: Race, model: str, remarks: Markup) -> Panel:
     onwards = tag(
         "p",
         setter("Take it to your training run", "button.primary", view="home"),
-        tag("small", " This times a sample, which can waste more or less than the whole file that is counted above."),
+        tag(
+            "small",
+            " This times a sample, which can waste more or less than the whole file that is counted above.",
+            " Your script uses autopack(trainer).",
+        ),
     )
     html = join([results.race_lead(found), remarks, shown, onwards, results.race_origin(found, model)])
     stage = "Timing" if found.done >= len(found.timings) else "Warming up and checking each arm"

@@ -25,7 +25,7 @@ _WASTE = {
     "waste_padded_to_longest": "to the longest",
     "waste_packed": "packed: room left",
 }
-_HEAD = ["Capacity", "Over capacity", "Rows", "Rows, sharing prefixes", "Examples a step"]
+_HEAD = ["Capacity", "Over capacity", "Rows", "Rows, sharing prefixes", "Examples a batch"]
 
 
 def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
@@ -60,11 +60,11 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
             "outlook",
             "If you pack the dataset into rows",
             f"At a capacity of {capacity:,}, the plan has {count(main.rows, 'row')}. Planned as “{strategy}”. A batch "
-            f"is {job.batch_size} examples when padded, in your job's order, and {job.batch_size} rows when packed.",
+            f"is {count(job.batch_size, 'example')} when padded, in your job's order, and as many rows when packed.",
             on_examples(data, row.packed, settings, hosting),
             _sharing(sharing),
             side_by_side(
-                plot("waste", "Waste by capacity", "Waste"), plot("steps", "Steps by capacity", "Steps per epoch")
+                plot("waste", "Waste by capacity", "Waste"), plot("steps", "Batches by capacity", "Batches per epoch")
             ),
             table(_HEAD, _lines(stats)),
         ),
@@ -74,7 +74,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
     figures = {
         "lengths": histogram(lengths),
         "waste": by_capacity(stats, _WASTE, "share of slots", ".0%"),
-        "steps": by_capacity(stats, {"steps_padded": "padded", "steps_packed": "packed"}, "steps", ","),
+        "steps": by_capacity(stats, {"steps_padded": "padded", "steps_packed": "packed"}, "batches", ","),
     }
     yield Panel(join(html), figures, stored, {"rows": f"{main.rows:,}", **facts})
 

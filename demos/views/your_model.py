@@ -8,7 +8,7 @@ from packing.lab import PackingError
 
 from ..checkpoints.checkpoint import OFFERED, Checkpoint, chosen
 from ..checkpoints.inspecting import architecture_of, why_no_weights
-from ..checkpoints.tokenizing import table_of
+from ..checkpoints.tokenizing import require_one_model, table_of
 from ..server.hosting import Hosting
 from ..state.settings import MODEL, Settings
 from ..ui.controls import Controls, file_picker, options
@@ -23,6 +23,7 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         yield Panel(Markup())
         return
     yield Panel(status="Looking at its files")
+    require_one_model(settings, hosting)
     parts = {"Tokenizer": _tokenizer, "Config": _config, "Weights": _weights}
     found = {title: _tried(describe, checkpoint) for title, describe in parts.items()}
     if found["Tokenizer"] == found["Config"]:  # the same fault: the model itself is not to be had
@@ -56,7 +57,9 @@ def _config(checkpoint: Checkpoint) -> str:
 
 def _weights(checkpoint: Checkpoint) -> str:
     if why := why_no_weights(checkpoint):
-        raise PackingError(f"{explanation(why, checkpoint.hosting)} Leak, Speed and Detector each use a stand-in.")
+        raise PackingError(
+            f"{explanation(why, checkpoint.hosting)} Leak and Speed use a stand-in, and Detector the config."
+        )
     return "They fit. Leak, Speed and Detector load them."
 
 

@@ -25,9 +25,9 @@ _LINES = {
     "waste, padded to capacity": "{waste_padded_to_capacity:.1%}",
     "waste, padded to the longest": "{waste_padded_to_longest:.1%}",
     "waste, packed": "{waste_packed:.1%}",
-    "steps per epoch, padded": "{steps_padded:,}",
-    "steps per epoch, packed": "{steps_packed:,}",
-    "examples per step, packed": "{examples_per_step:,.1f}",
+    "batches per epoch, padded": "{steps_padded:,}",
+    "batches per epoch, packed": "{steps_packed:,}",
+    "examples per batch, packed": "{examples_per_step:,.1f}",
 }
 
 
@@ -52,7 +52,7 @@ def run(args: Namespace) -> int:
     print(_histogram(lengths))
     print(_table(stats.outlooks, stats.sharings))
     print(
-        f"\nA step is {args.batch_size} examples when padded and {args.batch_size} rows when packed."
+        f"\nA batch is {count(args.batch_size, 'example')} when padded, and as many rows when packed."
         f"\nExamples over capacity count as under --overflow {args.overflow}."
     )
     print(_advice(stats.sharings))

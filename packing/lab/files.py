@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,8 @@ class ModelFiles:
 
     def __init__(self, source: str) -> None:
         self.source = checkpoints.as_typed(source)
+        if self.source.endswith("config.json") and os.path.isfile(self.source):
+            self.source = os.path.dirname(os.path.abspath(self.source))
 
     def tokenizer(self) -> Any:
         return checkpoints.load_tokenizer(self.source)

@@ -35,8 +35,8 @@ ARMS = {
     "naive": Arm("Packed, naive", "naive"),
     "dense_mask": Arm("Packed, dense mask", "positions_no_cache"),  # transformers' own packed path
     "isolate": Arm("Packed, isolate", "isolate", "auto"),
-    "autopack": Arm("Padded, autopack", "longest", "auto", autopacks=True),
-    "whole_step": Arm("Padded, autopack of whole steps", "longest", "auto", autopacks=True, whole_steps=True),
+    "autopack": Arm("autopack(model)", "longest", "auto", autopacks=True),
+    "whole_step": Arm("autopack(trainer)", "longest", "auto", autopacks=True, whole_steps=True),
     "padded_same_memory": Arm("Padded, in a packed step's memory", "same memory"),
     "autopack_same_memory": Arm("autopack, in a packed step's memory", "same memory", "auto", autopacks=True),
     "limit": Arm("Limit: equal lengths", "limit"),

@@ -106,9 +106,10 @@ class Forecast:
         job, examples = self.job, count(self.examples, "example")
         if job.generations > 1:
             examples += f", each with {job.generations} answers as long as its own. Generating them is no faster"
-        left_out = (
-            f" Left out of both sides: {self.left_out:,}, over {job.max_length:,} tokens." if self.left_out else ""
+        too_long = (
+            f" Neither count holds the {self.left_out:,} left out for the limit of {job.max_length or 0:,} tokens."
         )
+        left_out = too_long if self.left_out else ""
         return (
             f"Against padding each batch to its longest, at a batch of {job.batch_size}, an accumulation of "
             f"{job.accumulation} and a capacity of {self.pass_capacity:,} tokens a pass. "

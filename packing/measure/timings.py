@@ -115,8 +115,8 @@ class Race:
         if timing.kernel == OWN_LAYERS:
             return "this model's own layers must run once for each example"
         if timing.kernel == NO_FUSED_KERNEL:
-            return "no fused kernel runs here, and sorting the examples into calls of SDPA costs what the padding did"
-        return "finding the examples and their prefixes costs what the padding did"
+            return "no fused kernel runs here, and sorting the examples into calls of SDPA costs what packing saves"
+        return "finding the examples and their prefixes costs what packing saves"
 
     @staticmethod
     def fields_in(stored: Mapping[str, Any]) -> dict[str, Any]:

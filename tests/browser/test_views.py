@@ -81,7 +81,7 @@ def test_a_token_leads_to_its_predictions_and_to_the_head_behind_them(visit):
     expect(current(app, "attention").locator("h4").first).to_contain_text("Layer 3")
     open_view(app, "Five ways to pack")
     press(app, "Hold them all: capacity 64")
-    expect(current(app, "leak").locator(".which-row")).to_have_text("Row 1 of 1, with examples 1 to 8.")
+    expect(current(app, "leak").locator(".which-row").last).to_have_text("Row 1 of 1, with examples 1 to 8.")
 
 
 @pytest.mark.slow

@@ -94,7 +94,7 @@ def test_an_example_over_a_rows_capacity_stays_and_one_over_the_context_leaves_b
     settings = {"text": short + "long " * 1100, "trainer": "loop", **GPT2}
     panel = shown("stats", **settings)
     assert (panel["data"]["job"]["gain"], panel["data"]["job"]["left_out"]) == (alone["gain"], 1)
-    assert "Left out of both sides: 1, over 1,024 tokens" in words(panel)
+    assert "Neither count holds the 1 left out for the limit of 1,024" in words(panel)
     home(**settings)
     runpy.run_path("train.py")
     assert f"The model computed {alone['computed']} tokens." in capsys.readouterr().out

@@ -37,8 +37,8 @@ def test_pack_counts_what_a_reader_would_count_by_hand():
 
 
 def test_a_blank_capacity_is_not_set_by_one_giant_example():
-    panel = shown("pack", text="a few words\n" * 200 + "word " * 9000, capacity=None)
-    assert panel["facts"]["capacity"] == "16" and "example 201" in words(panel) and "Use 16,384" in words(panel)
+    panel = shown("pack", text="a few words\n" * 200 + "word " * 5000, capacity=None)
+    assert panel["facts"]["capacity"] == "16" and "example 201" in words(panel) and "Use 8,192" in words(panel)
 
 
 def test_leak_says_how_it_chose_its_token_and_keeps_its_internals_behind_details():

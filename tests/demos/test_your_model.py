@@ -71,6 +71,15 @@ def test_a_model_that_is_too_large_gets_a_stand_in_that_the_page_names(large, ho
     assert edited["facts"]["verdict"] == "leaks" and "SmolLM2-135M-Instruct stands in here" in words(edited)
 
 
+def test_the_script_never_pairs_an_uploaded_tokenizer_with_another_models_weights(large):
+    files = uploaded(large, *TOKENIZER_FILES)
+    assert all(
+        "is not that of" in problem(view, **files, model="distilbert/distilgpt2") for view in ("model", "archive")
+    )
+    assert "1,051 GB" in words(shown("home", model=str(large / "config.json")))
+    assert f"name = '{large}'" in words(shown("home", **files, model=str(large)))
+
+
 def test_no_weights_are_fetched_for_a_hub_models_tokenizer_and_config(large, monkeypatch):
     fetched = []
 

@@ -18,6 +18,7 @@ from ...models.vocabulary import Vocabulary
 from ...training import EqualExampleWeight
 from ...training.loader import LoadedBatch, load_batches
 from ...training.stand_in import as_in_training, compute_loss_of, stand_in_for, training_step_of
+from ...training.trainers import savings_of
 from ..catalogue import finding
 from ..causes.repair import attempt
 from ..conclusion import Evidence
@@ -63,6 +64,8 @@ def check_trainer(
         with as_in_training(stand_in, model):
             evidence = _examine(stand_in, model, partial(detector.examine, stop_early=stop_early), eos_ends_example)
             evidence.results.append(ranks)
+            if savings_of(trainer) and trainer.args.gradient_accumulation_steps > 1:
+                evidence.unreached.append("passes that join micro-batches, which autopack checks by itself in training")
             return evidence.report(trainer=type(trainer).__name__)
 
     report = check(lambda _: None, stop_early=False)

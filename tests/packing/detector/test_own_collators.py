@@ -61,6 +61,13 @@ def test_labelled_padding_is_no_addition():
     assert "extra_targets" in codes(packing.check(llama(), collate, features=FEATURES[:3], max_length=64))
 
 
+def test_the_report_on_an_autopacked_trainer_says_that_it_ran_no_whole_step(tmp_path):
+    trainer = plain(tmp_path, FEATURES, collator=pad)
+    trainer.args.gradient_accumulation_steps = 2
+    assert "join micro-batches" not in str(check_trainer(trainer).unreached)
+    assert "join micro-batches" in str(check_trainer(packing.autopack(trainer)).unreached)
+
+
 def test_a_padded_job_whose_mask_hides_each_eos_is_exact(tmp_path):
     rows = [{"input_ids": [*ids, EOS], "labels": [*ids, EOS], "attention_mask": [1] * len(ids) + [0]} for ids in IDS]
     report = check_trainer(plain(tmp_path, rows, model=packing.isolate(llama())))

@@ -43,7 +43,8 @@ def test_the_full_size_config_of_each_architecture_shrinks_to_a_model_that_runs(
         defaults = CONFIG_MAPPING[kind]().to_dict()
         # Some defaults lack a value that every real config has.
         lacking = {name: value for name, value in SPECIAL.get(kind, {}).items() if defaults.get(name) is None}
-        lacking = {name: value * 8 if name == "layer_types" else value for name, value in lacking.items()}
+        factors = {"layer_types": 8, "indexer_head_dim": 16}
+        lacking = {name: value * factors[name] if name in factors else value for name, value in lacking.items()}
         config = CONFIG_MAPPING[kind](**lacking)
         model = shrunk_model(config)
     assert parameter_count(model.config) < 2e7
