@@ -65,7 +65,7 @@ export function change(asked, { typing = false, byVisitor = true } = {}) {
   const changes = isLeaving ? { ...asked, ...before.beforeChallenge } : asked;
   const after = { ...before, ...("source" in changes && drafts.fieldsOf(changes.source)), ...changes };
   if (asked.challenge) after.beforeChallenge = pick(before, Object.keys(asked).filter((name) => name in before));
-  if (!isSame(drafts.examplesIn(before), drafts.examplesIn(after))) {
+  if ("source" in changes || !isSame(drafts.examplesIn(before), drafts.examplesIn(after))) {
     after.source = "source" in changes ? drafts.keyOf(after) : drafts.edit(before, after);
     after.awaitsFile = Boolean(changes.awaitsFile);
   }

@@ -36,7 +36,7 @@ def bytes_to_release() -> int:
 def _loaded(checkpoint: Checkpoint, dtype: str) -> LiveModel:
     if (checkpoint, dtype) not in _held:
         _release([held for held, _ in _held if not held.is_default] if not checkpoint.is_default else [])
-        _release([held for held, _ in _held if held.name == checkpoint.name and held != checkpoint])  # saved again
+        _release([held for held, _ in _held if held.name == checkpoint.name and held.version != checkpoint.version])
         _held[checkpoint, dtype] = _load(checkpoint, dtype)
     return _held[checkpoint, dtype]
 

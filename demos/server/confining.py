@@ -69,8 +69,9 @@ def _context() -> Any:
 def _answer(what: str, function: Callable[[], Any], limits: Limits, sender: Connection) -> None:
     for name in [name for name in os.environ if name.endswith("TOKEN") and limits.hides_tokens]:
         del os.environ[name]
-    with suppress(ImportError, AttributeError, ValueError):  # where memory cannot be limited, no stranger is served
-        resource, most = import_module("resource"), psutil.Process().memory_info().data + limits.memory
+    with suppress(ImportError, ValueError):  # where memory cannot be limited, no stranger is served
+        resource, used = import_module("resource"), psutil.Process().memory_info()
+        most = getattr(used, "data", used.rss) + limits.memory
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     try:
         answer = pickle.dumps(function())

@@ -119,9 +119,10 @@ def _curve_panel(found: Curve, model: str, remarks: Markup) -> Panel:
 def _body(_: Hosting) -> Markup:
     controls = Controls(Options)
     invitation = "That figure counts tokens. Is training really as much faster? Time real steps on this machine."
+    job = tag("div.not-in-lessons", controls.job("speed"))
     what = tag("div.actions.not-in-lessons", controls.chips("raced"))
     how = SECTION.buttons("Time it", controls.chips("effort"), controls.select("timed"))
-    return join([controls.job("speed"), forecast.SECTION.place(), what, how, SECTION.place(invitation), timings.body()])
+    return join([job, forecast.SECTION.place(), what, how, SECTION.place(invitation), timings.body()])
 
 
 # The timed rows are always full, whatever the strategy.

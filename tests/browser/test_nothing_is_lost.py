@@ -88,6 +88,10 @@ def test_closing_a_lesson_brings_back_my_examples_and_undo_what_i_typed_in_it(vi
     assert "x" in app.input_value("#set-text").replace("boxes", "") and not app.is_checked("#set-paragraphs")
 
 
+def test_a_link_to_the_examples_on_show_keeps_their_name(visit):
+    expect(visit("?v=1&sample=secret").locator("#source")).to_have_value("secret")
+
+
 def test_the_file_that_a_link_asks_for_gets_the_links_capacity(visit):
     app = visit()
     upload(app, "large.txt", LARGE)
