@@ -81,7 +81,7 @@ def time_hovers(page: Page, tokens: int) -> None:
     page.fill("#set-capacity", str(tokens))
     page.locator("#set-text").evaluate(_PASTE, "one two three four five six seven\n" * (tokens // 8))
     finished(page, "pack")
-    page.wait_for_function("[...document.querySelectorAll('#view-pack .plot')].every((plot) => plot.hasCursor)")
+    page.wait_for_function("document.querySelector('[data-plot=naive]').hasCursor")
     page.wait_for_timeout(2000)  # the plots are drawn anew
     for name, selector in (("token", "#pack-row"), ("mask", "[data-plot=naive]")):
         box: Any = page.locator(selector).bounding_box()

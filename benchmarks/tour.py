@@ -37,7 +37,7 @@ def scenes(page: Page) -> Iterator[int]:
 
 def main() -> None:
     frames, durations = [], []
-    with opened_app(width=1200, height=720) as page:
+    with opened_app(width=1280, height=760) as page:
         for duration in scenes(page):
             page.wait_for_timeout(1500)  # the plots are drawn
             frames.append(Image.open(io.BytesIO(page.screenshot())).convert("RGB").quantize(128))

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
 from packing.lab import ModelFiles, PackingError, Tokenised, TokenTable
@@ -35,7 +33,7 @@ def tokenise(checkpoint: Checkpoint, examples: Sequence[Any], characters: int, o
 
 def saved_files(checkpoint: Checkpoint) -> dict[str, bytes]:
     """What `save_pretrained` writes of it, with the plain template if it has none."""
-    return _with_tokenizer(checkpoint, _saved, _LIMITS)
+    return {"chat_template.jinja": PLAIN_CHAT.encode()} | _with_tokenizer(checkpoint, ModelFiles.saved, _LIMITS)
 
 
 def require_one_model(settings: Settings, hosting: Hosting) -> None:
@@ -60,20 +58,11 @@ def _with_tokenizer(checkpoint: Checkpoint, function: Callable[[Any], T], limits
         return function(_owners_tokenizer(checkpoint))
     with admitting.on_disk(copy := checkpoint.only("tokenizer")):
         limits = replace(limits, hides_tokens=checkpoint.hosting.public)
-        return confined("Its tokenizer or chat template", partial(_load_and_call, copy.source, function), limits)
+        return confined(
+            "Its tokenizer or chat template", partial(ModelFiles(copy.source).with_tokenizer, function), limits
+        )
 
 
 @forgettable(8)
 def _owners_tokenizer(checkpoint: Checkpoint) -> Any:
     return ModelFiles(checkpoint.source).tokenizer()
-
-
-def _load_and_call(source: str, function: Callable[[Any], T]) -> T:
-    return function(ModelFiles(source).tokenizer())
-
-
-def _saved(tokenizer: Any) -> dict[str, bytes]:
-    with TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        files = {file.relative_to(folder).as_posix(): file for file in Path(folder).rglob("*") if file.is_file()}
-        return {"chat_template.jinja": PLAIN_CHAT.encode()} | {name: file.read_bytes() for name, file in files.items()}

@@ -24,6 +24,7 @@ from .hosting import MB
 
 T = TypeVar("T")
 _PRELOADED = ["packing.lab.examples", "packing.lab.files", "packing.lab.tokens", "transformers.modeling_utils"]
+_PRELOADED += ["transformers.models.auto.tokenization_auto"]
 _AT_ONCE = threading.Semaphore(2)
 
 
@@ -36,7 +37,10 @@ class Limits:
 
 
 def confined(what: str, function: Callable[[], T], limits: Limits) -> T:
-    """`what` is the subject of a refusal's sentence. The function and its result must pickle."""
+    """`what` is the subject of a refusal's sentence. The function and its result must pickle.
+
+    Take the function from `packing.lab`: for one of the app's, each child would spend seconds importing Gradio.
+    """
     receiver, sender = _context().Pipe(duplex=False)
     child = _context().Process(target=_answer, args=(what, function, limits, sender), daemon=True)
     with _AT_ONCE, receiver:

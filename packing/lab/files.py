@@ -3,14 +3,18 @@
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import Any, TypeVar
 
 from ..models import checkpoints, shrinking
 from ..models.properties import context_length
 from ..models.tiny import decoder_architectures
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,18 @@ class ModelFiles:
 
     def tokenizer(self) -> Any:
         return checkpoints.load_tokenizer(self.source)
+
+    def with_tokenizer(self, function: Callable[[Any], T]) -> T:
+        """One call that another process can be given."""
+        return function(self.tokenizer())
+
+    @staticmethod
+    def saved(tokenizer: Any) -> dict[str, bytes]:
+        """The files that `save_pretrained` writes."""
+        with TemporaryDirectory() as folder:
+            tokenizer.save_pretrained(folder)
+            files = filter(Path.is_file, Path(folder).rglob("*"))
+            return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
     def architecture(self) -> Architecture:
         config = checkpoints.load_config(self.source)
