@@ -26,7 +26,7 @@ _TEMPLATE = "chat_template.jinja"
 _MOST_BYTES = dict.fromkeys((_CONFIG, _ADAPTER, _TEMPLATE), MB) | dict.fromkeys((_INDEX, *_TOKENIZER_SETTINGS), 4 * MB)
 _MOST_BYTES |= dict.fromkeys(_VOCABULARIES, 64 * MB)
 _WEIGHTS = re.compile(r"(adapter_)?model(-[\w-]+|\.safetensors-[\w-]+)?\.safetensors", re.ASCII)
-_PICKLE = re.compile(r"(adapter_model|pytorch_model[\w-]*)\.bin|.*\.pth?")
+_PICKLE = re.compile(r"(adapter_model|pytorch_model[\w-]*)\.bin|[\w.-]+\.pth?", re.ASCII)
 _STEERS_LOADING = re.compile(
     r"^_|implementation|auto_map|transformers_weights|_files?$|custom_|(fusion|kernel|distributed)_config|_plan$|tokenizer_class"
 )

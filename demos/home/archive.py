@@ -3,7 +3,7 @@
 import io
 import json
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from importlib.resources import files
 from pathlib import Path
@@ -14,10 +14,12 @@ from packing.lab import ModelFiles
 from ..checkpoints import tokenizing
 from ..checkpoints.checkpoint import chosen
 from ..checkpoints.inspecting import is_adapter
+from ..checkpoints.safe_copy import is_wanted
 from ..server.hosting import MB, Hosting
 from ..state.examples import reader_of
 from ..state.settings import Settings
 from ..state.training import Training, training_of
+from ..state.uploads import Upload
 from .commands import LIBRARY, MODEL, SCRIPT, TOKENIZER, file_name, whole_path
 from .scripts import Weights, script
 
@@ -26,7 +28,7 @@ NAME = "packing-job"
 REQUIREMENTS = ["torch>=2.8", "transformers>=5.17,<6", "accelerate>=1.10", "peft>=0.18", "datasets>=4.0", "pyarrow>=21"]
 REQUIREMENTS += ["filelock>=3.13", "charset-normalizer>=3.3", "openpyxl>=3.1", "numpy>=1.26", "highspy>=1.9"]
 REQUIREMENTS += ["psutil>=5.9", "tqdm>=4.66"]
-_MOST_WEIGHTS = 200 * MB  # of uploaded ones, that go back to their owner in the archive
+_MOST_MODEL_BYTES = 200 * MB  # of uploaded files, that go back to their owner in the archive
 _PYPROJECT = f"""\
 [build-system]
 requires = ["setuptools>=77"]
@@ -74,18 +76,22 @@ class Archive:
     @property
     def still_needed(self) -> str | None:
         """What the visitor must add."""
-        if self._weights().name != f"./{MODEL}" or self._holds_the_weights:
+        if self._weights().name != f"./{MODEL}" or _has_weights(self._model_files):
             return None
         return f"It holds no weights. Copy them into its folder “{MODEL}”, or give their Hub id under “Your model”."
 
     @property
-    def _holds_the_weights(self) -> bool:
-        sizes = [file.stored_size() for file in self.settings.model_files if file.name.endswith(".safetensors")]
-        return 0 < sum(sizes) <= _MOST_WEIGHTS
+    def _model_files(self) -> dict[str, Upload]:
+        """All that were uploaded, or if they are too large, only the config."""
+        wanted = {file.name: file for file in self.settings.model_files if is_wanted(file.name)}
+        for chosen_names in (wanted.keys(), wanted.keys() & {"config.json", "adapter_config.json"}):
+            if sum(wanted[name].stored_size() for name in chosen_names) <= _MOST_MODEL_BYTES:
+                return {name: wanted[name] for name in chosen_names}
+        return {}
 
     def _weights(self) -> Weights:
         settings, checkpoint = self.settings, chosen(self.settings, self.hosting)
-        has_own = any(file.name.endswith(".safetensors") for file in settings.model_files)
+        has_own = _has_weights(file.name for file in settings.model_files)
         if settings.model_files and (has_own or not settings.model.strip()):
             return Weights(f"./{MODEL}", {}, is_adapter(checkpoint))
         name, where = ModelFiles(settings.model if settings.model_files else checkpoint.name).on_the_hub()
@@ -107,10 +113,13 @@ class Archive:
         yield file_name(settings, self.training.data), data
         for name, content in tokenizing.saved_files(chosen(settings, self.hosting)).items():
             yield f"{TOKENIZER}/{name}", content
-        for file in settings.model_files:
-            if file.name.endswith("config.json" if not self._holds_the_weights else (".json", ".safetensors")):
-                yield f"{MODEL}/{Path(file.name).name}", file.read()
+        for name, file in self._model_files.items():
+            yield f"{MODEL}/{name}", file.read()
         yield f"{LIBRARY}/pyproject.toml", _PYPROJECT
         library = Path(str(files("packing")))
         for path in sorted(library.rglob("*.py")):
             yield f"{LIBRARY}/packing/{path.relative_to(library).as_posix()}", path.read_bytes()
+
+
+def _has_weights(names: Iterable[str]) -> bool:
+    return any(name.endswith((".safetensors", ".bin")) for name in names)

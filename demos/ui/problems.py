@@ -113,7 +113,9 @@ def _hub_refusal(error: BaseException, hosting: Hosting) -> str | None:
         causes.append(earlier)
     instead = "or upload the model's files"
     if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
-        way_in = "This server fetches only open ones." if hosting.public else "Log in with `hf auth login`, or:"
+        way_in = (
+            "This server fetches only open ones." if hosting.public else "Log in with `hf auth login`, or do without."
+        )
         return f"This model is gated. {way_in} {_FILES_OF_A_GATED_MODEL}"
     for cause in causes if hosting.public else ():
         if isinstance(cause, hub_errors.RepositoryNotFoundError | hub_errors.HFValidationError):

@@ -30,10 +30,9 @@ def show(settings: Settings, hosting: Hosting) -> Iterator[Panel]:
         yield Panel(tag("p.problem", found["Tokenizer"][1], role="alert"), failed=True)
         return
     lines = (
-        tag("li", verdict("exact" if works else "leaks", title), " ", said, data_usable=title.lower() * works or None)
-        for title, (works, said) in found.items()
+        tag("li", verdict("exact" if works else "leaks", title), " ", said) for title, (works, said) in found.items()
     )
-    yield Panel(tag("ul", *lines), failed=not any(works for works, _ in found.values()))
+    yield Panel(tag("ul", *lines), failed=not all(works for works, _ in found.values()))  # so it is asked again
 
 
 def _tried(describe: Callable[[Checkpoint], str], checkpoint: Checkpoint) -> tuple[bool, str]:

@@ -5,11 +5,13 @@ import os
 import shutil
 
 import datasets
+import httpx
 import peft
 import pytest
 import tokenizers
 import torch
 import transformers
+from huggingface_hub.errors import GatedRepoError
 
 import packing
 from demos.checkpoints import admitting, tokenizing
@@ -80,6 +82,16 @@ def test_the_script_never_pairs_an_uploaded_tokenizer_with_another_models_weight
     assert f"name = '{large}'" in words(shown("home", **files, model=str(large)))
 
 
+def test_the_owner_too_is_told_which_files_of_a_gated_model_to_upload(monkeypatch):
+    def gated(*_, **__):
+        response = httpx.Response(401, request=httpx.Request("GET", "http://127.0.0.1"))
+        raise OSError from GatedRepoError("gated", response=response)
+
+    monkeypatch.setattr(transformers.utils, "cached_file", gated)
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", gated)
+    assert "Download tokenizer.json, tokenizer_config.json, config.json" in problem("pack", model="someone/gated")
+
+
 def test_no_weights_are_fetched_for_a_hub_models_tokenizer_and_config(large, monkeypatch):
     fetched = []
 
@@ -89,7 +101,8 @@ def test_no_weights_are_fetched_for_a_hub_models_tokenizer_and_config(large, mon
 
     sizes = {file.name: file.stat().st_size for file in large.iterdir()}
     monkeypatch.setattr(admitting, "_on_hub", lambda _: admitting.Files(sizes, fetch))
-    for section in ("model", "pack", "stats", "home", "archive"):
+    assert "✓ Config" in words(shown("model", PUBLIC, model="someone/large"))
+    for section in ("pack", "stats", "home", "archive"):
         assert not shown(section, PUBLIC, model="someone/large", **CHATS)["failed"]
     assert "tokenizer.json" in fetched and "model.safetensors" not in fetched
 

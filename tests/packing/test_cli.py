@@ -30,7 +30,7 @@ def test_stats(run):
     wide, narrow = result["capacities"]
     assert code == 0 and "question/answer" in err and result["examples"] == 20
     assert wide["rows"] == -(-result["tokens"] // 64) and wide["steps_padded"] == 10 and narrow["over_capacity"] > 0
-    assert "gain over padding to the longest" in run("stats data.jsonl")[1]
+    assert "x from padding removed" in run("stats data.jsonl")[1]
 
 
 def test_pack_writes_every_example_once_and_overwrites_nothing(run, tokenizer, tmp_path):

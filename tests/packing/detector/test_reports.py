@@ -49,5 +49,5 @@ def test_a_report_survives_json_and_its_html_is_inert():
 def test_the_html_report_calls_recipes_what_the_app_calls_them():
     names = ["naive", "positions_no_cache"]
     page = render.as_html(packing.survey(llama(), recipes=names, max_length=64))
-    assert all(f"<h2>{RECIPES[name].title}:" in page for name in names)
+    assert all(f"<h2>{RECIPES[name].title}</h2>" in page for name in names)
     assert "positions_no_cache" not in page
