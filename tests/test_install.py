@@ -47,8 +47,6 @@ def test_an_install_serves_the_app_and_runs_the_commands(tmp_path, source, monke
     )
     with serving([str(binaries / "packing-lab")], tmp_path) as (address, _), httpx.Client(base_url=address) as client:
         page = client.get("/", timeout=60).text
-        assert all(
-            words in page for words in ("Why the loss hides it", "qwen3_next", "--example-0", "padded rows into")
-        )
+        assert all(words in page for words in ("The wrong gradient", "qwen3_next", "--example-0", "padded rows into"))
         scripts = ["plotly.js", *(f"scripts/{path.name}" for path in Path(ROOT, "assets/scripts").iterdir())]
         assert all(client.get(f"/lab/{name}", timeout=60).status_code == 200 for name in scripts)

@@ -56,8 +56,8 @@ def test_the_app_serves_its_owner_and_checks_their_upload(tmp_path):
     with serving(GRADIO_TEMP_DIR=str(tmp_path / "uploads"), **WINDOWS) as (address, _):
         visitor = Visitor(address)
         uploads = [uploaded(visitor, file) for file in (tmp_path / "model").iterdir()]
-        panel = visitor.panel("detector", checked="uploaded", uploads=uploads, recipes=["naive"])
-    assert panel["facts"]["naive_verdict"] == "leaks"
+        panel = visitor.panel("detector", model_files=uploads, recipes=["naive"])
+    assert panel["facts"]["naive_verdict"] == "leaks" and "your uploaded model" in panel["html"]
 
 
 def test_public_hosting_is_refused():

@@ -110,13 +110,14 @@ class Survey(dict[str, Report]):
 
 
 def _in_colour(verdict: str) -> Html:
-    return element("b", verdict, style=f"color: {display.VERDICT_COLOURS[verdict]}")
+    return element("strong", verdict, style=f"color: {display.VERDICT_COLOURS[verdict]}")
 
 
 def _both_masks(mask: MeasuredMask) -> Html:
     sides = {"As measured": True, "As it should be": False}
     both = (
-        element("div", element("b", title), mask.svg(side), style="flex: 0 1 340px") for title, side in sides.items()
+        element("div", element("strong", title), mask.svg(side), style="flex: 0 1 340px")
+        for title, side in sides.items()
     )
     caption = element("small", f"{mask.caption} Red is a leak.")
     return element("div", element("div", *both, style="display: flex; gap: 16px"), caption)

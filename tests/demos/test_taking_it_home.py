@@ -157,7 +157,7 @@ def models(tmp_path, tokenizer):
 
 
 @pytest.mark.system
-@pytest.mark.sample("gpt2-chat-sft", "gpt2-chat-loop", "adapter-pairs-dpo")
+@pytest.mark.sample("gpt2-chat-loop", "adapter-pairs-dpo")
 @pytest.mark.parametrize(
     ("source", "trainer"), [("chat", "sft"), ("chat", "loop"), ("pairs", "dpo"), ("questions", "grpo")]
 )

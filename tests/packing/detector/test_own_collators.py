@@ -92,3 +92,18 @@ def test_a_loss_that_is_divided_twice(tmp_path, divisor):
         plain(tmp_path, FEATURES, Twice, model=packing.isolate(llama()), gradient_accumulation_steps=4)
     )
     assert (report.verdict, codes(report)) == ("differs", ["accumulation_factor"]) and "compute_loss" in report.fix
+
+
+def test_a_loss_that_adds_up_its_softmax_in_another_order_is_exact():
+    """As TRL's does. Over a real vocabulary, torch's own sum is the less accurate one."""
+
+    def forward(model, batch):
+        logits = model(**{name: value for name, value in batch.items() if name != "labels"}).logits[0, :-1]
+        return torch.nn.functional.nll_loss(logits - logits.logsumexp(-1, keepdim=True), batch["labels"][0, 1:])
+
+    model = packing.isolate(transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"))
+    ids = transformers.AutoTokenizer.from_pretrained("distilbert/distilgpt2")(
+        ["user: Hi?\nassistant: Yes.", "No, sir."]
+    )
+    features = [{"input_ids": each} for each in ids["input_ids"]]
+    assert packing.check(model, forward=forward, features=features, max_length=24).verdict == "exact"
