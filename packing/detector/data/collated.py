@@ -48,13 +48,16 @@ def with_additions(subject: Subject, rows: list[Row]) -> tuple[list[Row], list[s
             continue
         with suppress(Exception):  # a collator may refuse a single example
             example, before, after = _alone(subject, row)
+            longer = row.resized(row.tokens + 1) if before and row.can_be_resized else None
+            if longer and _alone(subject, longer)[1] != before:  # what changes with the length is padding
+                example, before, after = _alone(subject, row, is_padded_before=True)
             if before or after:
                 completed[row] = replace(row, examples=[example])
                 notes = notes or [_note(before, after, subject.vocabulary)]
     return [completed[row] for row in rows], notes
 
 
-def _alone(subject: Subject, row: Row) -> tuple[Example, list[int], list[int]]:
+def _alone(subject: Subject, row: Row, is_padded_before: bool = False) -> tuple[Example, list[int], list[int]]:
     """The example in a batch of its own, and the tokens that are new before it and after it."""
     [example], batch = row.examples, subject.batch([row])
     found = locate(batch, [example])
@@ -77,7 +80,8 @@ def _alone(subject: Subject, row: Row) -> tuple[Example, list[int], list[int]]:
         slot = slot + 1 if is_an_input else -1
 
     # A token that goes on repeating itself is padding.
-    before = before[:0] if len(before) > 1 and ids[before[0]] == ids[before[1]] else before
+    is_padded_before |= len(before) > 1 and bool(ids[before[0]] == ids[before[1]])
+    before = before[:0] if is_padded_before else before
     after = [] if len(after) > 1 and after[-1] == after[-2] else after
     labels = [IGNORE, *targets[before].tolist()] if len(before) else example.labels[:1]
     whole = Example((*ids[before].tolist(), *example.ids, *after), (*labels, *example.labels[1:], *after))

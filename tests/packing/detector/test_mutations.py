@@ -15,7 +15,7 @@ SAMPLE += [("correct", 4, 29)]  # a smoothed loss that, in one batch, has the va
 SAMPLE += [("correct", 0, number) for number in range(3)]
 
 
-@pytest.mark.sample("faulty-0-0", "faulty-0-6", "faulty-0-11", "faulty-0-20", "correct-0-0")
+@pytest.mark.sample("faulty-0-0", "faulty-0-6", "faulty-0-11", "faulty-0-20", "correct-0-0", "correct-0-2")
 @pytest.mark.parametrize(("kind", "seed", "number"), SAMPLE)
 def test_the_detector_agrees_with_brute_force(kind, seed, number):
     result = outcome(kind, seed, number)

@@ -157,7 +157,7 @@ def test_a_collator_that_takes_boundaries_from_eos_is_right_only_without_an_eos_
 
     texts = [{"input_ids": feature["input_ids"]} for feature in FEATURES]
     assert check_trainer(plain(tmp_path, texts, collator=collate)).verdict == "exact"
-    report = check_trainer(plain(tmp_path, chats(), collator=collate))
+    report = check_trainer(plain(tmp_path, chats(), collator=collate), eos_ends_example=False)
     assert report.verdict == "differs" and "inner_special_token" in codes(report), str(report)
 
 
