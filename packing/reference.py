@@ -238,12 +238,17 @@ class OtherOrder(internals.OperatorMode):
     supports_higher_order_operators = True  # such as flex attention, which runs as it is
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_plain_product = function is torch.ops.aten.mm.default and not types
-        if is_plain_product and args[0].dtype == torch.float32 and len(args[1]) > _PIECE:
+        if function is torch.ops.aten.mm.default and _is_plain_fp32(args[0], types) and len(args[1]) > _PIECE:
             return sum(map(torch.mm, args[0].split(_PIECE, dim=1), args[1].split(_PIECE)))
-        if function is torch.ops.aten._log_softmax.default and not types and args[0].dtype == torch.float32:
+        if function is torch.ops.aten._log_softmax.default and _is_plain_fp32(args[0], types):
             return args[0] - args[0].logsumexp(args[1], keepdim=True)  # as a chunked loss does
         return function(*args, **(kwargs or {}))
+
+
+def _is_plain_fp32(tensor: Tensor, subclasses: Sequence[type]) -> bool:
+    """Not sharded or quantised. A device that is written in Python has a subclass for all its tensors."""
+    is_plain = all(kind is type(torch.empty(0, device=tensor.device)) for kind in subclasses)
+    return is_plain and tensor.dtype == torch.float32
 
 
 def _product_error(result: Tensor) -> float:

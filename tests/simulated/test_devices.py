@@ -9,6 +9,7 @@ from packing.batch import pad, to_device
 from packing.cli import main
 from packing.measure import steps
 from packing.models.tiny import tiny_model
+from packing.reference import OtherOrder
 from tests.support import make_features
 
 SIM = torch.device("sim")
@@ -63,3 +64,10 @@ def test_a_checkpoint_that_does_not_fit_the_device_is_refused_before_it_loads(si
     tiny_model("llama").save_pretrained(tmp_path)
     sim.limit = sim.allocated + 1000
     assert main(["check", str(tmp_path)]) == packing.cli.FAILED and "is too large: its" in capsys.readouterr().err
+
+
+def test_the_noise_of_long_sums_is_measured_on_the_device_too():
+    logits = 5 * torch.randn(4, 50_000, generator=torch.Generator().manual_seed(0))
+    with OtherOrder():
+        on_cpu, on_device = (logits.to(device).log_softmax(-1).cpu() for device in ("cpu", "sim"))
+    assert torch.equal(on_cpu, on_device) and not torch.equal(on_cpu, logits.log_softmax(-1))
