@@ -31,11 +31,15 @@ def cross_entropy_scale(trial: Trial, reading: str) -> str | None:
     losses, loss = trial.base.token_losses.get(reading), trial.base.loss
     if loss is None or losses is None or not len(losses):
         return None
-    scales = {"mean": losses.mean(), "sum": losses.sum()}
+    scales = [each for own in (losses, trial.base.chunked_losses[reading]) for each in _scales(trial, own, reading)]
+    return next((name for name, value in scales if _is_same(trial, float(loss), value)), None)
+
+
+def _scales(trial: Trial, losses: NDArray, reading: str) -> list[tuple[str, float]]:
     if trial.subject.equal_examples and reading == "wanted":
         owners = trial.targets.owners
-        scales = {"mean": np.mean([losses[owners == owner].mean() for owner in np.unique(owners)])}
-    return next((name for name, value in scales.items() if _is_same(trial, float(loss), value)), None)
+        return [("mean", float(np.mean([losses[owners == owner].mean() for owner in np.unique(owners)])))]
+    return [("mean", losses.mean()), ("sum", losses.sum())]
 
 
 def _is_same(trial: Trial, found: float, wanted: float, others: list[float] | None = None) -> bool:

@@ -41,6 +41,7 @@ class Run:
     whole_logits: Tensor = field(default_factory=torch.Tensor)  # all columns, of the slots asked for
     scores: Tensor | None = None  # a classifier's logits, which belong to whole examples
     token_losses: dict[str, NDArray] = field(default_factory=dict)  # cross-entropy, for each set of targets asked for
+    chunked_losses: dict[str, NDArray] = field(default_factory=dict)  # the same, rounded as a chunked loss rounds
     loss: Tensor | None = None  # without the experts' auxiliary loss
     has_auxiliary_loss: bool = False
     layers: dict[str, Tensor] = field(default_factory=dict)  # in the order that they ran
@@ -212,15 +213,19 @@ class _Recorder:
             thinned.append(_thinned(logits, _LOGIT_COLUMNS))
             wholes.append(logits[kept[start : start + _CHUNK]].float().cpu())
             if targets and (head is not None or not run.from_hidden) and logits.shape[1] >= self.vocabulary.size:
-                self._add_token_losses(logits.float().log_softmax(-1), start, targets)
+                self._add_token_losses(logits.float(), start, targets)
         run.logits, run.whole_logits = torch.cat(thinned), torch.cat(wholes)
 
-    def _add_token_losses(self, log_probabilities: Tensor, start: int, targets: Mapping[str, Targets]) -> None:
-        for name, (slots, tokens) in targets.items():
-            here = (slots >= start) & (slots < start + len(log_probabilities))
-            known = tokens[here].clip(max=log_probabilities.shape[1] - 1)
-            losses = self.run.token_losses.setdefault(name, np.zeros(len(slots)))
-            losses[here] = -log_probabilities[slots[here] - start, known].cpu().numpy()
+    def _add_token_losses(self, logits: Tensor, start: int, targets: Mapping[str, Targets]) -> None:
+        """In two orders of adding. Over a real vocabulary they differ by about 1e-5, which is much of a small loss."""
+        run = self.run
+        both = logits.log_softmax(-1), logits - logits.logsumexp(-1, keepdim=True)
+        for stored, log_probabilities in zip((run.token_losses, run.chunked_losses), both, strict=True):
+            for name, (slots, tokens) in targets.items():
+                here = (slots >= start) & (slots < start + len(logits))
+                known = tokens[here].clip(max=logits.shape[1] - 1)
+                losses = stored.setdefault(name, np.zeros(len(slots)))
+                losses[here] = -log_probabilities[slots[here] - start, known].cpu().numpy()
 
 
 def _thinned(values: Tensor, columns: int) -> Tensor:
