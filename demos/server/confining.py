@@ -12,7 +12,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import Any, TypeVar
 
@@ -64,17 +63,21 @@ def confined(what: str, function: Callable[[], T], limits: Limits) -> T:
 
 @cache
 def _context() -> Any:
-    if "forkserver" not in multiprocessing.get_all_start_methods():  # Windows
+    try:
+        context = multiprocessing.get_context("forkserver")
+    except ValueError:  # Windows
         return multiprocessing.get_context("spawn")
-    multiprocessing.set_forkserver_preload(_PRELOADED)
-    return multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    return context
 
 
 def _answer(what: str, function: Callable[[], Any], limits: Limits, sender: Connection) -> None:
     for name in [name for name in os.environ if name.endswith("TOKEN") and limits.hides_tokens]:
         del os.environ[name]
     with suppress(ImportError, ValueError):  # where memory cannot be limited, no stranger is served
-        resource, used = import_module("resource"), psutil.Process().memory_info()
+        import resource
+
+        used = psutil.Process().memory_info()
         most = getattr(used, "data", used.rss) + limits.memory
         resource.setrlimit(resource.RLIMIT_DATA, (most, most))
     try:
