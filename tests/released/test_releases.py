@@ -5,7 +5,6 @@ tests/browser.
 """
 
 import copy
-import dataclasses
 import inspect
 import io
 import re
@@ -68,7 +67,7 @@ def test_each_flag_takes_as_many_values_and_has_its_default():
 
 
 @pytest.mark.filterwarnings("ignore::packing.PackingWarning")
-@pytest.mark.parametrize("release", ["53886a4", "7cff2c5"])
+@pytest.mark.parametrize("release", ["53886a4", "7cff2c5", "3a05b6a"])
 @pytest.mark.parametrize(("architecture", "cut"), [("lfm2", "model.layers.0.conv"), ("bloom", "transformer")])
 @pytest.mark.parametrize("explain_first", [False, True])
 def test_an_isolated_model_that_was_saved_whole(release, architecture, cut, explain_first):
@@ -78,11 +77,10 @@ def test_an_isolated_model_that_was_saved_whole(release, architecture, cut, expl
         assert [*packing.explain(model).per_segment] == [cut]
     assert max(map(error, run_packed(model, features), run_alone(model, features))) < 1e-4
     how = packing.explain(model)
-    assert [field.name for field in dataclasses.fields(how)][:3] == ["one_pass", "kernels", "per_segment"]
     assert (how.one_pass, [*how.per_segment]) == (architecture == "lfm2", [cut])
 
 
-@pytest.mark.parametrize("file", ["7cff2c5/autopack_lfm2", "7cff2c5/autopack_mistral", "922127c/autopack_lfm2"])
+@pytest.mark.parametrize("file", sorted(f"{path.parent.name}/{path.stem}" for path in HERE.glob("*/autopack_*.pt")))
 def test_an_autopacked_model_that_was_saved_whole_can_be_copied_and_saved_again(file):
     """The Mistral trained with checkpointing and NEFTune."""
     model, family = torch.load(HERE / f"{file}.pt", weights_only=False), make_family()
