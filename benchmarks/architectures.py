@@ -12,7 +12,7 @@ import transformers
 from tqdm import tqdm
 
 import packing
-from packing.models.tiny import decoder_architectures, tiny_model
+from packing.models.random_models import decoder_architectures, tiny_model
 from packing.recipes import RECIPES
 
 ROOT = Path(__file__).parent.parent

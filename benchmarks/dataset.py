@@ -13,8 +13,8 @@ import pyarrow as pa
 
 import packing
 from packing.cli.tables import table
+from packing.core.segments import ramps
 from packing.measure.distributions import draw_lengths
-from packing.segments import ramps
 
 from .measuring import apart
 

@@ -22,11 +22,11 @@ import transformers
 from tqdm import tqdm
 
 import packing
-from packing.batch import to_device
+from packing.core.batch import to_device
 from packing.detector.examination import Detector
-from packing.detector.running.subject import Subject
-from packing.devices import device_name, pick_device, pick_dtype
+from packing.detector.job import Job
 from packing.models.checkpoints import load_model
+from packing.models.devices import device_name, pick_device, pick_dtype
 
 from .measuring import apart
 from .mutations import generator
@@ -61,7 +61,7 @@ def outcome(kind: str, seed: int, number: int) -> Outcome:
         drawn = getattr(generator, kind)(number, seed)
         set_up = drawn.build()
     start = time.perf_counter()
-    report = Detector().examine(Subject.of(set_up.model, set_up.collate, set_up.forward)).report()  # with no fix
+    report = Detector().examine(Job.of(set_up.model, set_up.collate, set_up.forward)).report()  # with no fix
     seconds = time.perf_counter() - start
     codes = ", ".join(found.code for found in report.findings)
     description = f"{kind} {number}: {drawn.description} (error {drawn.error:.1g}) {codes}"

@@ -21,10 +21,10 @@ from torch.nn.utils import parameters_to_vector
 from torch.utils.data import DataLoader
 
 import packing
-from packing.batch import pad
 from packing.cli.arguments import DEFAULT_TOKENIZER
 from packing.cli.tables import table
-from packing.models.tiny import small_llama
+from packing.core.collate import pad
+from packing.models.random_models import small_llama
 
 from .sharing import records
 

@@ -10,7 +10,7 @@ from typing import Any
 import httpx
 import psutil
 
-from packing.errors import count
+from packing.core.errors import count
 
 from .serving import serving
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from packing.devices import keeps_a_peak, peak_memory
-from packing.models.trees import tensors
+from packing.core.tensors import tensors
+from packing.models.devices import keeps_a_peak, peak_memory
 
 
 @contextmanager

@@ -21,7 +21,7 @@ import transformers
 from safetensors.torch import load_file
 
 from packing.cli.arguments import DEFAULT_TOKENIZER
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 
 Settings = dict[str, Any]
 _SAME = 1e-3  # of the step's own size

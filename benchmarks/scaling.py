@@ -1,9 +1,9 @@
 """Time and memory per token of an isolated training step, as the row grows."""
 
 from packing.cli.tables import table
-from packing.devices import pick_device, pick_dtype
 from packing.measure.throughput import made_up_features, race
-from packing.models.tiny import small_llama
+from packing.models.devices import pick_device, pick_dtype
+from packing.models.random_models import small_llama
 
 
 def main() -> None:

@@ -10,15 +10,17 @@ from typing import Any
 from unittest.mock import patch
 
 import packing
-from packing.batch import Batch, pad, to_device
 from packing.cli.tables import table
-from packing.devices import pick_device, pick_dtype
-from packing.isolation import routing
+from packing.core.batch import Batch, to_device
+from packing.core.collate import pad
+from packing.isolation import dispatch
+from packing.isolation.verify import verify_call
 from packing.measure.steps import seconds_for
 from packing.measure.throughput import made_up_features
 from packing.models.checkpoints import load_model
-from packing.models.state import twin
-from packing.models.tiny import small_llama
+from packing.models.devices import pick_device, pick_dtype
+from packing.models.experiments import copy_sharing_weights
+from packing.models.random_models import small_llama
 
 from .memory import peak_bytes
 
@@ -27,16 +29,16 @@ STEPS = 1000
 
 def share_of_a_run(original: Any, batch: Batch) -> float:
     """The run's checks are made one after the other, and set against the median of a few steps."""
-    model, check, spent = packing.autopack(twin(original)).train(), routing.check, []
+    model, check, spent = packing.autopack(copy_sharing_weights(original)).train(), verify_call, []
 
     def timed(*args: Any) -> None:
         start = time.perf_counter()
         check(*args)
         spent.append(time.perf_counter() - start)
 
-    with patch.object(routing, "check", timed):
+    with patch.object(dispatch, "verify_call", timed):
         seconds_for(model, [batch])
-        [standing] = model._packing_isolation.standings.values()
+        [standing] = model._packing_isolation.histories.values()
         while standing.next_check < STEPS:
             standing.calls = standing.next_check
             seconds_for(model, [batch])
@@ -44,7 +46,7 @@ def share_of_a_run(original: Any, batch: Batch) -> float:
 
 
 def first_peak(original: Any, batch: Batch, check: bool) -> int:
-    model = packing.autopack(twin(original), check=check).train()
+    model = packing.autopack(copy_sharing_weights(original), check=check).train()
     with peak_bytes(model.device) as peak:
         seconds_for(model, [batch])
     return peak()

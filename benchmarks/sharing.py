@@ -21,17 +21,17 @@ import numpy as np
 import transformers
 
 import packing
-from packing.batch import pad
-from packing.batch.contents import require_contents
 from packing.cli.arguments import DEFAULT_TOKENIZER
 from packing.cli.tables import table
-from packing.devices import pick_device, pick_dtype
-from packing.isolation.running.layout import Layout
+from packing.core.batch import require_contents
+from packing.core.collate import pad
+from packing.core.segments import Segments
+from packing.isolation.call import Layout
 from packing.measure.throughput import race
 from packing.models.checkpoints import load_model
-from packing.models.state import twin
-from packing.models.tiny import small_llama
-from packing.segments import Segments
+from packing.models.devices import pick_device, pick_dtype
+from packing.models.experiments import copy_sharing_weights
+from packing.models.random_models import small_llama
 
 Tokens = list[int]
 
@@ -95,7 +95,7 @@ def with_dpo(model: Any, tokenizer: Any, args: Namespace) -> tuple[str, list[str
     sizes = {"per_device_train_batch_size": 4, "max_length": None, "gradient_checkpointing": args.checkpointing}
     options = trl.DPOConfig(tempfile.mkdtemp(), report_to=[], use_cpu=not on_gpu, bf16=on_gpu, **sizes)
     trainers = []
-    for prepare in (twin, lambda model: packing.autopack(twin(model))):
+    for prepare in (copy_sharing_weights, lambda model: packing.autopack(copy_sharing_weights(model))):
         data = {"train_dataset": datasets.Dataset.from_list(rows), "processing_class": tokenizer}
         trainers.append(trl.DPOTrainer(prepare(model), prepare(model), options, **data))
     batches = list(trainers[0].get_train_dataloader())

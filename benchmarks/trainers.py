@@ -28,11 +28,11 @@ import trl
 import packing
 from packing.cli.arguments import DEFAULT_TOKENIZER
 from packing.cli.tables import table
-from packing.devices import pick_device
+from packing.core.segments import Segments
 from packing.models.checkpoints import load_model
-from packing.models.tiny import small_llama
-from packing.segments import Segments
-from packing.training.trainers import models_of
+from packing.models.devices import pick_device
+from packing.models.random_models import small_llama
+from packing.steps.trainer import models_of
 
 from .memory import peak_bytes
 from .sharing import records

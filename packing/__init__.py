@@ -10,16 +10,20 @@ from typing import TYPE_CHECKING, Any
 from .version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from .batch import collate, unpack
-    from .batch.showing import show
-    from .dataset import pack_dataset
-    from .detector import check, check_trainer, survey
-    from .errors import PackingError, PackingWarning
+    from .core.batch import unpack
+    from .core.collate import collate
+    from .core.errors import PackingError, PackingWarning
+    from .core.show import show
+    from .dataset.packer import pack_dataset
+    from .detector.api import check, survey
+    from .detector.trainer import check_trainer
     from .examples.reading import read_examples
     from .examples.tokenizing import tokenize
-    from .isolation import isolate
-    from .planning import plan_rows
-    from .training import EqualExampleWeight, autopack, example_losses, explain, restore, step
+    from .isolation.install import isolate
+    from .planning.plan import plan_rows
+    from .steps.api import autopack, explain, restore
+    from .steps.loop import step
+    from .steps.losses import EqualExampleWeight, example_losses
 
 __all__ = [
     "EqualExampleWeight",
@@ -44,16 +48,20 @@ __all__ = [
 ]
 
 _HOMES = {
-    "batch": ["collate", "unpack"],
-    "batch.showing": ["show"],
-    "dataset": ["pack_dataset"],
-    "detector": ["check", "check_trainer", "survey"],
-    "errors": ["PackingError", "PackingWarning"],
+    "core.batch": ["unpack"],
+    "core.collate": ["collate"],
+    "core.errors": ["PackingError", "PackingWarning"],
+    "core.show": ["show"],
+    "dataset.packer": ["pack_dataset"],
+    "detector.api": ["check", "survey"],
+    "detector.trainer": ["check_trainer"],
     "examples.reading": ["read_examples"],
     "examples.tokenizing": ["tokenize"],
-    "isolation": ["isolate"],
-    "training": ["EqualExampleWeight", "autopack", "example_losses", "explain", "restore", "step"],
-    "planning": ["plan_rows"],
+    "isolation.install": ["isolate"],
+    "planning.plan": ["plan_rows"],
+    "steps.api": ["autopack", "explain", "restore"],
+    "steps.loop": ["step"],
+    "steps.losses": ["EqualExampleWeight", "example_losses"],
 }
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import torch
 
-from .batch import Batch, Feature, collate
-from .isolation import temporarily_isolated
-from .segments import Segments
+from .core.batch import Batch, additive_mask
+from .core.collate import collate
+from .core.labels import Feature
+from .core.segments import Segments
+from .isolation.install import temporarily_isolated
 
 
 @dataclass(frozen=True)
@@ -34,10 +36,7 @@ class Recipe:
         if "ones_mask" in self.inputs:
             batch["attention_mask"] = torch.ones_like(full["input_ids"])
         if "block_mask" in self.inputs:
-            blocked = ~torch.from_numpy(segments.mask())[None, None]
-            batch["attention_mask"] = torch.zeros(blocked.shape, dtype=dtype).masked_fill(
-                blocked, torch.finfo(dtype).min
-            )
+            batch["attention_mask"] = additive_mask(torch.from_numpy(segments.mask())[None, None], dtype)
             batch.setdefault("position_ids", torch.arange(segments.total)[None])
         return {**batch, "use_cache": "cache" in self.inputs}
 

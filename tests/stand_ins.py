@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import torch
 
-from packing.isolation.attention import choosing
+from packing.isolation.attention import choose
 
 
 def varlen(q, k, v, q_offsets, k_offsets, most_q, most_k, scale, causal, window, softcap=0.0, tile=1, dropout=0.0):
@@ -72,8 +72,8 @@ PACKAGES = {
 
 
 def pretend_gpu(monkeypatch, capability, *installed):
-    monkeypatch.setattr(choosing, "gpu_capability", lambda _: capability)
-    monkeypatch.setattr(choosing, "KERNELS", {name: type(choosing.KERNELS[name])() for name in choosing.NAMES})
+    monkeypatch.setattr(choose, "gpu_capability", lambda _: capability)
+    monkeypatch.setattr(choose, "KERNELS", {name: type(choose.KERNELS[name])() for name in choose.KERNEL_NAMES})
     for name, package in PACKAGES.items():
         module = SimpleNamespace(flash_attn_varlen_func=STAND_INS[name]) if name in installed else None
         monkeypatch.setitem(sys.modules, package, module)

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 import packing
-from packing.batch import to_device
+from packing.core.batch import to_device
 
 
 def make_features(lengths, vocabulary=100, seed=0):

@@ -12,7 +12,7 @@ import transformers
 
 from benchmarks.serving import ROOT
 from packing.cli.arguments import parse
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 import packing
 from examples import from_scratch
-from packing.models.tiny import tiny_model
-from packing.segments import Segments
+from packing.core.segments import Segments
+from packing.models.random_models import tiny_model
 from tests.support import error, make_features
 
 FILE = Path(from_scratch.__file__)

@@ -51,7 +51,7 @@ def test_no_files_and_no_folders_import_each_other_in_a_circle():
     TopologicalSorter(graph).prepare()
     for parent in ("packing", "packing.isolation"):
         TopologicalSorter(by_folder(graph, parent)).prepare()
-    assert "packing.isolation.running.body" in graph["packing.isolation.entry"]
+    assert "packing.isolation.forward" in graph["packing.isolation.dispatch"]
 
 
 def test_isolation_imports_down_its_list():

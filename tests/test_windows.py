@@ -10,7 +10,7 @@ import pytest
 
 from benchmarks.load import Visitor
 from benchmarks.serving import ROOT, serving
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.conftest import INSTRUCT
 from tests.demos.test_space import uploaded
 

@@ -8,12 +8,13 @@ from unittest.mock import patch
 import torch
 
 import packing
-from packing.batch import Batch, pad, to_device
-from packing.isolation import upkeep
-from packing.isolation.attention import choosing
-from packing.isolation.policy import ISOLATION
+from packing.core.batch import Batch, to_device
+from packing.core.collate import pad
+from packing.isolation.attention import choose
+from packing.isolation.probe import adopt
+from packing.isolation.state import ISOLATION
 from packing.measure.throughput import made_up_features
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 
 from ..llama import llama_1b
 from .counter import Counts, StepCounter
@@ -53,8 +54,8 @@ def against_targets(steps: dict[str, Counts]) -> list[tuple[str, float, float]]:
 def _on_a_hopper_gpu() -> Iterator[None]:
     """With PyTorch's own kernel, which is the only one that takes meta tensors."""
     with (
-        patch.object(choosing, "gpu_capability", lambda device: (9, 0) if device.type == "meta" else None),
-        patch.object(choosing, "fault_of", lambda *_: None),  # a proof needs values
+        patch.object(choose, "gpu_capability", lambda device: (9, 0) if device.type == "meta" else None),
+        patch.object(choose, "fault_of", lambda *_: None),  # a proof needs values
         patch.object(torch.backends.cuda, "is_flash_attention_available", lambda: True),
         patch.object(torch, "is_autocast_enabled", lambda *_: False),  # it does not know the meta device
     ):
@@ -64,7 +65,7 @@ def _on_a_hopper_gpu() -> Iterator[None]:
 def _prepared(prepare: Any) -> Any:
     """Experiments and checks need values, so the model gets the policy that a tiny Llama's gave."""
     model = prepare(llama_1b("meta"), kernel="torch_varlen", check=False)
-    upkeep.adopt(vars(model)[ISOLATION], vars(prepare(tiny_model("llama")))[ISOLATION].policy)
+    adopt(vars(model)[ISOLATION], vars(prepare(tiny_model("llama")))[ISOLATION].policy)
     return model
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 
 BOS, EOS, VOCABULARY, CONTEXT = 1, 2, 128, 2048
 IGNORE = -100

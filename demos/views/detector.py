@@ -6,7 +6,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from packing.lab import RECIPES, Feature, ModelFiles, PackingError, Report, Reports, TokenTable, count, require_choice
+from packing.detector.report import Report
+from packing.lab import RECIPES, Feature, ModelFiles, PackingError, Reports, TokenTable, count, require_choice
 
 from ..checkpoints import holding
 from ..checkpoints.admitting import on_disk

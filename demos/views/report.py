@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from markupsafe import Markup
 from pydantic import TypeAdapter
 
-from packing.lab import PackingError, Report, Reports
+from packing.detector.report import Report
+from packing.lab import PackingError, Reports
 
 from ..server.hosting import Hosting
 from ..state.settings import Settings, setting

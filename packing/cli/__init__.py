@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from ..errors import PackingError, PackingWarning, Wording, brief, printable
+from ..core.errors import PackingError, PackingWarning, Wording, brief, printable
 from .arguments import as_flag, parse
 
 FAILED = 2  # never 1, which `check` keeps for a fault that it found
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _show_failure(error: Exception) -> None:
-    from ..devices import is_out_of_memory
+    from ..models.devices import is_out_of_memory
 
     if is_out_of_memory(error):
         print(f"error: There is too little memory for this ({brief(error)}). Ask for smaller sizes.", file=sys.stderr)

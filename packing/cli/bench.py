@@ -4,15 +4,15 @@ import json
 from argparse import Namespace
 from typing import Any
 
-from ..devices import is_accelerator, pick_device, pick_dtype
-from ..errors import PackingError, count, warn
+from ..core.errors import PackingError, count, warn
 from ..measure.arms import ARMS, JOB_ARMS, MAIN_ARMS
 from ..measure.forecast import Job
 from ..measure.pace import pace_of
 from ..measure.throughput import draw_for, fill_rows, made_up_features, race
 from ..measure.timings import Race
-from ..models.properties import context_length, ordinary_tokens
-from ..models.tiny import small_llama
+from ..models.anatomy import context_length, ordinary_tokens
+from ..models.devices import is_accelerator, pick_device, pick_dtype
+from ..models.random_models import small_llama
 from .arguments import DEFAULT_TOKENIZER, SMALL_LLAMA
 from .inputs import examples_of, features_of, model_of, progress
 from .tables import table

@@ -12,14 +12,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..detector import Report, check, render, survey
-from ..detector.report import as_text, overall
-from ..devices import pick_device, pick_dtype
-from ..errors import PackingError, brief, printable, require_choice
-from ..isolation import isolate
+from ..core.errors import PackingError, brief, printable, require_choice
+from ..detector.api import check, survey
+from ..detector.report import Report, as_html, as_json, as_text, overall
+from ..isolation.install import isolate
 from ..launching.verdict import check_command
 from ..models import shrinking
 from ..models.checkpoints import explained, load_config, load_tokenizer
+from ..models.devices import pick_device, pick_dtype
 from ..recipes import RECIPES
 from .arguments import parse
 from .inputs import examples_of, features_of, model_of, say
@@ -30,7 +30,7 @@ _FOR_A_JOB = ("job", "format", "output", "max_length", "eos_ends_example")
 _A_REPORT = re.compile(
     rb'"format": "packing-lab/(report|survey)"|name="packing-lab-report"|Weights\s+alone\s+do\s+not\s+show'
 )
-_RENDER = {"text": as_text, "json": render.as_json, "html": render.as_html}
+_RENDER = {"text": as_text, "json": as_json, "html": as_html}
 
 
 def run(args: Namespace) -> int:

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 from ..examples.recognising import checked_columns
 
 _QUOTED = r"""("[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’|`[^`]*`)"""

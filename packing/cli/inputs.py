@@ -9,11 +9,11 @@ from typing import Any
 import transformers
 from tqdm import tqdm
 
-from ..errors import printable, warn
+from ..core.errors import printable, warn
+from ..core.labels import Feature
 from ..examples.formats import Options
 from ..examples.reading import Examples, read_path
 from ..examples.tokenizing import Tokenizing
-from ..labels import Feature
 from ..models.checkpoints import load_model, load_tokenizer
 from .column_names import parse_columns
 

@@ -15,11 +15,11 @@ import datasets
 import pyarrow as pa
 from filelock import FileLock
 
+from ..core.errors import PackingError, count
 from ..dataset.overflow import Tally
 from ..dataset.packer import report, write_batches
 from ..dataset.rows import PackSettings, Rows
 from ..dataset.spill import Spill
-from ..errors import PackingError, count
 from ..version import __version__
 from .inputs import progress, say
 from .streaming import tokenize_into

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 from ..launching.processes import run_command
 
 

@@ -8,9 +8,9 @@ from dataclasses import asdict
 
 import numpy as np
 
+from ..core.errors import count
 from ..dataset.rows import PackSettings
 from ..dataset.spill import Spill
-from ..errors import count
 from ..measure.forecast import Forecast, Job
 from ..measure.stats import stats_of
 from ..planning.waste import Outlook, Sharing, usual_capacities

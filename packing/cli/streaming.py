@@ -24,13 +24,13 @@ from typing import Any
 
 import pyarrow as pa
 
+from ..core.errors import PackingError, brief, warn
+from ..core.labels import Feature
 from ..dataset.origins import Origins
 from ..dataset.spill import TOKEN_COLUMNS, Spill
-from ..errors import PackingError, brief, warn
 from ..examples.notes import Notes
 from ..examples.reading import Inventory, open_records
 from ..examples.tokenizing import BATCH, Tokenizing
-from ..labels import Feature
 from .inputs import options_of, progress, say, tokenizing_of
 
 _PART_BYTES = 1 << 18

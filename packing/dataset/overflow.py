@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError, Remedy, count
-from ..segments import ramps
+from ..core.errors import PackingError, Remedy, count
+from ..core.segments import ramps
 from .origins import Origins
 
 OVERFLOWS = ("error", "truncate", "split", "drop")

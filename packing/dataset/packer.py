@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher, get_temporary_cache_files_directory
 
-from ..errors import PackingError, warn
+from ..core.errors import PackingError, warn
 from .overflow import Tally
 from .rows import PackSettings, Rows
 from .source import from_table

@@ -9,12 +9,12 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import PackingError, Remedy, brief, require_choice
-from ..labels import MASKS, PER_TOKEN, masked_labels
+from ..core.errors import PackingError, Remedy, brief, require_choice
+from ..core.labels import MASKS, PER_TOKEN, masked_labels
+from ..core.segments import IGNORE
 from ..planning.plan import Plan, flat, plan_rows
 from ..planning.prefixes import PrefixTree
 from ..planning.sharing import plan_sharing, row_token_limit
-from ..segments import IGNORE
 from .columns import ExampleColumn, Numbers
 from .overflow import OVERFLOWS, Tally, fit
 from .source import Source

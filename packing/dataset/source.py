@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from ..errors import PackingError
-from ..labels import PER_TOKEN
+from ..core.errors import PackingError
+from ..core.labels import PER_TOKEN
 from ..planning.prefixes import PrefixTree
 from .columns import ExampleColumn, TokenColumn, is_list, list_lengths, token_column
 from .origins import Origins

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from ..errors import PackingError, brief
+from ..core.errors import PackingError, brief
 from .columns import ExampleColumn, TokenColumn
 from .origins import Origins
 from .source import Source, starts_of

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 from datasets.iterable_dataset import ExamplesIterable
 
-from ..errors import PackingError, brief
+from ..core.errors import PackingError, brief
 from .overflow import Tally
 from .rows import PackSettings, Rows
 from .source import from_table

@@ -1,23 +1,13 @@
-"""The leakage detector. It rests on five rules.
+"""The leakage detector: does a job give each example the logits, loss and gradients that it gets alone?
 
-1. The job's own data comes first. Probes are real rows with other tokens, and are made up only where there are none.
-2. Logic is judged in fp32. The job's own precision and kernel are a second check.
-3. Each check passes, fails or cannot tell, and `results.verdict_of` makes the verdict. Tolerances are measured noise.
-4. There is one alone run, and one reader of boundaries. A report is only a result.
-5. What is computed is judged, not how.
+It judges what is computed, and never how. It runs the job in fp32, so that rounding hides nothing, and then once more in
+the job's own precision. A check goes through these files:
 
-Imports run one way, down this list:
+1. `api`, `trainer` or `loop` turns what the user has into a `job`. `rows` reads its data, and `probes` makes batches.
+2. `examination` sends each batch through the `checks`, and the check of the `loss`.
+3. A check works on a `trial`: one batch, in which `locate` has found the examples, and whose call `observe` recorded.
+4. If a check fails, `causes` finds out why, and `fixes` tries remedies.
+5. The `findings` make the verdict, and the `report` shows it.
 
-- `api` and `jobs/`: a user's collator, trainer or loop -> a `Subject` and its `Case`s. `fixes` tries remedies.
-- `examination`: which cases run, and the report. `judge` puts one case through the checks.
-- `checks/`: one file for each. `causes/` says why one failed.
-- `running/`: calling the set-up, and the examples alone.
-- `data/`: rows, examples, probes, and finding them in a batch.
-- `results`, `catalogue`, `report`, `masks` and `render`: what comes out.
+`stand_in` copies a Trainer, `calls` serves losses such as DPO's, and `fp32` keeps a call out of half precision.
 """
-
-from .api import check, survey, surveying
-from .jobs.trainer import check_trainer
-from .report import Report
-
-__all__ = ["Report", "check", "check_trainer", "survey", "surveying"]

@@ -1,29 +1,28 @@
 """`check` and `survey`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import update_wrapper
+from functools import partial, update_wrapper
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from .. import batch as batching
-from ..errors import PackingError, require_choice
-from ..isolation import is_isolated
+from ..core.collate import collate as packing_collate
+from ..core.errors import PackingError, require_choice
+from ..core.labels import MASKS, PER_TOKEN
+from ..isolation.state import is_isolated
 from ..models.anatomy import model_inside
-from ..models.state import undisturbed
+from ..models.experiments import experiment
 from ..recipes import RECIPES
-from .causes.repair import attempt
-from .conclusion import Evidence
-from .data.features import first_of, own_rows, plain_rows, probes_from
-from .data.reach import limits
-from .data.real import RealProbes
-from .data.rows import Row
-from .examination import Detector, Progress
-from .fixes import ISOLATE_AND_COLLATE, fixes_for, with_fix
+from .checks import check_layout
+from .examination import Detector, Evidence, Progress
+from .findings import attempt, could_not_run
+from .fixes import COLLATE, ISOLATE, Fix, as_code, fixes_for_call, with_fix
+from .job import Job, as_labelled_alone, call_model, read_row
+from .probes import SHORT_ROW, Probes, limits, probes_from_rows
 from .report import Report, Survey
-from .results import could_not_run
-from .running.subject import Subject, call_model
+from .rows import SAMPLE_SIZE, Case, DatasetRow, RowReader, extra_inputs, is_tokenised, same_type_as
 
 
 def check(
@@ -51,28 +50,30 @@ def check(
         eos_token_id: what the probes end with. By default the collator's tokenizer's, or else the config's.
         on_progress: receives a few words before each stage.
     """
-    collate, forward, given = collate or batching.collate, forward or call_model, first_of(features)
     detector, inner = Detector(max_length, on_progress or (lambda _: None)), model_inside(model)
-    with undisturbed(inner):
-        collate = collate if given else _taking_lists(collate)
+    features = _first_features(features)
+    collator, call = collate or packing_collate, forward or call_model
+    with experiment(inner):
+        collator = collator if features else _taking_lists(collator)
         try:
-            is_ours = collate is batching.collate
-            own = Subject.of(model, collate, forward, eos_token_id)
-            rows = plain_rows(given, inner) if is_ours else own_rows(given, own)
-        except Exception as error:  # the user's collator
-            if isinstance(error, PackingError):
-                raise
+            job = Job.of(model, collator, call, eos_token_id)
+            rows = _plain_rows(features, inner) if collator is packing_collate else _own_rows(features, job)
+        except PackingError:
+            raise
+        except Exception as error:  # from the user's collator
             return Evidence(inner, results=[could_not_run("run", error)]).report()
 
-    def check_with(collate: Any, forward: Any, stop_early: bool = True) -> Report:
-        subject = Subject.of(model, collate, forward, eos_token_id)
-        with undisturbed(inner):
-            probes = _probes(subject, rows, detector)
-        return detector.examine(subject, probes, stop_early=stop_early).report()
+    def check_with(fix: Fix) -> Report:
+        edited = SimpleNamespace(collate=collator, forward=call)
+        for edit in fix:
+            edit.apply(edited)
+        job = Job.of(model, edited.collate, edited.forward, eos_token_id)
+        return detector.examine(job, _probes(job, rows, detector), stop_early=bool(fix)).report()
 
-    report = check_with(collate, forward, stop_early=False)
-    codes = {found.code for found in report.findings}
-    return with_fix(report, model, fixes_for(collate, forward, codes, check_with), detector.on_progress)
+    report = check_with([])
+    if not report.is_faulty:
+        return report
+    return with_fix(report, model, fixes_for_call(report, call is not call_model), check_with, detector.on_progress)
 
 
 def survey(
@@ -100,15 +101,15 @@ def surveying(
     names = list(recipes or RECIPES)
     for name in names:
         require_choice("recipe", name, RECIPES)
-    detector, inner = Detector(max_length, set_ups=len(names)), model_inside(model)
-    rows = plain_rows(first_of(features), inner)
+    detector, inner = Detector(max_length, jobs=len(names)), model_inside(model)
+    rows = _plain_rows(_first_features(features), inner)
 
     def check_recipe(name: str) -> Report:
         detector.on_progress = lambda stage: say(f"{RECIPES[name].title}: {stage.lower()}")
         try:
-            with undisturbed(model), RECIPES[name].applied(model) as collate:
-                subject = Subject.of(model, collate, call_model, tokenizer=tokenizer)
-                report = detector.examine(subject, _probes(subject, rows, detector)).report()
+            with experiment(model, keep_dropout=True), RECIPES[name].applied(model) as collate:
+                job = Job.of(model, collate, call_model, tokenizer=tokenizer)
+                report = detector.examine(job, _probes(job, rows, detector)).report()
         except PackingError as error:  # isolate refused the model
             report = Evidence(inner, results=[could_not_run("run", error)]).report()
         note = "This model is isolated already, which mends every recipe that marks its boundaries."
@@ -118,15 +119,10 @@ def surveying(
     for name in names:
         reports[name] = check_recipe(name)
         yield dict(reports)
-    faulty = [name for name, report in reports.items() if report.verdict in ("leaks", "differs")]
+    faulty = [name for name, report in reports.items() if report.is_faulty]
     if faulty and (reports.get("isolate") or check_recipe("isolate")).verdict == "exact":
-        reports |= {name: replace(reports[name], fix=ISOLATE_AND_COLLATE) for name in faulty}
+        reports |= {name: replace(reports[name], fix=as_code([ISOLATE, COLLATE])) for name in faulty}
     yield reports
-
-
-def _probes(subject: Subject, rows: list[Row], detector: Detector) -> RealProbes | None:
-    reach = limits(subject.model, detector.max_length, None, detector.set_ups)
-    return probes_from(rows, subject, reach, detector.set_ups, must_fit=bool(detector.max_length))
 
 
 def _taking_lists(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], Any]:
@@ -139,3 +135,76 @@ def _taking_lists(collate: Callable[[list[Any]], Any]) -> Callable[[list[Any]], 
         return attempt(lambda: candidate([{"input_ids": [5, 6], "labels": [5, 6]} for _ in range(2)])) is not None
 
     return update_wrapper(with_tensors, collate) if not works(collate) and works(with_tensors) else collate
+
+
+# From the user's `features` to the first batches.
+
+
+_EXAMPLES_RUN = 16
+
+
+def _first_features(features: Sequence[Any] | None) -> list[Any]:
+    return [] if features is None else [features[index] for index in range(min(len(features), SAMPLE_SIZE))]
+
+
+def _plain_rows(features: list[Any], model: Any) -> list[DatasetRow]:
+    """For our own collators: one row for each example, with its labels and the other inputs of the model."""
+    reader, rows = RowReader(extra_inputs(model)), []
+    for packed in map(reader.read, features):
+        for number, example in enumerate(packed.examples):
+            columns = packed.only(number).columns
+            own = {name: value for name, value in columns.items() if name in PER_TOKEN or name in reader.inputs}
+            is_unpadded = len(own["input_ids"]) == len(example)
+            labelled = {"input_ids": list(example.ids), "labels": list(example.labels)}
+            rows.append(reader.read(own | labelled if is_unpadded else {**example.extras, **labelled}))
+    if features and not rows:
+        raise PackingError("The features hold no tokens. Pass tokenised examples, as packing.tokenize makes them.")
+    return rows
+
+
+def _own_rows(features: list[Any], job: Job) -> list[DatasetRow]:
+    """For the user's collator: each feature with all of its columns, as their dataset has it."""
+    reader, rows = RowReader(extra_inputs(job.model)), []
+    asks_for_labels = replace(reader, labels_of=partial(as_labelled_alone, job))
+    for feature in features:
+        if not is_tokenised(feature):
+            rows.append(read_row(job, reader, feature))
+        elif len((row := reader.read(feature)).examples) != 1 or row.tokens < len(feature["input_ids"]):
+            rows += _plain_rows([feature], job.model)  # it is packed or padded already
+        else:
+            says_what_to_train = any(feature.get(name) is not None for name in ("labels", *MASKS))
+            rows.append((reader if says_what_to_train else asks_for_labels).read(_with_labels(feature, row)))
+    return rows
+
+
+def _with_labels(feature: Mapping[str, Any], row: DatasetRow) -> dict[str, Any]:
+    return {**feature, "labels": same_type_as(feature["input_ids"], list(row.examples[0].labels))}
+
+
+def _probes(job: Job, rows: list[DatasetRow], detector: Detector) -> Probes | None:
+    """The first batch holds as many of the user's examples as are affordable, and as their collator takes."""
+    if not rows:
+        return None
+    jobs, must_fit = detector.jobs, bool(detector.max_length)
+    reach = limits(job.model, detector.max_length, None, jobs)
+    room = min(reach.row, max(reach.backward // min(jobs, 2), SHORT_ROW // 3))
+    most = max(room // 3, 2) if len(rows) > 1 else room  # so that long examples still get neighbours
+    chosen: list[DatasetRow] = []
+    for row in rows[:_EXAMPLES_RUN]:
+        if room > 1 or len(chosen) < 1 + (not row.can_be_resized):
+            chosen.append(row.resized(min(room, most, row.tokens)) if row.can_be_resized else row)
+            room -= chosen[-1].tokens
+
+    def fits(rows: list[DatasetRow]) -> bool:
+        with experiment(job.model):  # a collator may draw random numbers
+            layout = attempt(lambda: check_layout(job.batch(rows), Case("", rows).examples))
+        return layout is not None and all(fault.code != "tokens_lost" for fault in layout.findings)
+
+    # We chose how many go together. That is no fault if each fits by itself, unless the user asked for such a row.
+    while len(chosen) > 2 and not must_fit and not fits(chosen) and all(fits([row]) for row in chosen):
+        chosen = chosen[: (len(chosen) + 1) // 2]
+    own = [Case("your examples", chosen, is_real=True)]
+    longest = max(rows, key=lambda row: row.tokens)
+    if longest.tokens > max(row.tokens for row in chosen) and longest.can_be_resized and jobs == 1:
+        own.append(Case("your longest example", [longest.resized(min(longest.tokens, reach.row))], is_real=True))
+    return probes_from_rows(own, [*chosen, *rows[len(chosen) :]], job.vocabulary, batch_size=None)

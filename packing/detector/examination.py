@@ -1,86 +1,85 @@
-"""One set-up's examination: which cases it runs, in what order, and what it does when one does not fit."""
+"""One job's examination: which batches it runs, which checks each of them gets, and the report that results."""
 
+from __future__ import annotations
+
+import platform
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
+import transformers
 
-from ..devices import is_out_of_memory, release_memory, uses_tf32
-from ..errors import brief
-from ..models.anatomy import config_of, neftune_strength
-from ..models.lending import is_narrow
-from ..models.properties import input_device
-from ..models.state import set_training, undisturbed, without_dropout
-from .checks.layout import check_layout
-from .checks.leaks import check_isolation
-from .checks.neftune import check_neftune
-from .checks.precision import check_precision
-from .conclusion import Evidence
-from .data.collated import with_additions
-from .data.locate import locate
-from .data.made_up import MadeUpProbes
-from .data.reach import NEAR, limits, thresholds
-from .data.real import RealProbes
-from .data.rows import Case
-from .judge import Judge
-from .results import Result, could_not_run, findings_of, noted, verdict_of
-from .running.alone import Alone, NoBackwardPass
-from .running.observe import Run
-from .running.subject import Subject
-from .running.trial import Effect, Trial
+from ..core.errors import brief
+from ..isolation.explain import explain_model
+from ..isolation.state import is_isolated
+from ..models import internals
+from ..models.anatomy import config_of, embeddings_of, neftune_strength
+from ..models.devices import device_name, dtype_name, input_device, is_out_of_memory, release_memory, uses_tf32
+from ..models.experiments import experiment, set_training
+from ..models.gradients import is_half_precision
+from ..version import __version__
+from .checks import (
+    check_causality,
+    check_gradients,
+    check_isolation,
+    check_labels,
+    check_layout,
+    check_logits,
+    check_neftune,
+    check_precision,
+    measure_impact,
+    reference_loss,
+)
+from .findings import Result, could_not_run, finding, findings_of, noted, outcomes, verdict_of
+from .job import Job, with_additions
+from .locate import locate
+from .loss import CustomLoss, LossCheck, Sketches, gradient_has_wrong_sign, loss_of
+from .observe import Run
+from .probes import SHORT_ROW, Limits, Probes, limits, made_up_probes, thresholds
+from .report import Report
+from .rows import Case
+from .trial import AloneRuns, Effect, NoBackwardPass, Trial
 
 Progress = Callable[[str], None]
-Probes = MadeUpProbes | RealProbes
 
 
 @dataclass
 class Detector:
-    """Examines set-ups, and keeps the alone runs that those of one model have in common."""
+    """Examines jobs, and keeps the alone runs that those of one model have in common."""
 
     max_length: int | None = None
     on_progress: Progress = lambda _: None
-    set_ups: int = 1  # several are a survey's recipes, which share the time, and whose collators have no bugs to find
-    _alone: dict[tuple, Alone] = field(default_factory=dict)
+    jobs: int = 1  # several are a survey's recipes, which share the time, and whose collators have no bugs to find
+    _alone: dict[tuple, AloneRuns] = field(default_factory=dict)
 
-    def examine(self, subject: Subject, probes: Probes | None = None, *, stop_early: bool = False) -> Evidence:
+    def examine(self, job: Job, probes: Probes | None = None, *, stop_early: bool = False) -> Evidence:
         """With `stop_early`, it stops at the first finding, and looks for no cause."""
-        subject = replace(subject, only_small_gradients=self.set_ups > 1)
-        examination = _Examination(self, subject, probes or MadeUpProbes(subject.vocabulary), stop_early)
-        with comparable(subject.model) as neftune:
+        job = replace(job, only_small_gradients=self.jobs > 1)
+        examination = _Examination(self, job, probes or made_up_probes(job.vocabulary), stop_early)
+        neftune = neftune_strength(job.model)  # before the experiment switches it off
+        with experiment(job.model):
             try:
                 examination.run(neftune)
             except Exception as error:  # the user's collator, call or model; what was found so far still stands
                 examination.evidence.results.append(could_not_run("run", error))
         return examination.evidence
 
-    def alone(self, subject: Subject, like: Run) -> Alone:
-        key = (subject.model, subject.model.training, subject.is_wide, like.autocast, like.from_hidden)
+    def alone(self, job: Job, like: Run) -> AloneRuns:
+        key = (job.model, job.model.training, job.in_fp32, like.autocast, like.from_hidden)
         if key not in self._alone:
-            self._alone[key] = Alone(subject, like)
+            self._alone[key] = AloneRuns(job, like)
         return self._alone[key]
 
 
-@contextmanager
-def comparable(model: Any) -> Iterator[float | None]:
-    """Switch off what is random and leave no trace. Gives the strength that NEFTune had."""
-    neftune = neftune_strength(model)
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(undisturbed(model))
-        stack.enter_context(without_dropout(model))
-        yield neftune
-
-
 class _Examination:
-    def __init__(self, detector: Detector, subject: Subject, probes: Probes, stop_early: bool) -> None:
-        self.detector, self.subject, self.probes, self.stop_early = detector, subject, probes, stop_early
-        self.limits = limits(subject.model, detector.max_length, subject.capacity, detector.set_ups)
-        self.judge = Judge(self.limits, explains=not stop_early, is_thorough=detector.set_ups == 1)
-        self.evidence = Evidence(subject.model, self.limits.wanted)
+    def __init__(self, detector: Detector, job: Job, probes: Probes, stop_early: bool) -> None:
+        self.detector, self.job, self.probes, self.stop_early = detector, job, probes, stop_early
+        self.limits = limits(job.model, detector.max_length, job.capacity, detector.jobs)
+        self.judge = BatchChecks(self.limits, explains=not stop_early, is_thorough=detector.jobs == 1)
+        self.evidence = Evidence(job.model, self.limits.wanted)
         self._has_noted_additions = False
         self._longest: Case | None = None  # of those that ran
 
@@ -96,42 +95,44 @@ class _Examination:
     def run(self, neftune: float | None) -> None:
         first, *others = self.probes.own
         self._first_trial = trial = self._halved_until_it_fits(self._first, first)
-        if neftune and self.subject.model.training:
+        if neftune and self.job.model.training:
             self._add(trial.case, [check_neftune(trial, neftune)])
         for case in others:
             self._halved_until_it_fits(self._own, case)
         self._probe(deals_to_rows=trial.found.shares_rows and len(trial.found.ids) > 1)
-        if self.subject.is_wide and self.verdict == "exact":
+        if self.job.in_fp32 and self.verdict == "exact":
             self.detector.on_progress("Running it in its own precision")
-            narrow = replace(self.subject, is_wide=False)
+            narrow = replace(self.job, in_fp32=False)
             for case in {id(each): each for each in (trial.case, self._longest) if each}.values():
                 has_gradients = case is trial.case and "gradient_row_tokens" in self.evidence.reach
                 self._add(case, [check_precision(trial, Trial(narrow, case, self.detector.alone), has_gradients)])
 
     def _collated(self, case: Case) -> Case:
-        batch = case.batch or self.subject.batch(case.rows)
-        rows, notes = with_additions(self.subject, case.rows)
+        batch = case.batch or self.job.batch(case.rows)
+        rows, notes = with_additions(self.job, case.rows)
         if notes and not self._has_noted_additions:
             self._has_noted_additions = True
             self.evidence.results.append(noted(*notes))
         return replace(case, rows=rows, batch=batch)
 
     def _first(self, case: Case) -> Trial:
-        """It also shows how the set-up runs: its precision, and whether it is random."""
+        """It also shows how the job runs: its precision, and whether it is random."""
         self.detector.on_progress(f"Running {case.name}, the noise, and a known leak as a control")
-        model = self.subject.model
+        model = self.job.model
         case = self._collated(case)
         self._add(case, [check_layout(case.batch, case.examples)])
-        trial = Trial(replace(self.subject, is_wide=False), case, self.detector.alone)
+        trial = Trial(replace(self.job, in_fp32=False), case, self.detector.alone)
         self.evidence.autocast = trial.base.autocast
-        is_wide = trial.base.autocast or uses_tf32(input_device(model)) or any(map(is_narrow, model.parameters()))
-        self.subject = subject = replace(self.subject, is_wide=bool(is_wide))
-        trial = Trial(subject, case, self.detector.alone) if is_wide else trial
+        in_fp32 = (
+            trial.base.autocast or uses_tf32(input_device(model)) or any(map(is_half_precision, model.parameters()))
+        )
+        self.job = job = replace(self.job, in_fp32=bool(in_fp32))
+        trial = Trial(job, case, self.detector.alone) if in_fp32 else trial
         if model.training and trial.base.is_random and trial.moved(trial.observe(seed=1)):
             self._add(case, [check_isolation(trial, Effect(), not self.stop_early, with_mask=False)])
             self._add(case, [noted("Training mode is random beyond dropout, so the rest ran in eval mode.")])
             set_training(model, False)
-            trial = Trial(subject, case, self.detector.alone)
+            trial = Trial(job, case, self.detector.alone)
         self._judge(trial, self.judge.first(trial))
         return trial
 
@@ -143,7 +144,7 @@ class _Examination:
             self._later(case)
 
     def _later(self, case: Case) -> None:
-        trial = Trial(self.subject, case, self._first_trial.alone)
+        trial = Trial(self.job, case, self._first_trial.alone)
         # Once something differs, later cases can only add a leak.
         is_faulty = self.verdict == "differs"
         self._judge(trial, self.judge.leaks(trial, Effect()) if is_faulty else self.judge.later(trial))
@@ -156,7 +157,7 @@ class _Examination:
             if self.stop_early and self.is_settled:
                 break
         self.evidence.add_batch(trial, has_gradients)
-        self.evidence.loss_scale = (self.judge.loss.account.scale or "mean") if self.judge.loss.account else None
+        self.evidence.loss_scale = (self.judge.loss.kind.scale or "mean") if self.judge.loss.kind else None
         if trial.case.counts and (self._longest is None or trial.case.tokens > self._longest.tokens):
             self._longest = trial.case
 
@@ -180,27 +181,27 @@ class _Examination:
         return self._halved_until_it_fits(run, smaller)
 
     def _probe(self, deals_to_rows: bool) -> None:
-        probes, row, is_survey = self.probes, self.limits.row, self.detector.set_ups > 1
-        for case in [] if is_survey else [*probes.variations(), *probes.oddities()]:
-            if case.tokens <= max(row, NEAR // 2) or isinstance(probes, RealProbes):
-                self._optional(case)
-        fillers = [probes.many, probes.full] if isinstance(probes, MadeUpProbes) else [probes.full]
-        for fill in [] if is_survey else fillers:
-            self._largest(fill, row)
+        probes, row, is_survey = self.probes, self.limits.row, self.detector.jobs > 1
+        if not is_survey:
+            for case in probes.variations:
+                if case.tokens <= max(row, SHORT_ROW // 2) or not probes.are_made_up:
+                    self._optional(case)
+            for filler in probes.fillers:
+                self._largest(partial(probes.filled, filler), row)
         # With three neighbours on each side, a long example still has one on each if they are dealt out to three rows.
-        self._largest(partial(probes.long, neighbours=3 if deals_to_rows else 1), row)
-        for threshold in thresholds(config_of(self.subject.model)):
+        self._largest(partial(probes.long, on_each_side=3 if deals_to_rows else 1), row)
+        for threshold in thresholds(config_of(self.job.model)):
             length = min(threshold.probe_length, self.limits.threshold)
             if self.evidence.reach.get("example_tokens", 0) - 1 <= threshold.length < length:
                 self._optional(probes.long(length, exactly=True))
 
     def _largest(self, make: Callable[[int], Case | None], tokens: int) -> None:
         """Run the largest case of a kind that the collator and the memory take."""
-        while not self._optional(make(tokens)) and tokens > NEAR // 4:
-            tokens = max(tokens // 2, NEAR) if tokens > NEAR else tokens // 2
+        while not self._optional(make(tokens)) and tokens > SHORT_ROW // 4:
+            tokens = max(tokens // 2, SHORT_ROW) if tokens > SHORT_ROW else tokens // 2
 
     def _optional(self, case: Case | None) -> bool:
-        """Run a probe, which the set-up may refuse, or which may be too large for it. False if it could not run."""
+        """Run a probe, which the job may refuse, or which may be too large for it. False if it could not run."""
         if case is None or self.is_settled:
             return True
         self.detector.on_progress(f"Running {case.name}")
@@ -215,7 +216,7 @@ class _Examination:
             raise
         except Exception as error:  # a capacity, a context length or the memory is too small for it
             why = f"it raises ({brief(error)})"
-            self.evidence.unreached += [case.name] * (case.tokens <= NEAR)
+            self.evidence.unreached += [case.name] * (case.tokens <= SHORT_ROW)
         self._add(case, [noted(f"Not run, because {why}: {case.name}.")])
         release_memory()
         self._first_trial.observe()  # if this raises too, the probe was not to blame, and the check cannot go on
@@ -225,7 +226,7 @@ class _Examination:
         found, codes = locate(case.batch, case.examples), {fault.code for fault in layout.findings}
         is_cut = "tokens_lost" in codes or ("example_split" in codes and max(map(len, case.examples)) > found.width)
         # Real rows show whether anything is cut that matters. Without them, a row as long as asked for must fit.
-        must_fit = 0 if isinstance(self.probes, RealProbes) else max(NEAR, self.detector.max_length or 0)
+        must_fit = max(SHORT_ROW, self.detector.max_length or 0) if self.probes.are_made_up else 0
         if is_cut and case.tokens > must_fit:
             return "the collator cuts it"
         if len(case.examples) > 8 and found.ids.size > 4 * max(case.tokens, self.limits.row):
@@ -238,4 +239,174 @@ def _halved(case: Case) -> Case | None:
     if len(case.rows) == 1 and rows[0].can_be_resized:
         rows = [rows[0].resized(rows[0].tokens // 2 + 1)]
     smaller = replace(case, rows=rows, batch=None)
-    return smaller if NEAR // 4 < smaller.tokens < case.tokens else None
+    return smaller if SHORT_ROW // 4 < smaller.tokens < case.tokens else None
+
+
+# The checks of one batch.
+
+
+@dataclass
+class BatchChecks:
+    limits: Limits
+    explains: bool  # false if only the verdict matters
+    is_thorough: bool  # otherwise logits that match get one swap, and no mask
+    loss: LossCheck = field(default_factory=LossCheck)
+
+    def first(self, trial: Trial) -> Iterator[Result]:
+        """The first case is checked in every way, and the noise is measured on it."""
+        if trial.case.is_real and trial.base.token_losses and self.explains:  # first, as its alone runs serve all
+            yield Result("", measured={"impact": measure_impact(trial)})
+        difference = trial.diff(measure=True)
+        known_leak, is_causal = trial.alone.controls
+        lengths = [len(example) for example in trial.examples]
+        noise = {name: float(getattr(difference.comparison, name).max()) for name in ("noise", "tolerance")}
+        gaps = {"gap": difference.gap, "layers": difference.layers, "control_gap": known_leak}
+        yield Result("", measured={**noise, **gaps, "probe_lengths": lengths})
+        if not is_causal:
+            yield noted("The model is bidirectional even alone, so seeing its own later tokens is no leak.")
+        if not trial.found.shares_rows and not is_isolated(trial.job.model):
+            yield noted("Each example has a row of its own: this job does not pack.")
+
+        labels = check_labels(trial) if trial.job.has_labels else Result("")
+        yield labels
+        looks_closely = self.is_thorough or bool(difference)
+        with_mask = self.explains and looks_closely
+        leaks = [check_isolation(trial, difference, self.explains, with_mask, once=not looks_closely)]
+        unexplained = difference if leaks[0].passed else Effect()
+        leaks += [check_causality(trial, unexplained)] if is_causal and looks_closely else []
+        yield from leaks
+        logits_are_right = all(result.passed for result in leaks)
+        if logits_are_right:
+            yield (logits := check_logits(trial, difference, self.explains))
+            logits_are_right = logits.passed
+        yield from self._training(trial, logits_are_right, labels.passed, with_gradients=True)
+        if not known_leak:
+            yield Result("control", [finding("blind", "A known leak, which serves as a control, showed nothing.")])
+
+    def later(self, trial: Trial) -> Iterator[Result]:
+        difference = trial.diff()
+        labels = check_labels(trial) if trial.job.has_labels else Result("")
+        yield labels
+        leaks = list(self.leaks(trial, difference)) if difference else []  # logits that match leave no room for one
+        yield from leaks
+        if all(result.passed for result in leaks):
+            yield (logits := check_logits(trial, difference, self.explains))
+            if logits.passed and labels.passed:
+                yield from self._training(trial, True, True, self._can_afford_gradients(trial))
+
+    def leaks(self, trial: Trial, difference: Effect) -> Iterator[Result]:
+        yield (isolation := check_isolation(trial, difference, self.explains, with_mask=False))
+        if difference and isolation.passed and trial.alone.controls[1]:
+            yield check_causality(trial, difference)
+
+    def _training(self, trial: Trial, logits: bool, labels: bool, with_gradients: bool) -> Iterator[Result]:
+        """`logits` and `labels` say whether those are right."""
+        loss, wanted = self.loss.check(trial, logits and labels) if trial.job.has_labels else (Result(""), [])
+        yield loss
+        if not (logits and labels and loss.passed and with_gradients and len(trial.targets.owners)):
+            return
+        if not trial.base.grad_enabled:
+            yield noted("The call switches gradients off, so it has none to compare.")
+            return
+        yield self._gradients(trial, wanted)
+
+    def _gradients(self, trial: Trial, wanted: list[Sketches]) -> Result:
+        kind = self.loss.kind
+        if wanted and not isinstance(kind, CustomLoss):
+            return check_gradients(trial, loss_of, wanted)
+        # A loss of the job's own is compared with itself, so its backward pass is first tried with ours.
+        loss, alone = reference_loss(trial)
+        result = check_gradients(trial, loss, [alone])
+        if not wanted or not isinstance(kind, CustomLoss) or not result.passed:
+            return result
+        if any(
+            gradient_has_wrong_sign(single.trial) for example, single in kind.singles(trial).items() if example.targets
+        ):
+            evidence = "A small step down the gradient raises the loss, and makes the targets less likely."
+            return Result("gradients", [finding("gradients_differ", evidence)])
+        return check_gradients(trial, loss_of, wanted)
+
+    def _can_afford_gradients(self, trial: Trial) -> bool:
+        """Each distinct example is run alone. Where layers run once for each segment, every example costs a pass."""
+        model = trial.job.model
+        by_segment = is_isolated(model) and explain_model(model).per_segment
+        passes = len(trial.examples) if by_segment else len(set(trial.examples))
+        return trial.case.tokens <= self.limits.backward and passes <= self.limits.passes
+
+
+# From results to a report.
+
+
+@dataclass
+class Evidence:
+    model: Any
+    wanted_row: float = 0  # in tokens: how far the user would like it to look
+    results: list[Result] = field(default_factory=list)
+    reach: Counter[str] = field(default_factory=Counter)
+    unreached: list[str] = field(default_factory=list)
+    autocast: torch.dtype | None = None
+    loss_scale: str | None = None  # "mean" or "sum", if the loss was explained
+
+    def add_batch(self, trial: Trial, has_gradients: bool) -> None:
+        found, is_real = trial.found, trial.case.is_real
+        row = int((found.owners.reshape(found.ids.shape) >= 0).sum(1).max())
+        longest = max(len(found.intact(index)) for index in range(len(trial.examples)))
+        sizes = {"examples": len(trial.examples), "rows": len(found.ids), "tokens": trial.case.tokens}
+        self.reach.update(batches=1, real_batches=int(is_real))
+        for name, size in {**sizes, "example_tokens": longest, "row_tokens": row}.items():
+            self.reach[name] = max(size, self.reach[name])
+        if has_gradients:
+            self.reach.update(real_gradient_batches=int(is_real))
+            self.reach["gradient_row_tokens"] = max(row, self.reach["gradient_row_tokens"])
+
+    def report(self, **more_environment: str) -> Report:
+        findings = findings_of(self.results)
+        return Report(
+            verdict_of(findings),
+            findings,
+            notes=list(dict.fromkeys(note for result in self.results for note in result.notes)),
+            unreached=self._unreached(),
+            environment=self._environment() | more_environment,
+            measurements=self._measurements(),
+            reach=dict(self.reach),
+            checks=outcomes(self.results),
+        )
+
+    def _measurements(self) -> dict[str, Any]:
+        """The first of each, but those of a check that failed go before all, and of gradient errors the largest."""
+        results = sorted(self.results, key=lambda result: result.passed)
+        measured = {name: value for result in reversed(results) for name, value in result.measured.items()}
+        errors = [result.measured["gradient_error"] for result in results if "gradient_error" in result.measured]
+        return measured | ({"gradient_error": max(errors)} if errors else {})
+
+    def _unreached(self) -> list[str]:
+        longest = self.reach["example_tokens"]
+        unreached = [str(limit) for limit in thresholds(config_of(self.model)) if limit.length >= longest]
+        if 0 < self.reach["tokens"] < self.wanted_row:
+            return [
+                *unreached,
+                *dict.fromkeys(self.unreached),
+                f"rows of more than {self.reach['row_tokens']:,} tokens",
+            ]
+        return [*unreached, *dict.fromkeys(self.unreached)]
+
+    def _environment(self) -> dict[str, str]:
+        model, config = self.model, config_of(self.model)
+        kernel = str(internals.attention_implementation(config) or "its own")
+        if is_isolated(model):
+            how = explain_model(model)
+            used = [*how.kernels, *["own layers, per segment"] * bool(how.per_segment)]
+            kernel = f"isolate ({', '.join(used)}) over {kernel}" if used else kernel
+        return {
+            "model": getattr(model, "name_or_path", "") or type(model).__name__,
+            "architecture": config.model_type or "not from transformers",
+            "mode": "train" if model.training else "eval",
+            "device": device_name(input_device(model)),
+            "dtype": dtype_name(next(embeddings_of(model).parameters()).dtype),
+            **({"autocast": dtype_name(self.autocast)} if self.autocast else {}),
+            "kernel": kernel,
+            "packing": __version__,
+            "torch": str(torch.__version__),
+            "transformers": transformers.__version__,
+            "python": platform.python_version(),
+        }

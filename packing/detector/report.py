@@ -1,14 +1,23 @@
-"""What a check found. `to_dict` is a stored format: add fields freely, and never change or remove one."""
+"""A report, as an object, as text, as JSON and as HTML. `to_dict` is a stored format: only ever add fields."""
 
+from __future__ import annotations
+
+import json
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from html import escape
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
-from .. import display
-from ..display import Html, element
-from ..errors import count
-from .masks import MeasuredMask
+import numpy as np
+from numpy.typing import NDArray
+
+from ..core import display
+from ..core.display import Html, element
+from ..core.errors import count
+from ..recipes import RECIPES
+from .findings import WORST_FIRST, Finding
 
 FORMAT, VERSION = "packing-lab/report", 1
 VERDICTS = {
@@ -17,29 +26,10 @@ VERDICTS = {
     "differs": "No leak showed, but the logits, labels, loss or gradients are not those of the examples run alone.",
     "inconclusive": "A check could not run, could not have seen a fault, or saw a gap that it cannot judge.",
 }
-WORST_FIRST = ("leaks", "differs", "inconclusive")
 SCOPE = (
     "Leakage belongs to a model together with its pipeline. This verdict holds for this collator, call, "
     "device, dtype, kernel and these versions. Weights alone do not show how they were once trained."
 )
-
-
-@dataclass
-class Finding:
-    code: str  # stable; a key of `catalogue.CAUSES`
-    verdict: str  # what it alone would make of the report
-    cause: str
-    evidence: str
-    layer: str | None = None  # the first module whose output is affected
-    tokens: list[tuple[int, int]] = field(default_factory=list)  # the first affected: (example, position)
-
-    def __str__(self) -> str:
-        parts = [self.cause, self.evidence]
-        if self.layer:
-            parts.append(f"First layer affected: {self.layer}.")
-        if self.tokens:
-            parts.append(f"First tokens affected: {describe_tokens(self.tokens)}.")
-        return " ".join(parts)
 
 
 @dataclass
@@ -63,6 +53,10 @@ class Report:
         return f"{VERDICTS[self.verdict]} {self.stand_in or ''}".strip()
 
     @property
+    def is_faulty(self) -> bool:
+        return self.verdict in ("leaks", "differs")
+
+    @property
     def lines(self) -> list[str]:
         """Its findings and its details."""
         return [*map(str, self.findings), *details(self)]
@@ -78,7 +72,7 @@ class Report:
         return {"format": FORMAT, "version": VERSION, **fields, "scope": SCOPE}
 
     @classmethod
-    def from_dict(cls, stored: Mapping[str, Any]) -> "Report":
+    def from_dict(cls, stored: Mapping[str, Any]) -> Report:
         """Of any release. Fields that it did not have yet stay empty."""
         known = {name: stored[name] for name in vars(cls()) if name in stored}
         findings = [Finding(**{**each, "tokens": list(map(tuple, each["tokens"]))}) for each in stored["findings"]]
@@ -121,15 +115,6 @@ def _both_masks(mask: MeasuredMask) -> Html:
     )
     caption = element("small", f"{mask.caption} Red is a leak.")
     return element("div", element("div", *both, style="display: flex; gap: 16px"), caption)
-
-
-def describe_tokens(tokens: list[tuple[int, int]]) -> str:
-    """
-    >>> describe_tokens([(1, 0), (1, 1), (3, 7)])
-    'example 2 at position 0, 1; example 4 at position 7'
-    """
-    examples = dict.fromkeys(example for example, _ in tokens)
-    return "; ".join(f"example {e + 1} at position {', '.join(str(p) for x, p in tokens if x == e)}" for e in examples)
 
 
 def overall(reports: Mapping[str, Report]) -> str:
@@ -214,3 +199,102 @@ def as_text(reports: Mapping[str, Report]) -> str:
         ]
         blocks += ["\n".join([f"{'recipe':<26}{'verdict':<14}cause", *table]), summary(reports)]
     return "\n\n".join(blocks)
+
+
+# The attention mask as measured: which tokens moved when an example's tokens were replaced.
+
+
+class Block(NamedTuple):
+    """Tokens that read other tokens. All are numbered through the shown examples, end to end."""
+
+    readers: range
+    read: range
+    is_leak: bool  # otherwise it is an example reading itself
+
+
+@dataclass(frozen=True)
+class MeasuredMask:
+    """Stored in a report as `measurements["mask"]`."""
+
+    batch: str  # completes "Measured in ..."
+    examples: list[int]  # those shown, in the order of the row
+    examples_in_batch: int
+    tokens: list[list[str]]  # of each shown example; ids if the job has no tokenizer
+    reads: list[list[list[list[int]]]]  # [replaced][watched] -> the runs, [start, end), of positions that moved
+    is_causal: bool
+
+    def blocks(self, as_measured: bool) -> Iterator[Block]:
+        """Without `as_measured`, the mask that it should be. In a causal one, an example's own block is a triangle."""
+        edges = [0, *accumulate(map(len, self.tokens))]
+        for source, (start, end) in enumerate(pairwise(edges)):
+            yield Block(range(start, end), range(start, end), False)
+            for offset, runs in zip(edges, self.reads[source] if as_measured else [], strict=False):
+                yield from (Block(range(offset + a, offset + b), range(start, end), True) for a, b in runs)
+
+    def svg(self, as_measured: bool) -> display.Html:
+        shapes = []
+        for readers, read, is_leak in self.blocks(as_measured):
+            corners = [(read.start, readers.start), (read.start, readers.stop), (read.stop, readers.stop)]
+            corners += [(read.stop, readers.start)] if is_leak or not self.is_causal else []
+            points = " ".join(f"{x},{y}" for x, y in corners)
+            kind, tone = ("leak", display.LEAK) if is_leak else ("own", display.colour(0))
+            shapes.append(f'<polygon class="{kind}" points="{points}" fill="{tone}"/>')
+        label = "The mask as measured" if as_measured else "The mask as it should be"
+        return display.square_svg(sum(map(len, self.tokens)), shapes, label)
+
+    @property
+    def caption(self) -> str:
+        numbers = ", ".join(str(example + 1) for example in self.examples)
+        shown = (
+            ""
+            if len(self.examples) == self.examples_in_batch
+            else f" (examples {numbers} of {self.examples_in_batch:,})"
+        )
+        return (
+            f"Measured in {self.batch}{shown}. Each line is a token, and is filled under the examples that it depends "
+            "on: its outputs moved when their tokens were replaced."
+        )
+
+
+def runs_of(positions: NDArray) -> list[list[int]]:
+    """
+    >>> runs_of(np.array([0, 1, 2, 5]))
+    [[0, 3], [5, 6]]
+    """
+    parts = np.split(positions, np.flatnonzero(np.diff(positions) != 1) + 1)
+    return [[int(part[0]), int(part[-1]) + 1] for part in parts if len(part)]
+
+
+# Files. Each takes a dict of reports by recipe name.
+
+
+_STYLE = """
+:root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif }
+body { max-width: 52rem; margin: 2rem auto; padding: 0 1rem }
+pre { padding: .8rem; background: #8882; overflow-x: auto } small { opacity: .75 }
+"""
+
+
+def as_json(reports: Mapping[str, Report]) -> str:
+    return json.dumps(next(iter(reports.values())).to_dict() if len(reports) == 1 else as_survey(reports), indent=1)
+
+
+def as_survey(reports: Mapping[str, Report]) -> dict[str, Any]:
+    by_recipe = {name: report.to_dict() for name, report in reports.items()}
+    return {"format": "packing-lab/survey", "version": VERSION, "reports": by_recipe}
+
+
+def as_html(reports: Mapping[str, Report]) -> str:
+    model = escape(next(iter(reports.values())).environment.get("model", ""))
+    titles = {name: recipe.title for name, recipe in RECIPES.items()}
+    parts = [f"<h1>Packing check: {model}</h1><p>{escape(summary(reports, titles))}</p>"]
+    for name, report in reports.items():
+        title = titles.get(name, name or "Verdict")
+        parts.append(f"<h2>{escape(title)}</h2>")
+        parts += [f"<pre>{escape(RECIPES[name].code)}</pre>"] if name in RECIPES else []
+        parts.append(report._repr_html_())
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">'
+        f'<meta name="packing-lab-report" content="{VERSION}"><title>Packing check</title><style>{_STYLE}</style>'
+        f"<body>{''.join(parts)}<hr><p>{escape(SCOPE)}</p></body></html>"
+    )

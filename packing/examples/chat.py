@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import lru_cache, partial
 from typing import Any
 
-from ..errors import PackingError, Remedy, brief
+from ..core.errors import PackingError, Remedy, brief
 from .columns import is_blank, is_metadata
 from .controls import GUARD
 from .messages import REASONING_KEYS, Message, is_trained

@@ -9,7 +9,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 
 OnUnused = Callable[[str, Mapping[str, Any]], None]  # told a part of a record, and those of its keys that are not used
 ANY_PAIR = {"question": "MY_COLUMN", "answer": "MY_COLUMN"}  # to show how columns are named

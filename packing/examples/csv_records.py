@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from ..errors import Message, PackingError, Remedy, count
+from ..core.errors import Message, PackingError, Remedy, count
 from .columns import UnknownColumns, field_name, tidy
 from .decoding import LARGEST_EXAMPLE, oversized
 from .recognising import find_schema, unknown_columns

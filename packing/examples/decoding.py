@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from charset_normalizer import from_bytes
 
-from ..errors import Message, PackingError, Remedy
+from ..core.errors import Message, PackingError, Remedy
 
 LARGEST_EXAMPLE = 16 << 20  # characters, or about four million tokens; a long agent trace has a tenth of that
 _BLOCK = 1 << 20

@@ -5,7 +5,7 @@ from datetime import date, time, timedelta
 from decimal import Decimal
 from typing import Any
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 from .columns import as_flag, as_text, is_blank, parsed
 from .messages import LOSS_MARKS, Message, is_turn, read_messages, read_tools
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..errors import PackingError, brief, count, errors_at, require_choice
+from ..core.errors import PackingError, brief, count, errors_at, require_choice
 from .formats import Options, Records, from_file
 from .tables import records_of
 

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import chain, groupby, islice
 from typing import IO, Any
 
-from ..errors import PackingError, errors_with, require_choice
+from ..core.errors import PackingError, errors_with, require_choice
 from .csv_records import SEPARATORS, csv_records, find_header, header_of
 from .decoding import LARGEST_EXAMPLE, blocks, decoded, oversized, unzipped
 from .json_records import json_records

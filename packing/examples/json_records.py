@@ -8,7 +8,7 @@ from io import TextIOWrapper
 from itertools import chain, islice
 from typing import Any
 
-from ..errors import PackingError, Remedy
+from ..core.errors import PackingError, Remedy
 from .columns import field_name
 from .decoding import LARGEST_EXAMPLE, oversized
 from .messages import is_turn

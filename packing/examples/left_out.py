@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..errors import Message, Remedy
+from ..core.errors import Message, Remedy
 from .columns import ANY_PAIR, UnknownColumns, is_prose, tidy
 from .recognising import SourcedExample
 from .schemas import FIELDS, SCHEMAS

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 from .columns import OnUnused, as_flag, as_text, is_missing, parsed, tidy
 
 Message = dict[str, Any]

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..errors import Message, Remedy, count
+from ..core.errors import Message, Remedy, count
 
 
 class Note(NamedTuple):

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
-from ..errors import PackingError, Remedy
+from ..core.errors import PackingError, Remedy
 from .columns import is_missing
 from .fields import Fields, take_extras, take_history, take_system
 from .messages import Message, is_turn

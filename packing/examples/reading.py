@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import PackingError, count, errors_at, errors_with, printable, warn
+from ..core.errors import PackingError, count, errors_at, errors_with, printable, warn
 from .columns import UnknownColumns, is_blank, is_metadata, tidy
 from .folders import from_dataset
 from .formats import Options, Records, from_file, from_text

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
 
-from ..errors import Message, PackingError, Remedy, errors_at, require_choice
-from ..labels import PER_TOKEN
+from ..core.errors import Message, PackingError, Remedy, errors_at, require_choice
+from ..core.labels import PER_TOKEN
 from .columns import ANY_PAIR, UnknownColumns, field_name, is_blank, is_missing, tidy
 from .fields import Fields
 from .messages import is_turn

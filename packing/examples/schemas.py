@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import PackingError
-from ..labels import PER_TOKEN, token_labels
+from ..core.errors import PackingError
+from ..core.labels import PER_TOKEN, token_labels
 from .columns import as_flag, tidy
 from .fields import Fields, take_extras, take_history, take_system
 from .messages import as_context

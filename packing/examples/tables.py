@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import IO, Any
 
-from ..errors import Message, PackingError, Remedy, brief, require_choice
+from ..core.errors import Message, PackingError, Remedy, brief, require_choice
 from .columns import as_text, without_nulls
 from .decoding import LARGEST_EXAMPLE, oversized, require_within
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from ..errors import PackingError, brief
+from ..core.errors import PackingError, brief
 from .columns import as_text
 from .messages import REASONING_KEYS, Message, reasoning_of
 from .notes import Note, OnNote

@@ -7,10 +7,10 @@ from itertools import groupby, islice
 from os.path import commonprefix
 from typing import Any
 
-from ..errors import PackingError, Remedy, errors_at, require_choice, warn
-from ..labels import PER_TOKEN, Feature
+from ..core.errors import PackingError, Remedy, errors_at, require_choice, warn
+from ..core.labels import PER_TOKEN, Feature
+from ..core.segments import IGNORE
 from ..models.encoder import Encoded, Encoder, first_token
-from ..segments import IGNORE
 from .chat import ChatRenderer
 from .columns import ANY_PAIR, is_missing, tidy, without_nulls
 from .controls import GUARD, Controls

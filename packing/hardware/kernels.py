@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers import modeling_utils
 
-from ..batch import pad, to_device
-from ..devices import CPU, is_accelerator, pick_dtype
-from ..isolation.attention import choosing
-from ..isolation.attention.kernel import Layer
+from ..core.batch import to_device
+from ..core.collate import pad
+from ..core.segments import Segments
+from ..isolation.attention.choose import KERNEL_NAMES, KERNELS, gpu_capability
+from ..isolation.attention.kernel import LayerFacts
 from ..isolation.attention.sdpa import without_cudnn
-from ..models.tiny import tiny_model
-from ..segments import Segments
-from ..training import autopack, explain
+from ..models.devices import CPU, is_accelerator, pick_dtype
+from ..models.random_models import tiny_model
+from ..steps.api import autopack, explain
 from .running import Checks, Outcome, Skipped
 from .setup import Setup
 
@@ -32,14 +33,14 @@ _WINDOW = 40
 
 
 def checks(setup: Setup) -> Checks:
-    for kernel, precision in product([*choosing.NAMES, *ON_THE_HUB], DTYPES):
+    for kernel, precision in product([*KERNEL_NAMES, *ON_THE_HUB], DTYPES):
         name = f"{kernel.replace('kernels-community', 'Hub')}, {precision}"
         yield name, partial(check, kernel, DTYPES[precision], setup.device)
 
 
 def check(kernel: str, dtype: torch.dtype, device: torch.device) -> Outcome:
-    layer = Layer(choosing.gpu_capability(device), dtype, _HEAD_SIZE, _HEAD_SIZE)
-    if obstacle := choosing.KERNELS.get(kernel, choosing.KERNELS["torch_varlen"]).obstacle(layer):
+    layer = LayerFacts(gpu_capability(device), dtype, _HEAD_SIZE, _HEAD_SIZE)
+    if obstacle := KERNELS.get(kernel, KERNELS["torch_varlen"]).obstacle(layer):
         raise Skipped(obstacle)
     if dtype == torch.bfloat16 and is_accelerator(device) and pick_dtype("auto", device) != dtype:
         raise Skipped("bf16 is not known to be native on this device")
@@ -76,7 +77,7 @@ def _with_kernel(model: Any, kernel: str) -> Any:
         return autopack(model, kernel=kernel, check=False)
     try:
         model.set_attn_implementation(kernel)
-        ALL_ATTENTION_FUNCTIONS[kernel]  # after one failure, transformers accepts the name without loading it
+        modeling_utils.ALL_ATTENTION_FUNCTIONS[kernel]  # after one failure, the name is accepted but not loaded
     except (ImportError, OSError, ValueError, KeyError):
         raise Skipped("it needs the package `kernels`, and must be in the Hub's cache") from None
     return autopack(model, check=False)

@@ -5,7 +5,7 @@ from typing import Any
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
-from ..batch import Batch
+from ..core.batch import Batch
 from ..measure.steps import seconds_for
 
 _TOP = 15

@@ -15,8 +15,8 @@ from typing import Any
 
 import transformers
 
-from ..devices import is_out_of_memory
-from ..errors import brief
+from ..core.errors import brief
+from ..models.devices import is_out_of_memory
 from .report import FAILED, PASSED, SKIPPED, Check, MachineReport, line_of
 from .setup import Setup
 

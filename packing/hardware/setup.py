@@ -12,8 +12,8 @@ import torch
 import transformers
 from tokenizers import ByteLevelBPETokenizer
 
-from ..devices import device_name, dtype_name, is_accelerator, pick_device, pick_dtype
 from ..models.checkpoints import load_config, load_model
+from ..models.devices import device_name, dtype_name, is_accelerator, pick_device, pick_dtype
 from ..version import __version__
 
 _AS_SMOLLM2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49_152}

@@ -6,15 +6,16 @@ A check passes if its arms ran and none is wrong. A target for speed is reported
 from functools import partial
 from typing import Any
 
-from ..batch import pad, to_device
-from ..isolation.attention import choosing
+from ..core.batch import to_device
+from ..core.collate import pad
+from ..isolation.attention.choose import KERNEL_NAMES
 from ..measure.curve import CURVE_ARMS, curve, first_row_length
 from ..measure.pace import pace_of
 from ..measure.steps import OUT_OF_MEMORY
 from ..measure.throughput import made_up_features, race
 from ..measure.timings import Race
-from ..models.state import twin
-from ..training import autopack, explain
+from ..models.experiments import copy_sharing_weights
+from ..steps.api import autopack, explain
 from .profiling import profile_step
 from .running import Checks, Outcome, Skipped, against_target
 from .setup import Setup
@@ -59,7 +60,7 @@ def checks(setup: Setup) -> Checks:
 
 
 def _each_kernel(work: Work) -> Outcome:
-    arms = ["padded_to_longest", *(f"isolate_{kernel}" for kernel in choosing.NAMES), "autopack"]
+    arms = ["padded_to_longest", *(f"isolate_{kernel}" for kernel in KERNEL_NAMES), "autopack"]
     result = work.race(work.unrelated(work.step_tokens()), arms)
     result.timings = [timing for timing in result.timings if "cannot run here" not in (timing.skipped or "")]
     gains = {timing.kernel: result.measured_gain(timing) for timing in result.timings[1:-1]}
@@ -94,7 +95,7 @@ def _curve(work: Work) -> Outcome:
 
 
 def _profile(work: Work) -> Outcome:
-    model = autopack(twin(work.model)).train()
+    model = autopack(copy_sharing_weights(work.model)).train()
     figures = profile_step(model, to_device(pad(work.tool_calls()), model.device))
     how = explain(model)
     figures |= {"real_tokens": how.real_tokens, "computed_tokens": how.computed_tokens, "kernels": how.kernels}

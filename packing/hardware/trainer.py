@@ -18,12 +18,12 @@ from typing import Any
 import torch
 import transformers
 
-from ..batch import pad
-from ..devices import pick_dtype, release_memory, wait
+from ..core.collate import pad
 from ..measure.pace import pace_of
 from ..measure.throughput import made_up_features
-from ..reference import Answer, judge_number
-from ..training import autopack, explain
+from ..models.devices import pick_dtype, release_memory, wait
+from ..reference import is_same_number
+from ..steps.api import autopack, explain
 from .running import Checks, Outcome
 from .setup import Setup
 from .step import TOOL_CALLS
@@ -74,8 +74,7 @@ def _check(model: Any, features: list[Any], accumulation: int) -> Outcome:
     dtype = pick_dtype("auto", model.device)
     plain, _ = _train(model, features, accumulation, dtype, packs=False)
     packed, how = _train(model, features, accumulation, dtype, packs=True)
-    answers = [judge_number(own, wanted, dtype) for own, wanted in zip(packed.losses, plain.losses, strict=True)]
-    is_right = set(answers) == {Answer.SAME}
+    is_right = all(is_same_number(*pair, dtype) for pair in zip(packed.losses, plain.losses, strict=True))
     speed, losses = plain.step_seconds / packed.step_seconds, "the same" if is_right else "OTHER"
     figures = {"speed": speed, "losses": packed.losses, "plain_losses": plain.losses, "explain": str(how)}
     figures |= {"step_seconds": packed.step_seconds, "plain_step_seconds": plain.step_seconds}

@@ -1,38 +1,24 @@
 """Making a model respect the boundaries between examples.
 
-Two mechanisms cover every architecture. Attention goes through a variable-length kernel. Any other module that mixes
-tokens is *cut*: it is called once for each *segment*, which is one example's place in the row.
+Two mechanisms cover every architecture. Attention goes through a kernel that takes the boundaries. Any other module
+that mixes tokens is *cut*: it is called once for each *segment*, which is one example's place in the row.
 
-A *slot* is one cell of the batch, (B, T). Only the *distinct* tokens are computed, which leaves out padding and the
-repeats of a shared prefix: the batch [_ a b c], [a b d e] runs as the row [a b c d e]. `segments` defines such rows.
+`isolate` runs once:
 
-To follow a padded batch from the model's entry to its output, read these in order:
+1. `install` puts an `Entry` in place of the model's `forward`.
+2. `probe` runs made-up rows to choose a *policy*, with the help of `cuts` and `watch`.
 
-1. `entry` receives the call, finds the examples in the batch, and makes the call's state.
-2. `running/call` is that state, and the `Row` that the layers see. `running/scopes` is how they find it.
-3. `routing` gives the call the fastest way that `checking/` has found right, or lets it run as it came.
-4. `running/body` turns the batch into one row, runs the model's *body* (all but its head), and restores the shape.
-5. `running/layers` is what the layers do with the row.
-6. `running/head` computes the logits and the loss once for each distinct token. `running/padding` has the rule for
-   the slots that were not computed.
+Each call of the model then goes through:
 
-Imports run one way, down this list:
+1. `dispatch`, which finds the examples in the batch and chooses a *packing mode*. For the first call of each kind it
+   has `verify` compare that mode with the untouched model. That is the *self-check*.
+2. `forward`, which turns the batch into one row of its distinct tokens, and runs the model's body on it.
+3. `layers` and `attention/`, or `per_segment` for a cut module.
+4. `head`, which computes the logits and the loss.
 
-- `install`, `explaining` and `released`: the public functions, and the names in old pickles.
-- `entry` and `routing`, and `upkeep`, which has the policy decided again when the model has changed.
-- `deciding/`: experiments on made-up rows, which return a frozen policy.
-- `checking/`: real calls against the untouched model.
-- `stepping/`: serving the calls of a whole optimiser step from passes of its own.
-- `running/`: one call under that policy.
-- `policy` and `totals`: what is known about the model, and what its calls have cost.
-- `attention/`: the kernels.
-- `indexing` and `patch`: small tools.
+`state` is what the model keeps between calls, and `call` what lasts for one. `refusals` lists what a packed row cannot do.
 """
 
-from . import released
-from .explaining import explain
-from .install import autopack, is_isolated, isolate, restore, temporarily_isolated
+from .released import register_old_paths
 
-__all__ = ["autopack", "explain", "is_isolated", "isolate", "restore", "temporarily_isolated"]
-
-released.register_old_names()
+register_old_paths()

@@ -1,5 +1,6 @@
-"""`isolate`, `autopack` and `restore`, for models."""
+"""`isolate`, and `autopack` and `restore`, for models."""
 
+import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -7,20 +8,21 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from ..devices import is_accelerator, pick_device
-from ..errors import PackingError, require_choice, warn
+from ..core.errors import PackingError, require_choice, warn
 from ..models import internals, sharding
-from ..models.parts import bodies, language_models, outermost_text_models, text_models
-from ..models.properties import input_device
-from . import upkeep
-from .attention.choosing import NAMES
-from .deciding.comparing import WrongDevice
-from .deciding.search import wrapper_problem
-from .entry import Entry
-from .policy import ISOLATION, Isolation, Options, isolations_in
-from .running import guard
-from .running.head import DistinctHead, DistinctLoss
-from .running.refusals import no_packed_rows
+from ..models.anatomy import bodies, language_models, outermost_text_models, text_models
+from ..models.devices import input_device, is_accelerator, pick_device
+from .attention.choose import KERNEL_NAMES
+from .call import FollowedCheckpoint
+from .dispatch import Entry, enter_a_new_forward
+from .forward import add_guard, remove_guard
+from .global_patches import patch_transformers, unpatch_transformers
+from .head import DistinctHead, DistinctLoss
+from .layers import NoisePerExample
+from .per_segment import set_cut
+from .probe import WrongDevice, examine, wrapper_problem
+from .refusals import no_packed_rows
+from .state import CUT, ISOLATION, Isolation, Options, is_isolated, isolations_in
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -42,20 +44,17 @@ def isolate(model: Model, *, kernel: str = "auto", check: bool = True) -> Model:
     return model
 
 
-def autopack(model: Model, *, share_prefixes: bool = True, kernel: str = "auto", check: bool = True) -> Model:
+def autopack_model(model: Model, *, share_prefixes: bool = True, kernel: str = "auto", check: bool = True) -> Model:
     """`packing.autopack` for a model: isolate it, and pack every padded batch on its way in."""
     _set_up(model, kernel=kernel, check=check, remove_padding=True, share_prefixes=share_prefixes)
     return model
 
 
-def restore(model: Model) -> Model:
+def restore_model(model: Model) -> Model:
+    gc.collect()  # an isolated model that was dropped, but not yet freed, would keep transformers patched
     for isolation in isolations_in(model):
         _uninstall(isolation)
     return model
-
-
-def is_isolated(model: nn.Module) -> bool:
-    return bool(isolations_in(model))
 
 
 @contextmanager
@@ -68,16 +67,19 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
     try:
         yield
     finally:
-        restore(model)
+        for isolation in isolations_in(model):
+            _uninstall(isolation)
 
 
 def _set_up(model: nn.Module, **options: Any) -> None:
-    require_choice("kernel", options["kernel"], ["auto", *NAMES])
+    require_choice("kernel", options["kernel"], ["auto", *KERNEL_NAMES])
     isolations = [vars(inner).get(ISOLATION) or Isolation(inner) for inner in language_models(model)]
+    for message in internals.missing_capabilities():
+        warn(message)
     try:
         for isolation in isolations:
             isolation.options = replace(isolation.options, **options)
-            isolation.policy, isolation.ranks_agree = None, False
+            isolation.policy, isolation.ranks_agree, isolation.kernels = None, False, {}
             _install(isolation)
         examined = [isolation for isolation in isolations if _examine_if_it_can_run(isolation, model)]
         for isolation in examined:  # only now, as the wrapper may call all of its models
@@ -97,7 +99,7 @@ def _examine_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> bool:
     if all(parameter.is_meta for parameter in inner.parameters()) or sharding.is_sharded(outermost.modules()):
         return False
     try:
-        upkeep.examine(isolation, inner, inner)
+        examine(isolation, inner, inner)
     except WrongDevice:
         if is_accelerator(pick_device()) and not is_accelerator(input_device(inner)):
             return False  # its kernels may need a GPU, and Trainer will move it there
@@ -126,6 +128,7 @@ def _unknown_wrapper(outermost: nn.Module, inner: nn.Module) -> nn.Module | None
 def _install(isolation: Isolation) -> None:
     model = isolation.model
     vars(model)[ISOLATION] = isolation
+    patch_transformers(isolation, enter_a_new_forward)
     own_bodies = bodies(model)
     for module in text_models(model):
         entry = Entry.on(module) or Entry(module, isolation, module in own_bodies)
@@ -134,7 +137,7 @@ def _install(isolation: Isolation) -> None:
     if internals.FORWARD_BENEATH_HOOKS in vars(model) and not isinstance(vars(model).get("forward"), Entry):
         Entry(model, isolation, model in own_bodies, outermost=True)
     for module in {model, own_bodies[0]}:
-        guard.add(module)
+        add_guard(module)
 
 
 def _uninstall(isolation: Isolation) -> None:
@@ -142,12 +145,26 @@ def _uninstall(isolation: Isolation) -> None:
     isolation.removed, isolation.options = True, Options()
     if isolation.capacity is not None:
         isolation.capacity.stop_measuring()
-    upkeep.remove_patches(model)
+    _remove_layer_patches(model)
     for module in model.modules():
         for kind in (Entry, Entry, DistinctHead):  # there may be an entry above Accelerate's hooks, and one beneath
             if patch := kind.on(module):
                 patch.remove()
-        guard.remove(module)
-    if isinstance(internals.loss_function(model), DistinctLoss):
-        internals.forget_loss_function(model)
-    vars(model).pop(ISOLATION, None)
+        remove_guard(module)
+    for name, value in list(vars(model).items()):
+        if isinstance(value, DistinctLoss | Isolation):
+            del vars(model)[name]
+    unpatch_transformers(isolation)
+
+
+def _remove_layer_patches(model: Any) -> None:
+    """Take the cuts, and the patches for checkpointing and NEFTune, off the model."""
+    for module in model.modules():
+        attributes = vars(module)
+        set_cut(module, None)
+        attributes.pop(CUT)
+        for name in internals.CHECKPOINT_FUNCTIONS:
+            if isinstance(attributes.get(name), FollowedCheckpoint):
+                attributes[name] = attributes[name].checkpoint
+        hooks = internals.forward_hooks(module)
+        hooks.update({key: hook.hook for key, hook in hooks.items() if isinstance(hook, NoisePerExample)})

@@ -7,14 +7,15 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ..batch import Feature as Feature
-    from ..batch import collate as collate
-    from ..detector import Report as Report
-    from ..errors import Message as Message
-    from ..errors import PackingError as PackingError
-    from ..errors import brief as brief
-    from ..errors import count as count
-    from ..errors import require_choice as require_choice
+    from ..core.collate import collate as collate
+    from ..core.errors import Message as Message
+    from ..core.errors import PackingError as PackingError
+    from ..core.errors import brief as brief
+    from ..core.errors import count as count
+    from ..core.errors import require_choice as require_choice
+    from ..core.labels import Feature as Feature
+    from ..core.segments import IGNORE as IGNORE
+    from ..core.segments import Segments as Segments
     from ..hardware.report import MachineReport as MachineReport
     from ..hardware.running import run_parts as run_parts
     from ..hardware.setup import Setup as Setup
@@ -31,9 +32,7 @@ if TYPE_CHECKING:
     from ..measure.timings import Timing as Timing
     from ..recipes import RECIPES as RECIPES
     from ..reference import Answer as Answer
-    from ..segments import IGNORE as IGNORE
-    from ..segments import Segments as Segments
-    from ..training import explain as explain
+    from ..steps.api import explain as explain
     from .device import Device as Device
     from .examples import Packed as Packed
     from .examples import Reader as Reader
@@ -47,12 +46,13 @@ if TYPE_CHECKING:
     from .tokens import TokenTable as TokenTable
 
 _HOMES = {
-    "errors": ["Message", "PackingError", "brief", "count", "require_choice"],
+    "core.errors": ["Message", "PackingError", "brief", "count", "require_choice"],
     # Examples, and how they pack.
     "lab.examples": ["Reader", "Tokenised", "Packed"],
     "lab.tokens": ["TokenTable"],
-    "segments": ["Segments", "IGNORE"],
-    "batch": ["Feature", "collate"],
+    "core.segments": ["Segments", "IGNORE"],
+    "core.labels": ["Feature"],
+    "core.collate": ["collate"],
     "measure.forecast": ["Job", "Forecast"],
     "measure.stats": ["Stats"],
     # A model, and what it makes of a packed row.
@@ -62,12 +62,12 @@ _HOMES = {
     "lab.memorising": ["Memorising"],
     "recipes": ["RECIPES"],
     "reference": ["Answer"],
-    "training": ["explain"],
+    "steps.api": ["explain"],
     "measure.attention_maps": ["Attention"],
     "measure.edited_mask": ["MaskEdit", "HandMadeRow"],
     "measure.gradients": ["GradientError"],
     "measure.one_head": ["Head"],
-    "detector": ["Report"],
+    "detector.report": ["Report"],
     "lab.reports": ["Reports"],
     # Speed.
     "lab.stopwatch": ["Stopwatch"],

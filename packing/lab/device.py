@@ -1,6 +1,6 @@
 """The device on which the app runs its models."""
 
-from .. import devices
+from ..models import devices
 
 
 class Device:

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..batch import Feature
 from ..cli.column_names import parse_columns
+from ..core.errors import PackingError
+from ..core.labels import Feature
 from ..dataset.origins import Origins, sides_of
 from ..dataset.overflow import Tally
 from ..dataset.rows import PackSettings, Rows
 from ..dataset.source import Source, from_table
-from ..errors import PackingError
 from ..examples.columns import UnknownColumns, tidy
 from ..examples.formats import Options
 from ..examples.reading import Examples, read_bytes, read_paste

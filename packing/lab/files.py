@@ -10,9 +10,18 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from ..models import checkpoints, shrinking
-from ..models.properties import context_length
-from ..models.tiny import decoder_architectures
+from ..models import shrinking
+from ..models.anatomy import context_length
+from ..models.checkpoints import (
+    as_typed,
+    explained,
+    is_adapter,
+    load_config,
+    load_tokenizer,
+    parameter_count,
+    parse_hub_url,
+)
+from ..models.random_models import decoder_architectures
 
 T = TypeVar("T")
 
@@ -31,12 +40,12 @@ class ModelFiles:
     architectures = staticmethod(decoder_architectures)
 
     def __init__(self, source: str) -> None:
-        self.source = checkpoints.as_typed(source)
+        self.source = as_typed(source)
         if self.source.endswith("config.json") and os.path.isfile(self.source):
             self.source = os.path.dirname(os.path.abspath(self.source))
 
     def tokenizer(self) -> Any:
-        return checkpoints.load_tokenizer(self.source)
+        return load_tokenizer(self.source)
 
     def with_tokenizer(self, function: Callable[[Any], T]) -> T:
         """One call that another process can be given."""
@@ -51,18 +60,18 @@ class ModelFiles:
             return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}
 
     def architecture(self) -> Architecture:
-        config = checkpoints.load_config(self.source)
+        config = load_config(self.source)
         with self.explained():
-            parameters = checkpoints.parameter_count(config)
-        return Architecture(config.model_type, parameters, context_length(config), checkpoints.is_adapter(self.source))
+            parameters = parameter_count(config)
+        return Architecture(config.model_type, parameters, context_length(config), is_adapter(self.source))
 
     def context(self) -> int | None:
-        return context_length(checkpoints.load_config(self.source))
+        return context_length(load_config(self.source))
 
     def parameters_when_shrunk(self) -> int:
-        config = checkpoints.load_config(self.source)
+        config = load_config(self.source)
         with self.explained():
-            return checkpoints.parameter_count(shrinking.shrunk_config(config))
+            return parameter_count(shrinking.shrunk_config(config))
 
     def lacks_weights(self) -> bool:
         """Whether it is a folder that has none."""
@@ -86,8 +95,8 @@ class ModelFiles:
 
     def on_the_hub(self) -> tuple[str, dict[str, str]]:
         """Its id, and any `revision` and `subfolder` that a URL names."""
-        return checkpoints.parse_hub_url(self.source)
+        return parse_hub_url(self.source)
 
     def explained(self) -> AbstractContextManager[None]:
         """Turns whatever fetching or loading it raises into its cause and a fix."""
-        return checkpoints.explained(self.source)
+        return explained(self.source)

@@ -14,12 +14,14 @@ import numpy as np
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from ..batch import Batch, Feature, collate, pad
-from ..devices import manual_seed, random_state_kept
-from ..isolation import isolate
+from ..core.batch import Batch
+from ..core.collate import collate, pad
+from ..core.labels import Feature
+from ..core.segments import IGNORE
+from ..isolation.install import isolate
+from ..models.devices import manual_seed, random_state_kept
 from ..recipes import RECIPES
-from ..segments import IGNORE
-from ..training import example_losses
+from ..steps.losses import example_losses
 
 KEYS, LABELS, ROWS, PER_ROW = 2000, 4, 4, 64
 WAYS = {"padded": "Padded", "naive": "Packed, naive", "correct": "Packed correctly"}

@@ -10,21 +10,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Feature, collate
+from ..core.collate import collate
+from ..core.errors import PackingError, brief
+from ..core.labels import Feature
+from ..core.segments import Segments
 from ..detector.api import surveying
-from ..devices import device_name, dtype_name, pick_device, pick_dtype, raise_if_out_of_memory
-from ..errors import PackingError, brief
-from ..isolation import explain, isolate
+from ..isolation.install import isolate
 from ..measure import attention_maps
 from ..measure.divergence import Divergence, diverge, packed_logits
 from ..measure.edited_mask import Faults, HandMadeRow, MaskEdit
 from ..measure.gradients import GradientError, RightGradient
-from ..models import checkpoints, internals, shrinking, tiny
-from ..models.properties import context_length
-from ..models.state import twin
+from ..models import internals, shrinking
+from ..models.anatomy import context_length
+from ..models.checkpoints import explained, load_config, load_model
+from ..models.devices import device_name, dtype_name, pick_device, pick_dtype, raise_if_out_of_memory
+from ..models.experiments import copy_sharing_weights
+from ..models.random_models import small_llama, tiny_model
 from ..recipes import RECIPES
 from ..reference import Answer, Comparison, Reference
-from ..segments import Segments
+from ..steps.api import explain
 from .reports import Reports
 
 
@@ -63,28 +67,28 @@ class LiveModel:
 
     @classmethod
     def load(cls, source: str, device: str, dtype: str) -> "LiveModel":
-        return cls(checkpoints.load_model(source, device=device, dtype=dtype))
+        return cls(load_model(source, device=device, dtype=dtype))
 
     @classmethod
     def shrunk(cls, source: str) -> "LiveModel":
         """Made from the config alone, on the CPU."""
-        config = checkpoints.load_config(source)
-        with checkpoints.explained(source):
+        config = load_config(source)
+        with explained(source):
             model = shrinking.shrunk_model(config)
         return cls(model, shrinking.describe(model.config))
 
     @classmethod
     def tiny(cls, architecture: str, device: str) -> "LiveModel":
-        return cls(tiny.tiny_model(architecture).to(pick_device(device)))
+        return cls(tiny_model(architecture).to(pick_device(device)))
 
     @classmethod
     def small_llama(cls, device: str) -> "LiveModel":
         place = pick_device(device)
-        return cls(tiny.small_llama(place, pick_dtype("auto", place)), "A random Llama, 384 wide and 4 deep")
+        return cls(small_llama(place, pick_dtype("auto", place)), "A random Llama, 384 wide and 4 deep")
 
     @cached_property
     def isolated(self) -> Any:
-        return isolate(twin(self.model))
+        return isolate(copy_sharing_weights(self.model))
 
     def made_on(self, kernel: str | None = None) -> str:
         """The device, the dtype and the attention kernel, which by default is the model's own."""
@@ -112,7 +116,7 @@ class LiveModel:
     def measure_noise(self, features: Sequence[Feature]) -> Iterator[None]:
         """Yields after each example. `run` would do this by itself, but with no pause."""
         for feature in features:
-            self._reference(features).noises(feature["input_ids"])[0]()
+            next(iter(self._reference(features).noise(feature["input_ids"])))
             yield None
 
     def run(self, features: Sequence[Feature], way: str) -> Run:

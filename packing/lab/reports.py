@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..detector import render
-from ..detector.report import FORMAT, SCOPE, VERSION, Report
-from ..errors import PackingError
+from ..core.errors import PackingError
+from ..detector.report import FORMAT, SCOPE, VERSION, Report, as_html, as_json, as_survey
 
 
 class Reports(dict[str, Report]):
     scope = SCOPE
-    to_dict, as_json, as_html = render.as_survey, render.as_json, render.as_html
+    to_dict, as_json, as_html = as_survey, as_json, as_html
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any]) -> "Reports":

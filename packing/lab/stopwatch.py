@@ -7,15 +7,15 @@ from functools import partial
 
 import numpy as np
 
-from ..batch import Feature
-from ..errors import PackingError
+from ..core.errors import PackingError
+from ..core.labels import Feature
 from ..measure.arms import JOB_ARMS, MAIN_ARMS
 from ..measure.curve import Curve, curve, first_row_length
 from ..measure.forecast import Job
 from ..measure.pace import pace_of
 from ..measure.throughput import draw_for, fill_rows, race
 from ..measure.timings import Race
-from ..models.properties import ordinary_tokens
+from ..models.anatomy import ordinary_tokens
 from .examples import Packed, Tokenised
 from .model import LiveModel
 

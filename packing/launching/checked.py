@@ -14,7 +14,7 @@ import torch
 from torch import distributed
 from torch.utils.data import DataLoader
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 from .hooks import PATCHES, around_outermost_calls, patch
 
 _REMEMBERED = 8  # calls, and batches; a loader may read a few ahead
@@ -27,13 +27,13 @@ def attach(request: dict[str, Any]) -> None:
 
     @contextmanager
     def record(module: torch.nn.Module) -> Iterator[None]:
-        from .loop import watching
+        from ..detector.loop import watching
 
         with watching(module, steps) if torch.is_grad_enabled() else nullcontext():
             yield
 
     def iterate(original: Callable[..., Any], loader: DataLoader) -> Any:
-        from .loop import watch_loader
+        from ..detector.loop import watch_loader
 
         watch_loader(loader, drawn)
         return original(loader)
@@ -41,7 +41,7 @@ def attach(request: dict[str, Any]) -> None:
     def backward(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not steps:
             return original(*args, **kwargs)
-        from .loop import check_loop
+        from ..detector.loop import check_loop
 
         loss = [*args, *kwargs.values()][0]
         loss = loss if torch.is_tensor(loss) else loss[0]
@@ -65,7 +65,7 @@ def attach_to_trainer(kind: type, request: dict[str, Any]) -> None:
     """Take over when it asks for its first batches. By then the model is sharded, and on its device."""
 
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..detector import check_trainer
+        from ..detector.trainer import check_trainer
 
         PATCHES.close()
         trainer.get_batch_samples = lambda *_: _finish(request, lambda **options: check_trainer(trainer, **options))
@@ -75,8 +75,8 @@ def attach_to_trainer(kind: type, request: dict[str, Any]) -> None:
 
 
 def _finish(request: dict[str, Any], check: Callable[..., Any]) -> NoReturn:
+    from ..detector.findings import could_not_run
     from ..detector.report import Report
-    from ..detector.results import could_not_run
 
     PATCHES.close()
     is_spread = distributed.is_available() and distributed.is_initialized()

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ..errors import PackingError, warn
+from ..core.errors import PackingError, warn
 from .hooks import PATCHES, around_outermost_calls, patch
 
 
@@ -18,7 +18,7 @@ def attach(request: dict[str, Any]) -> None:
 
     @contextmanager
     def pack(module: torch.nn.Module) -> Iterator[None]:
-        from ..models.parts import outermost_text_models
+        from ..models.anatomy import outermost_text_models
 
         if id(module) not in seen and torch.is_grad_enabled() and outermost_text_models(module):
             seen.add(id(module))
@@ -31,8 +31,8 @@ def attach(request: dict[str, Any]) -> None:
 
 def attach_to_trainer(kind: type, request: dict[str, Any]) -> None:
     def train(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        from ..training import restore
-        from ..training.trainers import savings_of, training
+        from ..steps.api import restore
+        from ..steps.trainer import savings_of, training
 
         PATCHES.close()
         if savings_of(trainer) or not _autopack(trainer, request, request["capacity"]):
@@ -48,7 +48,7 @@ def attach_to_trainer(kind: type, request: dict[str, Any]) -> None:
 
 
 def _autopack(what: Any, request: dict[str, Any], capacity: int | None) -> bool:
-    from ..training import autopack
+    from ..steps.api import autopack
 
     Path(request["folder"], "packed").touch()
     if request["capacity"] and not capacity:

@@ -14,7 +14,7 @@ from typing import Any
 
 import psutil
 
-from ..errors import PackingError, warn
+from ..core.errors import PackingError, warn
 
 _VARIABLE = "PACKING_JOB"
 _PASSED_ON = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGWINCH")

@@ -8,9 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from ..detector.catalogue import finding
-from ..detector.report import WORST_FIRST, Report
-from ..detector.results import Result, findings_of
+from ..detector.findings import WORST_FIRST, Result, finding, findings_of
+from ..detector.report import Report
 from .processes import NOT_ATTACHED, started
 
 _STANDARD_ERROR = 2  # the job's output goes there, so that standard output holds only the report

@@ -7,12 +7,15 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 from transformers.utils import is_flash_attn_2_available
 
-from ..batch import Batch, Feature, collate, pad
-from ..errors import PackingError
-from ..isolation import autopack, explain, isolate
+from ..core.batch import Batch
+from ..core.collate import collate, pad
+from ..core.errors import PackingError
+from ..core.labels import Feature
+from ..core.segments import IGNORE, Segments
+from ..isolation.install import isolate
 from ..models import internals
 from ..recipes import RECIPES
-from ..segments import IGNORE, Segments
+from ..steps.api import autopack, explain
 from .forecast import in_groups
 
 RowFeatures = list[Feature]

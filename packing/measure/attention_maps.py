@@ -14,13 +14,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Feature, collate, to_device
-from ..errors import PackingError
+from ..core.batch import to_device
+from ..core.collate import collate
+from ..core.errors import PackingError
+from ..core.labels import Feature
+from ..core.segments import Segments
 from ..models import internals
-from ..models.properties import input_device
-from ..models.state import preserved
+from ..models.devices import input_device
+from ..models.experiments import preserved
 from ..recipes import Recipe
-from ..segments import Segments
 
 
 @dataclass(frozen=True)

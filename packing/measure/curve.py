@@ -9,10 +9,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from ..batch import Feature, to_device
-from ..devices import device_name, dtype_name, free_memory, is_accelerator, peak_memory, release_memory
-from ..models.properties import input_device
-from ..models.state import twin
+from ..core.batch import to_device
+from ..core.labels import Feature
+from ..models.devices import (
+    device_name,
+    dtype_name,
+    free_memory,
+    input_device,
+    is_accelerator,
+    peak_memory,
+    release_memory,
+)
+from ..models.experiments import copy_sharing_weights
 from .arms import ARMS, batches_of, kernel_of, set_up
 from .pace import SHARE_OF_MEMORY, Pace
 from .steps import OUT_OF_MEMORY, seconds_for, what_the_peak_is, why_it_failed
@@ -76,7 +84,7 @@ def curve(
     device = input_device(model)
     found = Curve(device_name(device), dtype_name(model.dtype), what_the_peak_is(device), [*map(Line, CURVE_ARMS)], 0)
     yield found
-    models = {arm: set_up(twin(model), ARMS[arm]).train() for arm in CURVE_ARMS}
+    models = {arm: set_up(copy_sharing_weights(model), ARMS[arm]).train() for arm in CURVE_ARMS}
     spent = 0.0
     while row_length <= _LONGEST_ROW and (lines := [line for line in found.lines if not line.stopped]):
         features = fill_a_row(row_length)

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 
 PRESETS = {
     "gsm8k": "lognormal:145,0.35",  # fitted to GSM8K's training set in GPT-2 tokens

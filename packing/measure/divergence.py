@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batch import Batch, Feature, collate, to_device
-from ..models.properties import input_device
-from ..models.state import preserved
-from ..training.losses import example_losses
+from ..core.batch import Batch, to_device
+from ..core.collate import collate
+from ..core.labels import Feature
+from ..models.devices import input_device
+from ..models.experiments import preserved
+from ..steps.losses import example_losses
 
 TOP = 5
 

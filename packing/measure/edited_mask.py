@@ -19,14 +19,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ..batch import Feature
-from ..batch.dense_masks import additive
-from ..devices import raise_if_out_of_memory
-from ..errors import PackingError, brief, count
-from ..models.properties import input_device
-from ..models.state import preserved
+from ..core.batch import additive_mask
+from ..core.errors import PackingError, brief, count
+from ..core.labels import Feature
+from ..core.segments import IGNORE, Segments
+from ..models.devices import input_device, raise_if_out_of_memory
+from ..models.experiments import preserved
 from ..reference import Answer
-from ..segments import IGNORE, Segments
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class HandMadeRow:
         ids, positions = (
             torch.tensor(each, device=input_device(model))[None] for each in (self.tokens, self.positions)
         )
-        mask = additive(torch.tensor(self.mask, device=ids.device), model.dtype)[None, None]
+        mask = additive_mask(torch.tensor(self.mask, device=ids.device), model.dtype)[None, None]
         try:
             with preserved(model):
                 return model(input_ids=ids, position_ids=positions, attention_mask=mask, use_cache=False).logits[0]

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from ..core.errors import PackingError, count
+from ..core.segments import IGNORE
 from ..dataset.source import Source
-from ..errors import PackingError, count
 from ..planning.steps import Held, StepTree
 from ..planning.waste import WORTH_SHARING
-from ..segments import IGNORE
 
 Step = list[list[NDArray]]  # the tokens of each example of each micro-batch
 _TRAINER_SEED = 42

@@ -13,13 +13,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..batch import Batch, Feature, pad, to_device
-from ..devices import free_memory
-from ..errors import PackingError
+from ..core.batch import Batch, to_device
+from ..core.collate import pad
+from ..core.errors import PackingError
+from ..core.labels import Feature
+from ..core.segments import IGNORE
 from ..models.anatomy import layers_of
-from ..models.properties import input_device
-from ..models.state import preserved
-from ..segments import IGNORE
+from ..models.devices import free_memory, input_device
+from ..models.experiments import preserved
+from ..models.gradients import gradients_set_aside
 
 _FEW_TOKENS = 16  # of padding, which cost less than another backward pass
 
@@ -48,7 +50,7 @@ class RightGradient:
         if not targets or not weights:
             raise PackingError("No token of this row has a label, or no weight is trained, so there is no gradient.")
         self.loss = 0.0
-        with preserved(model), torch.enable_grad(), _with_no_gradients(weights):
+        with preserved(model), torch.enable_grad(), gradients_set_aside(weights):
             for batch in batches:
                 loss = _token_losses(model, batch).sum() / targets
                 loss.backward()
@@ -68,7 +70,7 @@ class RightGradient:
             weight.grad = None
 
         weights = [weight for weight in model.parameters() if weight.requires_grad]
-        with preserved(model), torch.enable_grad(), _with_no_gradients(weights):
+        with preserved(model), torch.enable_grad(), gradients_set_aside(weights):
             embeddings = model.get_input_embeddings()(batch.pop("input_ids")).requires_grad_()
             losses = _token_losses(model, batch | {"inputs_embeds": embeddings})[0]
             own_loss = losses[traced.start : traced.stop - 1].sum()
@@ -117,18 +119,6 @@ def _angle(first: float, second: float, distance: float) -> float:
     """
     half_sine = np.sqrt(np.clip((distance**2 - (first - second) ** 2) / (4 * first * second), 0, 1))
     return float(np.degrees(2 * np.arcsin(half_sine)))
-
-
-@contextmanager
-def _with_no_gradients(weights: list[nn.Parameter]) -> Iterator[None]:
-    before = [weight.grad for weight in weights]
-    for weight in weights:
-        weight.grad = None
-    try:
-        yield
-    finally:
-        for weight, gradient in zip(weights, before, strict=True):
-            weight.grad = gradient
 
 
 @contextmanager

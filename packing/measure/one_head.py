@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..segments import Segments
+from ..core.segments import Segments
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..batch import pad, to_device
-from ..devices import free_memory, is_accelerator, keeps_a_peak, peak_memory
-from ..models.properties import context_length, input_device
-from ..models.state import twin
+from ..core.batch import to_device
+from ..core.collate import pad
+from ..models.anatomy import context_length
+from ..models.devices import free_memory, input_device, is_accelerator, keeps_a_peak, peak_memory
+from ..models.experiments import copy_sharing_weights
 from .forecast import Job
 from .steps import random_features, seconds_for
 
@@ -41,7 +42,7 @@ class Pace:
 
 def pace_of(model: Any) -> Pace:
     """On an accelerator, double a trial step until the device is busy."""
-    device, runner = input_device(model), twin(model).train()
+    device, runner = input_device(model), copy_sharing_weights(model).train()
     gradients = sum(weight.nbytes for weight in model.parameters() if weight.requires_grad)
     room, tokens = max(free_memory(device) - gradients, 0), 2 * _LENGTH
     seconds, activations = _trial_step(runner, tokens, gradients)

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ..core.errors import PackingError
 from ..dataset.columns import ExampleColumn
 from ..dataset.origins import sides_of
 from ..dataset.overflow import Tally
 from ..dataset.rows import PackSettings, Rows
 from ..dataset.source import Source
-from ..errors import PackingError
 from ..planning.waste import Outlook, Sharing, outlook, sizes, summary
 from .forecast import Forecast, Job, forecast
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..batch import Batch
-from ..devices import is_out_of_memory, keeps_a_peak, wait
-from ..errors import brief
-from ..models.properties import input_device, ordinary_tokens
-from ..training.loop import step
+from ..core.batch import Batch
+from ..core.errors import brief
+from ..models.anatomy import ordinary_tokens
+from ..models.devices import input_device, is_out_of_memory, keeps_a_peak, wait
+from ..steps.loop import step
 from .forecast import Job, in_groups
 
 OUT_OF_MEMORY = "out of memory"

@@ -15,17 +15,17 @@ from typing import Any
 import numpy as np
 import torch
 
-from ..batch import Batch, Feature, to_device, unpack
+from ..core.batch import Batch, to_device, unpack
+from ..core.errors import PackingError, require_choice
+from ..core.labels import Feature
 from ..dataset.origins import sides_of
-from ..devices import device_name, dtype_name, is_accelerator, peak_memory
-from ..errors import PackingError, require_choice
-from ..isolation import explain
-from ..isolation.stepping.plans import held_by
-from ..models.properties import input_device
-from ..models.state import twin, without_dropout
+from ..models.devices import device_name, dtype_name, input_device, is_accelerator, peak_memory
+from ..models.experiments import copy_sharing_weights, experiment
 from ..planning import plan_rows
 from ..recipes import RECIPES
 from ..reference import Answer, Reference
+from ..steps.api import explain
+from ..steps.plans import memory_costs
 from .arms import ARMS, MAIN_ARMS, StepRows, batches_of, kernel_of, set_up, with_other_lengths
 from .distributions import draw_lengths
 from .forecast import Job, forecast_of, in_groups
@@ -140,7 +140,9 @@ class _Runner:
         self.timing = Timing(name, self.arm.title, tokens, _slots(self.batches), batches=len(self.batches))
         if self.arm.autopacks:
             examples = [[ids.cpu().numpy() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches]
-            expected = forecast_of(in_groups(examples, job.accumulation), job, held_by(model, job.capacity is None))
+            expected = forecast_of(
+                in_groups(examples, job.accumulation), job, memory_costs(model, job.capacity is None)
+            )
             self.timing.computed = expected.shared_in_steps if self.arm.whole_steps else expected.shared_in_batches
 
     @property
@@ -166,7 +168,7 @@ class _Runner:
         return [to_device(batch, input_device(self.model)) for batch in batches]
 
     def warm_up(self, reference: Reference, compiled: bool) -> None:
-        self.model = set_up(twin(self.model), self.arm)
+        self.model = set_up(copy_sharing_weights(self.model), self.arm)
         if self.arm.batching != "limit":
             self._judge(reference)
         self.model.train()
@@ -201,7 +203,7 @@ class _Runner:
         """Compare two short examples, batched in this arm's way, with the same two alone."""
         features = random_features(self.model, [12, 24])
         logits: list[torch.Tensor] = []
-        with without_dropout(self.model), without_dropout(reference.model):
+        with experiment(self.model), experiment(reference.model):
             for batch in self._on_device(batches_of(self.arm, [[list(features)]], 36)):
                 found = self.model(**batch).logits
                 logits += [found[0]] if self.arm.batching in RECIPES else unpack(found, batch)

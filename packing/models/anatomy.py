@@ -1,14 +1,63 @@
-"""The parts of any model that reads tokens. A plain `nn.Module` has only some of them."""
+"""Finding the parts of a model: the language model in a wrapper, and its embeddings, body, layers and head.
 
+    wrapper (PEFT, DDP, a module of the user's)
+      model (LlamaForCausalLM)
+        body (LlamaModel): embeddings, layers, final norm
+        head (lm_head)
+
+The detector also takes a *plain* model: an `nn.Module` that is not from transformers, and has only some of these.
+"""
+
+from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from ..errors import PackingError
+from ..core.errors import PackingError
 from . import internals
-from .parts import outermost_text_models
-from .properties import context_length
+
+
+def language_models(model: Any) -> list[Any]:
+    """The outermost transformers models in `model` that can be packed. There is at least one."""
+    found = outermost_text_models(model) if isinstance(model, nn.Module) else []
+    if not found:
+        raise PackingError(f"Expected a transformers model or a wrapper around one; got {type(model).__name__}.")
+    packable = [inner for inner in found if not inner.config.is_encoder_decoder]
+    if not packable:
+        name = type(found[0]).__name__
+        raise PackingError(f"{name} is an encoder-decoder, which cannot be packed. Use padded batches.")
+    return packable
+
+
+def outermost_text_models(module: nn.Module) -> list[Any]:
+    if isinstance(module, PreTrainedModel) and _reads_tokens(module):
+        return [module]
+    return list(dict.fromkeys(inner for child in module.children() for inner in outermost_text_models(child)))
+
+
+def _reads_tokens(model: Any) -> bool:
+    """False for a vision tower, and for a mere holder of other models."""
+    try:
+        return model.get_input_embeddings() is not None and hasattr(model.config.get_text_config(), "vocab_size")
+    except NotImplementedError:
+        return False
+
+
+def text_models(model: Any) -> list[nn.Module]:
+    """`model` and the transformers models in it that hold the token embeddings, from the outside in."""
+    embeddings = model.get_input_embeddings()
+    return [
+        module for module in model.modules() if isinstance(module, PreTrainedModel) and embeddings in module.modules()
+    ]
+
+
+def bodies(model: Any) -> list[nn.Module]:
+    """The *body* is the model without its head. A vision-language model has two: its text decoder is the last."""
+    head, candidates = model.get_output_embeddings(), text_models(model)
+    return [module for module in candidates[1:] if head not in module.modules()] or candidates[-1:]
 
 
 def model_inside(given: Any) -> Any:
@@ -49,10 +98,8 @@ def head_of(model: Any) -> Any:
 
 
 def body_of(model: Any) -> nn.Module:
-    """The innermost transformers model that holds the embeddings."""
-    embeddings = embeddings_of(model)
-    models = [module for module in model.modules() if "config" in vars(module) and module is not embeddings]
-    return model if is_plain(model) else [module for module in models if embeddings in module.modules()][-1]
+    """The innermost of its `bodies`. A plain model is its own."""
+    return model if is_plain(model) else bodies(model)[-1]
 
 
 def layers_of(model: Any) -> list[nn.Module]:
@@ -82,3 +129,66 @@ def neftune_strength(model: Any) -> float | None:
 
 def _tables(model: nn.Module) -> list[nn.Embedding]:
     return [module for module in model.modules() if isinstance(module, nn.Embedding)]
+
+
+def special_tokens(model: Any) -> list[int]:
+    """The ids that its config names: padding, EOS, an image's placeholder and the like."""
+    config = config_of(model)
+    settings = [*vars(config).items(), *vars(config.get_text_config()).items()]
+    return _ids(value for name, value in settings if name.endswith(("token_id", "token_index")))
+
+
+def _ids(values: Iterable[Any]) -> list[int]:
+    """Each value is an id, a list of ids, or None."""
+    flat = [token for value in values for token in (value if isinstance(value, list) else [value])]
+    return [token for token in flat if isinstance(token, int)]
+
+
+def ordinary_tokens(model: Any) -> np.ndarray:
+    """Token ids that mean nothing special to the model. Reserved ids lie at both ends of a vocabulary."""
+    size = vocabulary_size(model)
+    return np.setdiff1d(np.arange(size // 8, size - size // 8), special_tokens(model))
+
+
+def has_experts(model: Any) -> bool:
+    return any("expert" in name for name, _ in model.named_parameters())
+
+
+def context_length(config: Any) -> int | None:
+    text = config.get_text_config()
+    return getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+
+
+class Vocabulary:
+    def __init__(self, model: Any, tokenizer: Any = None, eos: int | None = None) -> None:
+        self.size = vocabulary_size(model)
+        tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one
+        self.chat_template = str(getattr(tokenizer, "chat_template", None) or "")
+        self._tokenizer = tokenizer if hasattr(tokenizer, "decode") else None
+        sources = (tokenizer, config_of(model).get_text_config(), getattr(model, "generation_config", None))
+        ends, pads, starts = (self._named(f"{name}_token_id", *sources) for name in ("eos", "pad", "bos"))
+
+        self.ends = list(dict.fromkeys(ends if eos is None else [eos, *ends]))
+        self.eos = next(iter(self.ends), None)
+        self.pad = next((token for token in pads if token != self.eos), None)
+        self.bos = next((token for token in starts if token != self.pad), None)
+        self._special = [*self.ends, *pads, *starts, *special_tokens(model)]
+        ordinary = np.setdiff1d(np.arange(self.size), self._special)
+        self.edges: list[int] = np.unique(ordinary[[0, 1, -2, -1]]).tolist()  # the lowest ids and the highest
+        shuffled = np.random.default_rng(0).permutation(ordinary[2:-2])
+        self._replacements, self.pool = np.split(shuffled, [max(len(shuffled) // 5, 2)])
+
+    def is_special(self, tokens: Any) -> NDArray[np.bool_]:
+        return np.isin(tokens, self._special)
+
+    def replace(self, tokens: NDArray) -> NDArray:
+        """Another token for each ordinary one. Special tokens stay, since a call may find boundaries by them."""
+        drawn = np.random.default_rng(1).choice(self._replacements[1:], len(tokens))
+        drawn = np.where(drawn == tokens, self._replacements[0], drawn)
+        return np.where(self.is_special(tokens), tokens, drawn)
+
+    def text_of(self, token: int) -> str | None:
+        return None if self._tokenizer is None else self._tokenizer.decode([token])
+
+    def _named(self, name: str, *sources: Any) -> list[int]:
+        return [token for token in _ids(getattr(source, name, None) for source in sources) if 0 <= token < self.size]

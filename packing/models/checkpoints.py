@@ -1,10 +1,11 @@
-"""Loading models and tokenizers, with failures that name their cause."""
+"""Loading models, PEFT adapters and tokenizers, with failures that name their cause."""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,11 @@ import torch
 import transformers
 from huggingface_hub import errors as hub_errors
 from safetensors import SafetensorError
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from torch import Tensor
 
-from ..devices import free_memory, is_out_of_memory, pick_device, pick_dtype
-from ..errors import Message, PackingError, Remedy, brief
+from ..core.errors import Message, PackingError, Remedy, brief, causes_of, count
 from . import internals
-from .adapters import load_adapter
+from .devices import free_memory, is_out_of_memory, pick_device, pick_dtype
 
 _HALF_PRECISION = Remedy("dtype", "bfloat16", "To halve its size")
 _MARKS_OF_A_FOLDER = ("config.json", "adapter_config.json", "tokenizer.json", "tokenizer_config.json")
@@ -62,8 +62,9 @@ def _load_config(source: str, where: dict[str, str], trust_remote_code: bool) ->
     with explained(source):
         config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code, **where)
     remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
-    encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
-    if config.is_encoder_decoder or encoder or not (remote or config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES):
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    is_causal = remote or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder or is_encoder or not is_causal:
         raise PackingError(
             f"{source} is a {config.model_type} model, which is not a causal language model. "
             "Only decoders that predict the next token can be packed and checked."
@@ -216,9 +217,7 @@ def explained(source: str) -> Iterator[None]:
 
 
 def _diagnose(source: str, error: BaseException) -> str:
-    chain = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
-        chain.append(earlier)
+    chain = causes_of(error)
     text = " ".join(map(str, chain)).lower()
 
     def caused_by(*kinds: type) -> bool:
@@ -246,3 +245,49 @@ def _diagnose(source: str, error: BaseException) -> str:
     if caused_by(FileNotFoundError) or "no file named" in text or "does not appear to have" in text:
         return f"A file of {source} is missing ({brief(error)}). Download or copy the whole checkpoint."
     return f"{source} could not be loaded ({brief(error)})."
+
+
+# PEFT only warns about adapter weights that it cannot place, and then runs the bare base model. Here that is an error.
+
+
+# PEFT saves resized embeddings and heads a second time, under names that it never reads.
+_SECOND_COPIES = (".modules_to_save.", ".lm_head.token_adapter.")
+_REMEDY = "Use the adapter_config.json that was saved with these weights, and the base model they were trained on."
+
+
+def load_adapter(model: Any, source: str, **where: str) -> Any:
+    """`where` may hold the Hub's `revision` and `subfolder`."""
+    import peft
+
+    vocabulary = _saved_vocabulary(model, peft.load_peft_weights(source, device="cpu", **where))
+    if vocabulary not in (None, model.get_input_embeddings().weight.shape[0]):
+        model.resize_token_embeddings(vocabulary, mean_resizing=False)  # the adapter brings the new rows
+
+    mismatch = f"The adapter weights of {source} do not match its adapter_config.json"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            adapted = peft.PeftModel.from_pretrained(model, source, is_trainable=True, **where)
+            # Only this second call tells which weights found no place.
+            result = adapted.load_adapter(source, adapted.active_adapter, is_trainable=True, **where)
+    except (KeyError, RuntimeError, ValueError) as error:
+        if isinstance(error, KeyError) or "size mismatch" in str(error) or "not found in the base" in str(error):
+            raise PackingError(f"{mismatch} ({brief(error)}). {_REMEDY}") from error
+        raise
+    if missing := result.missing_keys:
+        raise PackingError(f"{mismatch}: it lacks {count(len(missing), 'weight')}, such as {missing[0]}. {_REMEDY}")
+    if spare := [key for key in result.unexpected_keys if not any(name in key for name in _SECOND_COPIES)]:
+        raise PackingError(f"{mismatch}: {spare[0]} fits nowhere ({count(len(spare), 'such weight')}). {_REMEDY}")
+    return adapted.eval()
+
+
+def _saved_vocabulary(model: Any, weights: Mapping[str, Tensor]) -> int | None:
+    """The number of rows of the embeddings or the head that the adapter holds, if it holds either."""
+    width = model.get_input_embeddings().weight.shape[1]
+    layers = (model.get_input_embeddings(), model.get_output_embeddings())
+    names = [name for name, module in model.named_modules() if module in layers]
+    wrappers = ("", ".base_layer", ".token_adapter.base_layer")
+    endings = tuple(f".{name}{wrapper}.weight" for name in names for wrapper in wrappers)
+    for key, weight in weights.items():
+        if key.endswith(endings) and weight.shape[1:] == (width,):
+            return len(weight)
+    return None

@@ -1,82 +1,117 @@
-"""Every private name of torch and transformers that this library uses. Look here first after an upgrade."""
+"""Every private name of torch, transformers and TRL that this library uses. Look here first after an upgrade.
+
+A private function or class may be gone in the next release. So none is imported: each is listed under the feature
+that needs it, and looked up when used. If one is missing, that feature is off, and `isolate` warns of it.
+"""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from functools import wraps
+from enum import Enum
+from functools import cache
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _python_dispatch, checkpoint
-from transformers import PreTrainedConfig, PreTrainedModel, modeling_flash_attention_utils
-from transformers.loss.loss_utils import LOSS_MAPPING
+from torch.utils import checkpoint
 
-_IMPLEMENTATION = "_attn_implementation_internal"
+from ..core.errors import PackingError
 
-# Where transformers and torch's CheckpointWrapper keep the function that checkpoints a layer.
-CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
-CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")
-FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")  # a module's attributes
+
+class Capability(Enum):
+    """What each is called in messages, and then the private names that it needs."""
+
+    STEPS = (
+        "Sharing across micro-batches",
+        "torch._C._current_graph_task_id",
+        "torch.autograd.Variable._execution_engine",
+    )
+    ANY_CHECKPOINTING = (
+        "Gradient checkpointing other than that of transformers or of torch's wrapper",
+        "torch._C._current_graph_task_id",
+        "torch.autograd.Variable._execution_engine",
+        "torch.autograd._get_sequence_nr",
+        "torch._C._current_autograd_node",
+        "torch._C._autograd._top_saved_tensors_default_hooks",
+    )
+    COMPILING = (
+        "torch.compile",
+        "torch._C._dynamo.eval_frame.get_eval_frame_callback",
+        "torch._C._dynamo.eval_frame.set_eval_frame",
+        "torch._dynamo.maybe_mark_dynamic",
+        "torch._C._SetExcludeDispatchKeyGuard",
+    )
+    TRANSFORMS = ("torch.func", "torch._C._are_functorch_transforms_active", "torch._C._DisableFuncTorch")
+    GLOBAL_HOOKS = (
+        "Checking calls under global module hooks",
+        "torch.nn.modules.module._global_forward_pre_hooks",
+        "torch.nn.modules.module._global_forward_hooks",
+    )
+    LAZY_LOGITS = ("Copying logits only when they are read", "torch.Tensor._make_wrapper_subclass")
+    DISTINCT_LOSS = ("Taking the loss once for each distinct token", "transformers.loss.loss_utils.ForCausalLMLoss")
+    NOISE_OF_SUMS = ("Measuring the noise of long sums", "torch.utils._python_dispatch.TorchDispatchMode")
+    VARLEN_KERNEL = ("The torch_varlen kernel", "torch.ops.aten._flash_attention_forward")
+    PREFIX_KERNEL = (
+        "The CPU's kernel for shared prefixes",
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu",
+        "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward",
+    )
+    HUB_KERNELS = ("A kernel from the Hub", "transformers.modeling_flash_attention_utils.lazy_import_flash_attention")
+
+
+def lacks(name: str) -> str:
+    """For a message: that this name is missing, and from which versions."""
+    libraries = [each for each in ("torch", "transformers", "trl") if each in sys.modules]
+    return f"{name} is missing ({', '.join(f'{each} {sys.modules[each].__version__}' for each in libraries)})"
+
+
+@cache
+def why_missing(capability: Capability) -> str | None:
+    for name in capability.value[1:]:
+        try:
+            resolve_name(name)
+        except (AttributeError, ImportError):
+            return lacks(name)
+    return None
+
+
+def has(capability: Capability) -> bool:
+    return why_missing(capability) is None
+
+
+def missing_capabilities() -> list[str]:
+    """A warning for each. This looks the names up anew."""
+    why_missing.cache_clear()
+    missing = [each for each in Capability if not has(each)]
+    return [f"{each.value[0]} is not supported, because {why_missing(each)}. Upgrade packing-lab." for each in missing]
+
+
+def require(name: str, feature: str, owner: Any = None) -> Any:
+    """An attribute of `owner`, or else a full dotted name, for a feature that cannot work without it."""
+    try:
+        return resolve_name(name) if owner is None else getattr(owner, name)
+    except (AttributeError, ImportError):
+        raise PackingError(f"{feature} is not supported, because {lacks(name)}. Upgrade packing-lab.") from None
+
+
+# The attributes of modules and tensors.
+
+WEIGHT_TABLES = ("_parameters", "_buffers")  # in which `module.weight` is looked up
+FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
-GLOBAL_FORWARD_HOOKS = (nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks)
-RECOMPUTED_ENOUGH = checkpoint._StopRecomputationError  # with which a checkpoint ends a function early
-ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # of a layer of PEFT's
+CHECKPOINT_FUNCTION = (
+    "_gradient_checkpointing_func"  # transformers' attribute for the function that checkpoints a layer
+)
+CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")  # and that of torch's CheckpointWrapper
+ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # of a PEFT layer
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
-
-COPIES = (torch.ops.aten._to_copy.default, torch.ops.aten.clone.default)  # behind `.to()`, `.float()` and `.clone()`
-OperatorMode = _python_dispatch.TorchDispatchMode  # sees every operator, those of a backward pass too
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl  # for a tensor subclass that only handles operators
-
-
-def attention_implementation(config: Any) -> str | None:
-    return config._attn_implementation
-
-
-def set_attention_implementation(config: Any, name: str | None) -> None:
-    """For the config and its sub-configs, without the checks and downloads of `set_attn_implementation`."""
-    config._attn_implementation = name
-
-
-def override_attention_implementation(override: Callable[[Any], str | None]) -> None:
-    """From now on, a config names `override(config)` as its attention wherever that is not None.
-
-    The config's own choice stays in its `__dict__`, so saving and copying do not see the override.
-    """
-    if isinstance(vars(PreTrainedConfig).get(_IMPLEMENTATION), property):
-        return
-
-    def read(config: Any) -> str | None:
-        return override(config) or config.__dict__.get(_IMPLEMENTATION)
-
-    def write(config: Any, name: str | None) -> None:
-        config.__dict__[_IMPLEMENTATION] = name
-
-    def delete(config: Any) -> None:
-        config.__dict__.pop(_IMPLEMENTATION, None)
-
-    setattr(PreTrainedConfig, _IMPLEMENTATION, property(read, write, delete))
-
-
-def own_attention_implementation(config: Any) -> str | None:
-    """What the config names by itself, whatever `override_attention_implementation` says."""
-    return config.__dict__.get(_IMPLEMENTATION)
-
-
-def after_forward_is_set(callback: Callable[[Any], None]) -> None:
-    """From now on, `model.forward = ...` on any transformers model is followed by `callback(model)`."""
-
-    def set_attribute(model: Any, name: str, value: Any) -> None:
-        super(PreTrainedModel, model).__setattr__(name, value)
-        if name == "forward":
-            callback(model)
-
-    PreTrainedModel.__setattr__ = set_attribute
 
 
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """`model.modules()` in another order, without the Python call that it makes for each module at each depth."""
+    """`model.modules()` in another order, and several times faster."""
     modules, seen = [model], {model, None}
     for module in modules:  # the list grows as it is read
         for child in module._modules.values():
@@ -87,17 +122,41 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 
 
 def all_in(modules: list[nn.Module], table: str) -> list[Tensor]:
-    """Their own "_parameters" or "_buffers"."""
+    """The tensors in one of their `WEIGHT_TABLES`."""
     return [tensor for module in modules for tensor in vars(module)[table].values() if tensor is not None]
 
 
+def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
+    """This and the tables of hooks below are live: writing to one changes its owner."""
+    return module._buffers
+
+
 def forward_hooks(module: nn.Module) -> dict[int, Any]:
-    """The module's live table of forward hooks."""
     return module._forward_hooks
 
 
+def global_forward_hooks() -> list[dict[int, Any]]:
+    if not has(Capability.GLOBAL_HOOKS):
+        return []
+    return [nn.modules.module._global_forward_pre_hooks, nn.modules.module._global_forward_hooks]
+
+
+def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
+    """Those that run once a gradient is complete, such as a fused optimiser's."""
+    hooks = parameter._post_accumulate_grad_hooks
+    return {} if hooks is None else hooks
+
+
+def gradient_hooks(parameter: Tensor) -> list[Any]:
+    return [*(parameter._backward_hooks or {}).values(), *accumulation_hooks(parameter).values()]
+
+
+def has_pre_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_pre_hooks)
+
+
 def remove_hooks(module: nn.Module, hooks: list[Any]) -> None:
-    """Forward hooks and pre-hooks whose handles were not kept, as a handle does not survive copying the model."""
+    """By their functions, because a hook's handle does not survive copying the model."""
     for table in (module._forward_pre_hooks, module._forward_hooks):
         for key in [key for key, own in table.items() if own in hooks]:
             del table[key]
@@ -105,10 +164,10 @@ def remove_hooks(module: nn.Module, hooks: list[Any]) -> None:
 
 
 def enclosing_calls() -> Iterator[tuple[nn.Module, dict[str, Any]]]:
-    """Each module that this thread is in a call of, from the innermost out, with the keywords that it was given."""
-    frame = inspect.currentframe()
+    """The modules that this thread is inside a call of, from the innermost out, each with its keyword arguments."""
+    frame, module_call = inspect.currentframe(), inspect.unwrap(nn.Module.__call__).__code__
     while frame := frame and frame.f_back:
-        if frame.f_code is nn.Module._call_impl.__code__:
+        if frame.f_code is module_call:
             module, args, kwargs = (frame.f_locals[name] for name in ("self", "args", "kwargs"))
             yield module, {"input_ids": args[0], **kwargs} if args else kwargs
 
@@ -118,39 +177,14 @@ def is_replica(module: nn.Module) -> bool:
     return getattr(module, "_is_replica", False)
 
 
-def loss_function(model: Any) -> Any:
-    """`model.loss_function`, without the warning that it logs for a model that names none."""
-    return vars(model).get("_loss_function") or LOSS_MAPPING.get(getattr(model, "loss_type", None) or "ForCausalLM")
-
-
-def forget_loss_function(model: Any) -> None:
-    """Undo `model.loss_function = ...`."""
-    vars(model).pop("_loss_function", None)
-
-
-def own_buffers(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's live table of buffers: writing to it changes the module."""
-    return module._buffers
-
-
-WEIGHT_TABLES = ("_parameters", "_buffers")  # a module's attributes, in which `module.weight` is looked up
-
-
-def has_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
-
-
 def viewed_tensor(tensor: Tensor) -> Tensor:
     """The tensor that this one is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
 
 
-def without_fsdp_casts(module: Any) -> tuple[Any, dict[str, Any]] | None:
-    """For a unit of FSDP2: an object, and the attributes with which it leaves inputs and outputs in their type."""
-    if not hasattr(module, "_get_fsdp_state"):
-        return None
-    state = module._get_fsdp_state()
-    return state, {"_mp_policy": replace(state._mp_policy, cast_forward_inputs=False, output_dtype=None)}
+def write_counts(tensors: list[Any]) -> list[int]:
+    """How often each has been changed in place."""
+    return [tensor._version for tensor in tensors]
 
 
 def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: torch.device) -> Any:
@@ -158,26 +192,12 @@ def tensor_without_memory(kind: Any, shape: Any, dtype: torch.dtype, device: tor
     return Tensor._make_wrapper_subclass(kind, shape, dtype=dtype, device=device)
 
 
-def write_count(tensor: Tensor) -> int:
-    """How often the tensor has been changed in place."""
-    return tensor._version
-
-
-def write_counts(tensors: list[Any]) -> list[int]:
-    return [tensor._version for tensor in tensors]
+# Sharding.
 
 
 def is_partitioned(module: nn.Module) -> bool:
     """Whether ZeRO-3 has partitioned the module's own weights."""
-    for weight in module._parameters.values():
-        if weight is not None:
-            return hasattr(weight, "ds_id")
-    return False
-
-
-def modules_of_unit(module: Any) -> tuple[nn.Module, ...]:
-    """The modules whose weights FSDP2 gathers together with this one's. Empty if it is no unit of FSDP2."""
-    return module._get_fsdp_state()._modules if hasattr(module, "_get_fsdp_state") else ()
+    return any(hasattr(weight, "ds_id") for weight in module._parameters.values())
 
 
 def full_shape(weight: Tensor) -> tuple[int, ...]:
@@ -185,9 +205,25 @@ def full_shape(weight: Tensor) -> tuple[int, ...]:
     return tuple(getattr(weight, "ds_shape", weight.shape))
 
 
+def modules_of_unit(module: Any) -> tuple[nn.Module, ...]:
+    """The modules whose weights FSDP2 gathers together with this one's. Empty if it is no unit of FSDP2."""
+    return module._get_fsdp_state()._modules if hasattr(module, "_get_fsdp_state") else ()
+
+
+def without_fsdp_casts(module: Any) -> tuple[Any, dict[str, Any]] | None:
+    """For a unit of FSDP2: its state, and the attributes with which that casts no inputs or outputs."""
+    if not hasattr(module, "_get_fsdp_state"):
+        return None
+    state = module._get_fsdp_state()
+    return state, {"_mp_policy": replace(state._mp_policy, cast_forward_inputs=False, output_dtype=None)}
+
+
+# Autograd.
+
+
 def backward_pass_id() -> int:
     """A number for the backward pass that this thread is in, or -1."""
-    return torch._C._current_graph_task_id()
+    return torch._C._current_graph_task_id() if has(Capability.STEPS) else -1
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -196,7 +232,7 @@ def after_this_backward(callback: Callable[[], None]) -> None:
 
 def next_node_number() -> int:
     """The number that autograd will give the next node that this thread makes."""
-    return torch.autograd._get_sequence_nr()
+    return torch.autograd._get_sequence_nr() if has(Capability.ANY_CHECKPOINTING) else 0
 
 
 def current_node_number() -> int | None:
@@ -207,21 +243,38 @@ def current_node_number() -> int | None:
 
 def is_in_a_checkpoint() -> bool:
     """In one that is not reentrant. Its nodes are made as usual, and the first that needs a value recomputes it all."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True) if has(Capability.ANY_CHECKPOINTING) else None
     return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__name__
 
 
 def is_being_transformed() -> bool:
-    """By `torch.func` or `torch.jit.trace`, which both need to follow every value through the model."""
-    return torch._C._are_functorch_transforms_active() or torch.jit.is_tracing()
+    """By `torch.func` or `torch.jit.trace`, under which the values of a batch cannot be read."""
+    return torch.jit.is_tracing() or (has(Capability.TRANSFORMS) and torch._C._are_functorch_transforms_active())
 
 
 def outside_transforms() -> Any:
-    return torch._C._DisableFuncTorch()
+    return torch._C._DisableFuncTorch() if has(Capability.TRANSFORMS) else nullcontext()
 
 
-# Gives what `torch.compile` has installed to compile the Python functions that this thread calls, or None.
-active_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback
+def replacing_operators(handler: Callable[..., Any]) -> AbstractContextManager:
+    """Within it, `handler(operator, types, args, kwargs)` runs in place of each operator, in a backward pass too."""
+    if not has(Capability.NOISE_OF_SUMS):
+        return nullcontext()
+
+    class Mode(torch.utils._python_dispatch.TorchDispatchMode):
+        supports_higher_order_operators = True  # such as flex attention
+
+        def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return handler(operator, types, args, kwargs or {})
+
+    return Mode()
+
+
+# torch.compile.
+
+# Returns the compiler that `torch.compile` has installed for this thread, or None. A Python function around it would
+# itself be compiled. Calling `NoneType` returns None.
+active_compiler: Any = torch._C._dynamo.eval_frame.get_eval_frame_callback if has(Capability.COMPILING) else type(None)
 
 
 def call_under(compiler: Any, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -238,20 +291,36 @@ def call_under(compiler: Any, function: Callable[..., Any], args: tuple, kwargs:
 def varying_size(size: int) -> Tensor:
     """An empty tensor of this length, which `torch.compile` does not take for a constant."""
     tensor = torch.empty(size, 0)
-    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    if has(Capability.COMPILING):
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
     return tensor
 
 
 @contextmanager
 def autograd_inside_operator() -> Iterator[None]:
     """A registered operator's code runs with autograd switched off at a deeper level than `no_grad`."""
-    keys = torch._C.DispatchKey
-    with (
-        torch._C._SetExcludeDispatchKeyGuard(keys.AutogradFunctionality, False),
-        torch._C._SetExcludeDispatchKeyGuard(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
+    keys, exclude = torch.DispatchKey, require("torch._C._SetExcludeDispatchKeyGuard", "torch.compile")
+    with exclude(keys.AutogradFunctionality, False), exclude(keys.ADInplaceOrView, False), torch.enable_grad():
         yield
+
+
+# Attention.
+
+OWN_ATTENTION = "_attn_implementation_internal"  # where a config keeps the name that `attention_implementation` reads
+
+
+def attention_implementation(config: Any) -> str | None:
+    return getattr(config, "_attn_implementation", None)
+
+
+def set_attention_implementation(config: Any, name: str | None) -> None:
+    """For the config and its sub-configs, without the checks and downloads of `set_attn_implementation`."""
+    config._attn_implementation = name
+
+
+def own_attention_implementation(config: Any) -> str | None:
+    """What the model was loaded with, also inside a packed row."""
+    return config.__dict__.get(OWN_ATTENTION)
 
 
 def varlen_flash_attention(*args: Any, **kwargs: Any) -> Tensor:
@@ -264,7 +333,9 @@ def varlen_flash_attention(*args: Any, **kwargs: Any) -> Tensor:
 
 def hub_varlen_function(repository: str) -> Callable[..., Any] | None:
     """`flash_attn_varlen_func` of the Hub kernel that transformers fetched when it loaded a model."""
-    functions, _ = modeling_flash_attention_utils.lazy_import_flash_attention(repository)
+    if not has(Capability.HUB_KERNELS):
+        return None
+    functions, _ = resolve_name(Capability.HUB_KERNELS.value[1])(repository)
     return functions[1]
 
 
@@ -278,41 +349,18 @@ def cpu_flash_attention_backward(tensors: tuple[Tensor, ...], causal: bool, scal
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, causal, scale=scale)
 
 
-def is_registered_operator(function: Any) -> bool:
-    """Whether it is called as `torch.ops.*`, as the kernels of bitsandbytes and flash-attn are."""
-    return isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+# Training. `steps/trainer` also overrides two private methods of GRPO's.
 
-
-def gradient_hooks(parameter: Tensor) -> list[Any]:
-    return [*(parameter._backward_hooks or {}).values(), *accumulation_hooks(parameter).values()]
-
-
-def accumulation_hooks(parameter: Tensor) -> dict[int, Any]:
-    """The live table of the hooks that run once a gradient is complete, such as a fused optimiser's."""
-    hooks = parameter._post_accumulate_grad_hooks
-    return {} if hooks is None else hooks
-
-
-def before_trainer_counts(callback: Callable[[Any, list[Any]], None]) -> None:
-    """From now on, `callback(trainer, batches)` runs before any Trainer counts the labels of its batches."""
-    from transformers import Trainer
-
-    count = Trainer._get_num_items_in_batch
-    if getattr(count, "callback", None) is callback:
-        return
-
-    @wraps(count)
-    def counting(trainer: Any, batches: list[Any], *args: Any, **kwargs: Any) -> Any:
-        callback(trainer, batches)
-        return count(trainer, batches, *args, **kwargs)
-
-    vars(counting)["callback"] = callback
-    Trainer._get_num_items_in_batch = counting
+_CHECKING = "Checking a Trainer"
 
 
 def trainer_inputs(trainer: Any, batch: Any) -> Any:
     """What `training_step` hands to `compute_loss`. GRPO generates and scores its completions here."""
-    return trainer._prepare_inputs(batch)
+    return require("_prepare_inputs", _CHECKING, trainer)(batch)
+
+
+def is_causal_lm_loss(loss: Any) -> bool:
+    return has(Capability.DISTINCT_LOSS) and loss is resolve_name(Capability.DISTINCT_LOSS.value[1])
 
 
 def keep_unused_columns(trainer: Any) -> list[bool]:
@@ -323,12 +371,13 @@ def keep_unused_columns(trainer: Any) -> list[bool]:
         asked.append(True)
         return dataset
 
+    require("_remove_unused_columns", _CHECKING, trainer)
     trainer._remove_unused_columns = keep
     return asked
 
 
 def without_unused_columns(trainer: Any, collator: Any) -> Any:
-    return trainer._get_collator_with_removed_columns(collator)
+    return require("_get_collator_with_removed_columns", _CHECKING, trainer)(collator)
 
 
 def trl_prepared_its_dataset(trainer: Any) -> bool:

@@ -6,21 +6,25 @@ often on each rank as on the rank with the most.
 """
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..errors import PackingError
+from ..core.errors import PackingError
+from ..core.tensors import map_leaves
 from . import internals
 
 
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def is_sharded(modules: Iterable[nn.Module]) -> bool:
-    if not (distributed.is_available() and distributed.is_initialized()):
-        return False
-    return any(is_fsdp_unit(module) or internals.is_partitioned(module) for module in modules)
+    return is_distributed() and any(is_fsdp_unit(module) or internals.is_partitioned(module) for module in modules)
 
 
 def is_fsdp_unit(module: nn.Module) -> bool:
@@ -101,3 +105,96 @@ def refuse_split_rows() -> None:
             "Context parallelism and sequence parallelism give each rank a part of every row, and packing needs "
             "whole examples. Set cp_size and sp_size to 1, and lower the capacity if a row does not fit."
         )
+
+
+# A backward pass that the training loop did not ask for. DDP, FSDP and DeepSpeed prepare for one when their wrapper is
+# called. So it is made to look like one more micro-batch: the wrapper returns a scalar, whose backward pass it is.
+
+
+TensorGradients = list[tuple[Tensor, Tensor]]  # tensors in a graph, each with its gradient
+
+
+class ExtraBackward:
+    """For the model as the training loop calls it, with its wrappers."""
+
+    def __init__(self, wrapper: nn.Module) -> None:
+        self.wrapper = wrapper
+        self.ddp = ddp_of(wrapper)
+        self.is_deepspeed = is_deepspeed(wrapper)
+        self._is_sharded = is_sharded(wrapper.modules())
+        self.is_spread = self.ddp is not None or self.is_deepspeed or self._is_sharded
+
+    @property
+    def must_end_the_step(self) -> bool:
+        """DDP averages gradients, and DeepSpeed updates weights, in the last backward pass, which must then be ours."""
+        return self.ddp is not None or self.is_deepspeed
+
+    @contextmanager
+    def not_the_last(self) -> Iterator[None]:
+        """Around a forward and a backward pass that must not end the step."""
+        if self.ddp is None:
+            yield
+        else:
+            with self.ddp.no_sync():
+                yield
+
+    def run(self, gradients: Callable[[], TensorGradients], body: nn.Module | None, ends_the_step: bool) -> None:
+        """`gradients` may run `body` again to make its graph."""
+
+        def scalar(*_: Any) -> Tensor:
+            pairs = gradients()
+            if ends_the_step and self.ddp is not None:
+                pairs += self._zeros_outside(body if pairs else None)
+            anchor = torch.empty(0, requires_grad=True, device=next(self.wrapper.parameters()).device)
+            carried = _Carry.apply([gradient for _, gradient in pairs], anchor, *(tensor for tensor, _ in pairs))
+            return carried if pairs else self.with_a_weight(carried)
+
+        with torch.enable_grad():
+            if ends_the_step:
+                self.backward(self._through_the_wrapper(scalar))
+            else:
+                with self.not_the_last():
+                    self.backward(self._through_the_wrapper(scalar))
+
+    def with_a_weight(self, output: Any) -> Any:
+        """ZeRO-2 fails on a backward pass that reaches no weight, as that of a frozen head would. So add a zero."""
+        if not (self.is_deepspeed and torch.is_grad_enabled()) or self._is_sharded:
+            return output
+        trained = [weight for weight in self.wrapper.parameters() if weight.requires_grad]
+        zero = min(trained, key=Tensor.numel).flatten()[:0].sum()
+        return map_leaves(lambda _, leaf: leaf + zero if isinstance(leaf, Tensor) else leaf, output)
+
+    def backward(self, scalar: Tensor) -> None:
+        scalar.backward()
+
+    def _zeros_outside(self, body: nn.Module | None) -> TensorGradients:
+        """DDP waits for a gradient of every weight. The head's came earlier, so it gets a zero now."""
+        inside = set() if body is None else set(body.parameters())
+        outside = [weight for weight in self.wrapper.parameters() if weight.grad is not None and weight not in inside]
+        return [(weight, weight.new_zeros(()).expand_as(weight)) for weight in outside]
+
+    def _through_the_wrapper(self, scalar: Callable[..., Tensor]) -> Tensor:
+        if not self.is_spread:
+            return scalar()
+        attributes = vars(beneath_wrappers(self.wrapper))
+        own = attributes.get("forward")
+        attributes["forward"] = torch.compiler.disable(scalar)
+        try:
+            return self.wrapper(torch.zeros(()))
+        finally:
+            del attributes["forward"]
+            attributes.update({} if own is None else {"forward": own})
+
+
+class _Carry(torch.autograd.Function):
+    """A scalar whose backward pass hands out given gradients. They are scaled already, so it ignores its own."""
+
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], anchor: Tensor, *tensors: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return anchor.new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, None, *gradients

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from transformers import CONFIG_MAPPING, AutoModelForCausalLM
 
-from ..errors import PackingError
-from .properties import context_length
-from .tiny import SHRUNK, SPECIAL, random_model, tiny_config
+from ..core.errors import PackingError
+from .anatomy import context_length, layers_of
+from .random_models import SHRUNK, SPECIAL, random_model, tiny_config
 
 _DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "num_blocks")
 _SIZES_BY_LAYER = ("hidden_size_per_layer_input", "vocab_size_per_layer_input")
@@ -118,7 +118,7 @@ def _kinds_of_layer(config: Any, trust_remote_code: bool) -> list[Any]:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     depth = getattr(config, "num_hidden_layers", 0)
-    stacks = (each for each in model.modules() if isinstance(each, torch.nn.ModuleList) and len(each) == depth)
+    layers = layers_of(model)
     by_layer = [value for value in config.to_dict().values() if isinstance(value, list) and len(value) == depth]
     by_layer = [entries for entries in by_layer if entries != list(range(depth))]  # that one only names every layer
 
@@ -127,7 +127,7 @@ def _kinds_of_layer(config: Any, trust_remote_code: bool) -> list[Any]:
 
     return [
         ([(type(module), switches(module)) for module in layer.modules()], [entries[index] for entries in by_layer])
-        for index, layer in enumerate(next(stacks, []))
+        for index, layer in enumerate(layers if len(layers) == depth else [])
     ]
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from ..segments import ramps
+from ..core.segments import ramps
 
 Counts = NDArray[np.int64]  # counts[n] is how many examples have length n
 Pattern = Mapping[int, int]  # what one row holds: length -> how many

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .. import display
-from ..errors import PackingError, count, require_choice
-from ..segments import ramps
+from ..core import display
+from ..core.errors import PackingError, count, require_choice
+from ..core.segments import ramps, valid_capacity
 from .best_fit import best_fit
 from .bounds import martello_toth
 from .mixing import mixed
@@ -101,7 +101,7 @@ def plan_rows(lengths: ArrayLike, capacity: int, strategy: str = "optimal", seed
     3
     """
     require_choice("strategy", strategy, STRATEGIES)
-    capacity = _checked_capacity(capacity)
+    capacity = valid_capacity(capacity, MAX_CAPACITY)
     if seed is not None and (not isinstance(seed, Integral) or seed < 0):
         raise PackingError(f"The seed must be a whole number from 0 up, or None; got {seed!r}.")
     sizes = _checked_lengths(lengths, capacity)
@@ -120,12 +120,6 @@ def plan_rows(lengths: ArrayLike, capacity: int, strategy: str = "optimal", seed
     if seed:  # 0 gives the rows that it has always given, so that a run can be resumed after an upgrade
         rows = mixed(rows, sizes, int(np.count_nonzero(counts)), capacity, int(seed))
     return Plan(rows, seed, capacity, tokens, bound, sizes)
-
-
-def _checked_capacity(capacity: Any) -> int:
-    if isinstance(capacity, bool) or not isinstance(capacity, Integral) or not 1 <= int(capacity) <= MAX_CAPACITY:
-        raise PackingError(f"The capacity must be a whole number from 1 to {MAX_CAPACITY:,}; got {capacity!r}.")
-    return int(capacity)
 
 
 def _checked_lengths(lengths: Any, capacity: int) -> NDArray[np.integer]:

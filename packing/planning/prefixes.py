@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ..segments import ramps
+from ..core.segments import ramps
 
 ReadTokens = Callable[[NDArray, NDArray], NDArray]  # the runs of tokens with these starts and lengths, end to end
 

@@ -11,8 +11,8 @@ from numbers import Integral
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError, Remedy
-from ..segments import ramps
+from ..core.errors import PackingError, Remedy
+from ..core.segments import ramps
 from .best_fit import best_fit
 from .bounds import divide_up
 from .plan import Plan, flat, plan_rows

@@ -20,8 +20,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ..errors import PackingError
-from ..segments import Segments
+from ..core.segments import Segments
 
 _PASS_COST = 64  # what a pass costs however short it is, in tokens, as measured on a CPU; on a GPU it is more
 _RERUN_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
@@ -265,8 +264,3 @@ class StepTree:
 
 def _room_for(computed: int, real: int, copy: float) -> int:
     return computed + int(copy * (real - computed))
-
-
-def require_capacity(capacity: object) -> None:
-    if capacity is not None and (isinstance(capacity, bool) or not isinstance(capacity, int) or capacity < 1):
-        raise PackingError(f"The capacity must be a whole number of tokens from 1 up, or None; got {capacity!r}.")

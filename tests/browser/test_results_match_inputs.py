@@ -3,7 +3,7 @@ import pytest
 from playwright.sync_api import expect
 
 from packing.models.checkpoints import load_model
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.browser.support import (
     chosen_source,
     current,

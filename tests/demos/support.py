@@ -15,8 +15,8 @@ from demos.lessons.prose import facts_in
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from demos.views import SECTIONS
-from packing.detector import render
-from packing.models.tiny import tiny_model
+from packing.detector.report import as_json
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
 
 LOCAL, PUBLIC = Hosting(), Hosting(public=True)
@@ -84,4 +84,4 @@ def assert_holds(step, facts):
 @cache
 def leaking_report():
     """The bytes of a JSON report on a job that only joins its examples."""
-    return render.as_json({"job": packing.check(tiny_model("llama"), RECIPES["naive"].collate)}).encode()
+    return as_json({"job": packing.check(tiny_model("llama"), RECIPES["naive"].collate)}).encode()

@@ -17,7 +17,7 @@ from demos.server.hosting import is_public
 from demos.state.settings import Settings
 from packing import PackingError
 from packing.models.checkpoints import load_model
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.support import LOCAL, PUBLIC, problem, shown, uploaded, words
 
 

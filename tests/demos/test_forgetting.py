@@ -15,7 +15,7 @@ from demos.checkpoints import holding
 from demos.page.events import build
 from demos.server.forgetting import empty_caches, forgettable
 from demos.views import SECTIONS
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.support import LOCAL, uploaded
 
 

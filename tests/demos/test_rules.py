@@ -16,7 +16,7 @@ from demos.rules.exercises import EXERCISES, INDICES, another_case
 from demos.rules.language import parse
 from demos.ui.formulas import typeset
 from packing import PackingError
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.support import NASTY, shown, words
 from tests.support import error
 

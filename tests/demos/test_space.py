@@ -12,7 +12,7 @@ from gradio_client.exceptions import AppError
 
 from benchmarks.load import Visitor
 from benchmarks.serving import ROOT, serving
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.space.scheduler import scheduling
 from tests.test_docs import blocks
 

@@ -22,7 +22,7 @@ from demos.home.archive import REQUIREMENTS
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from packing.cli import main
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.support import NASTY, in_browser, problem, shown, unpacked, uploaded, words
 from tests.packing.detector.support import check, llama, naive
 

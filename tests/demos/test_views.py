@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 from demos.checkpoints import holding
 from demos.views import SECTIONS, challenges, leak, speed_results
 from packing import PackingError
+from packing.core.segments import Segments
 from packing.lab import LiveModel, Memorising, Stopwatch
 from packing.measure.timings import Race, Timing
-from packing.models.tiny import tiny_model
-from packing.segments import Segments
+from packing.models.random_models import tiny_model
 from tests.demos.support import LOCAL, NASTY, PUBLIC, in_browser, on_server, problem, shown, words
 
 pytestmark = pytest.mark.xdist_group("views")  # they share the loaded model

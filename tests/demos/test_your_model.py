@@ -20,7 +20,7 @@ from demos.state.samples import samples
 from packing.cli import main
 from packing.lab import TokenTable
 from packing.models.checkpoints import load_model
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.support import LOCAL, PUBLIC, problem, shown, uploaded, words
 from tests.packing.models.test_shrinking import LLAMA_70B
 

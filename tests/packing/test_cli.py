@@ -5,7 +5,7 @@ import pytest
 
 import packing
 from packing.cli import main
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.conftest import INSTRUCT
 
 PACK = f"pack data.jsonl --tokenizer {INSTRUCT}"

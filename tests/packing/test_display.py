@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
 from tests.support import make_features, padded
 

@@ -14,7 +14,7 @@ import packing
 from demos.server.hosting import Hosting
 from demos.ui import problems
 from packing.cli.arguments import as_flag, parser
-from packing.errors import Message, Remedy
+from packing.core.errors import Message, Remedy
 
 THINKING = Remedy("chat_template_kwargs", {"enable_thinking": True})
 

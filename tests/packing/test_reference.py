@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from packing.models.internals import OperatorMode
-from packing.models.properties import ordinary_tokens
-from packing.models.tiny import tiny_model
+from packing.models.anatomy import ordinary_tokens
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
-from packing.reference import Answer, OtherOrder, OtherRounding, Reference, judge, token_errors
+from packing.reference import Answer, OtherRounding, Reference, compare, other_order
 
 
 def answers(model, lengths, recipes):
@@ -39,9 +39,9 @@ def test_a_leak_is_different_and_a_correct_recipe_the_same(architecture, dtype):
 
 def test_the_noise_is_that_of_the_arithmetic_that_runs():
     model, ids = tiny_model("llama"), range(20, 50)
-    plain = np.median(Reference(model).noises(ids)[0]())
+    plain = np.median(next(iter(Reference(model).noise(ids))))
     with torch.autocast("cpu", torch.bfloat16):
-        coarse = np.median(Reference(model).noises(ids)[0]())
+        coarse = np.median(next(iter(Reference(model).noise(ids))))
     assert 1e-7 < plain < 1e-5 and 1e-3 < coarse < 0.1
 
 
@@ -53,7 +53,7 @@ def test_other_rounding_keeps_gradients_and_the_random_state():
     assert (product != 3).any() and (weight.grad == 50).all() and torch.equal(state, torch.get_rng_state())
 
 
-class OneByOne(OperatorMode):
+class OneByOne(TorchDispatchMode):
     """A kernel that adds a product's terms in order, as some do for a few rows."""
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
@@ -69,7 +69,7 @@ def test_another_order_shows_what_a_kernel_loses_in_the_backward_pass_of_a_head(
     logits = hidden @ torch.ones(1, 50_000)
     with OneByOne():
         [usual] = torch.autograd.grad(logits, hidden, pull, retain_graph=True)
-        with OtherOrder():
+        with other_order():
             [other] = torch.autograd.grad(logits, hidden, pull)
     assert usual == 1 and float(other - usual) == pytest.approx(50_000 * 1e-8, rel=0.1)
 
@@ -78,7 +78,7 @@ def test_nan_is_different_however_great_the_noise():
     wanted = torch.arange(64.0).view(4, 16)
     found = wanted.clone()
     found[2, 0] = torch.nan
-    assert judge(token_errors(found, wanted), np.ones(4)).differs.tolist() == [False, False, True, False]
+    assert compare(found, wanted, [np.ones(4)]).differs.tolist() == [False, False, True, False]
 
 
 def test_a_leak_that_bf16_rounds_away_on_most_tokens_is_not_called_the_same():

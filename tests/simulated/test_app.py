@@ -14,7 +14,7 @@ from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from demos.views import speed
 from packing.hardware.setup import save_random_checkpoint
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.browser import test_lessons
 from tests.browser.conftest import Server, browser, place, visit  # noqa: F401
 from tests.browser.support import current, lead

@@ -9,10 +9,11 @@ import transformers
 from torch.optim.optimizer import _global_optimizer_post_hooks
 
 import packing
-from packing.batch import pad, to_device
+from packing.core.batch import to_device
+from packing.core.collate import pad
 from packing.measure.forecast import in_groups
 from packing.measure.throughput import made_up_features
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.packing.training.runs import weights
 from tests.packing.training.test_step import loop, passes_of
 from tests.support import error, on_two_ranks

@@ -4,12 +4,13 @@ import pytest
 import torch
 
 import packing
-from packing import devices
-from packing.batch import pad, to_device
 from packing.cli import main
+from packing.core.batch import to_device
+from packing.core.collate import pad
 from packing.measure import steps
-from packing.models.tiny import tiny_model
-from packing.reference import OtherOrder
+from packing.models import devices
+from packing.models.random_models import tiny_model
+from packing.reference import other_order
 from tests.support import make_features
 
 SIM = torch.device("sim")
@@ -68,6 +69,6 @@ def test_a_checkpoint_that_does_not_fit_the_device_is_refused_before_it_loads(si
 
 def test_the_noise_of_long_sums_is_measured_on_the_device_too():
     logits = 5 * torch.randn(4, 50_000, generator=torch.Generator().manual_seed(0))
-    with OtherOrder():
+    with other_order():
         on_cpu, on_device = (logits.to(device).log_softmax(-1).cpu() for device in ("cpu", "sim"))
     assert torch.equal(on_cpu, on_device) and not torch.equal(on_cpu, logits.log_softmax(-1))

@@ -10,9 +10,9 @@ from torch.nn import functional
 from transformers import AutoModel
 
 import packing
-from packing.batch import to_device
+from packing.core.batch import to_device
 from packing.measure.throughput import made_up_features
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.packing.training.test_step import loop, micro_batches, plain, stepped
 from tests.support import (
     distinct_tokens,
@@ -152,7 +152,7 @@ def test_a_call_under_autocast_is_a_new_kind_for_the_self_check():
     run_packed(model, FEATURES[2:5])
     with torch.autocast("sim", torch.bfloat16):
         run_packed(model, FEATURES[2:5])
-    assert [standing.checks for standing in model._packing_isolation.standings.values()] == [1, 1]
+    assert [standing.checks for standing in model._packing_isolation.histories.values()] == [1, 1]
 
 
 def test_examining_and_checking_leave_the_devices_random_state_alone(sim):
@@ -189,7 +189,7 @@ def test_running_out_of_memory_is_raised_and_not_held_against_a_way_of_packing(s
     with asks_too_much, pytest.raises(RuntimeError, match=r"out of memory|Tried to allocate"):
         run_padded(model, family)
     sim.limit = ample
-    assert not any(standing.problem for standing in model._packing_isolation.standings.values())
+    assert not any(standing.problem for standing in model._packing_isolation.histories.values())
     run_padded(model, family)
     assert packing.explain(model).computed_tokens == distinct_tokens(family)
 

@@ -11,7 +11,7 @@ from demos.views import SECTIONS, speed
 from packing import PackingError
 from packing.lab import stopwatch
 from packing.models import checkpoints
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.demos.space.scheduler import DAILY_SECONDS
 from tests.demos.support import assert_holds, settings_of, shown, words
 from tests.stand_ins import pretend_gpu

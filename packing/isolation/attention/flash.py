@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from ...models import internals
-from .kernel import AttentionOptions, Kernel, Layer
-from .spans import AttentionPattern, Offsets, Spans
+from ...models.internals import Capability
+from .kernel import AttentionOptions, AttentionPattern, Kernel, LayerFacts, Offsets, Spans
 
 _LARGE_SHARED_MEMORY = ((8, 0), (9, 0), (10, 0))  # A100, H100 and B200
 
@@ -28,7 +28,7 @@ class FusedKernel(Kernel):
     takes_softcap = False
     can_be_compiled = False  # `torch.compile` can trace it
 
-    def obstacle(self, layer: Layer) -> str | None:
+    def obstacle(self, layer: LayerFacts) -> str | None:
         if layer.gpu is None:
             return "the model is not on a CUDA or ROCm device"
         if layer.gpu < (8, 0):
@@ -53,7 +53,7 @@ class FusedKernel(Kernel):
             return f"it cannot train with heads of {layer.head_size} on this GPU"
         return None
 
-    def fits_head(self, layer: Layer) -> bool:
+    def fits_head(self, layer: LayerFacts) -> bool:
         """FlashAttention 2's rule: over 192, a head's backward pass needs a data-centre GPU's shared memory."""
         if layer.head_size <= 192 or layer.gpu in _LARGE_SHARED_MEMORY:
             return True
@@ -85,7 +85,7 @@ class TorchVarlen(FusedKernel):
 
     @property
     def is_installed(self) -> bool:
-        return torch.backends.cuda.is_flash_attention_available()
+        return torch.backends.cuda.is_flash_attention_available() and internals.has(Capability.VARLEN_KERNEL)
 
     def varlen(self, query: Tensor, key: Tensor, value: Tensor, offsets: Offsets, options: AttentionOptions) -> Tensor:
         left, right = _window(options.pattern)
@@ -157,7 +157,7 @@ class FlashAttention3(FlashAttention):
     package = "flash_attn_interface"
     gpus = (8, 9)
 
-    def fits_head(self, layer: Layer) -> bool:
+    def fits_head(self, layer: LayerFacts) -> bool:
         return True
 
 
@@ -166,7 +166,7 @@ class FlashAttention4(FlashAttention):
     package = "flash_attn.cute"
     gpus = (9, 10, 11, 12)  # on Ampere it has no backward pass
 
-    def fits_head(self, layer: Layer) -> bool:
+    def fits_head(self, layer: LayerFacts) -> bool:
         """Hopper takes any head. Only the sizes up to 128 work on every Blackwell GPU."""
         return layer.head_size <= 128 or layer.gpu == (9, 0)
 

@@ -13,20 +13,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...devices import autocast, manual_seed, random_state_kept
+from ...core.segments import Segments
 from ...models import internals
-from ...segments import Segments
-from . import choosing, two_part
-from .kernel import AttentionOptions
-from .spans import AttentionPattern, Spans
+from ...models.devices import autocast, manual_seed, random_state_kept
+from . import choose
+from .kernel import AttentionOptions, AttentionPattern, Spans
+from .sdpa import can_split_prefix, empty_prefix_outputs, prefix_backward, prefix_forward
 
 # The operator reads its row on the host. A CUDA graph would record the launches for one row, and replay them for all.
 _NOT_IN_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,)
-
-
-def encode(segments: Segments) -> Tensor:
-    """The row as a CPU tensor, so that the operator can read it without waiting for the device."""
-    return torch.from_numpy(np.concatenate([segments.lengths, segments.shared, segments.parents]))
 
 
 def attend(kernel: str, query: Tensor, key: Tensor, value: Tensor, row: Tensor, options: AttentionOptions) -> Tensor:
@@ -41,11 +36,11 @@ def _forward(inputs: list[Tensor], row: Tensor, seed: Tensor | None, kernel: str
     """From the query, the key, the value and any sinks: the output, and a second result that `two_part` needs."""
     query, key, value = inputs[:3]
     spans, options = _decode(inputs, row, numbers)
-    if kernel == "sdpa" and two_part.can_run(query, value, spans, options):
-        return two_part.forward(query, key, value, spans, options.scale)
+    if kernel == "sdpa" and can_split_prefix(query, value, spans, options):
+        return prefix_forward(query, key, value, spans, options.scale)
     with _repeatable(seed, query.device):
-        output = choosing.KERNELS[kernel].attend(query, key, value, spans, options)
-    return [output.contiguous(), two_part.empty_outputs(query, value)[1].zero_()]
+        output = choose.KERNELS[kernel].attend(query, key, value, spans, options)
+    return [output.contiguous(), empty_prefix_outputs(query, value)[1].zero_()]
 
 
 @torch.library.custom_op("packing::attention_backward", mutates_args=(), tags=_NOT_IN_CUDA_GRAPHS)
@@ -56,10 +51,10 @@ def _backward(
     inputs = [tensor.detach().requires_grad_() for tensor in saved[:-2]]
     query, key, value = inputs[:3]
     spans, options = _decode(inputs, row, numbers)
-    if kernel == "sdpa" and two_part.can_run(query, value, spans, options):
-        return two_part.backward(gradient, saved, spans, options.scale)
+    if kernel == "sdpa" and can_split_prefix(query, value, spans, options):
+        return prefix_backward(gradient, saved, spans, options.scale)
     with _repeatable(seed, query.device), internals.autograd_inside_operator():
-        again = choosing.KERNELS[kernel].attend(query, key, value, spans, options)
+        again = choose.KERNELS[kernel].attend(query, key, value, spans, options)
         return [found.contiguous() for found in torch.autograd.grad(again, inputs, gradient)]
 
 
@@ -74,7 +69,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple:
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)
-_forward.register_fake(lambda inputs, *_: two_part.empty_outputs(inputs[0], inputs[2]))
+_forward.register_fake(lambda inputs, *_: empty_prefix_outputs(inputs[0], inputs[2]))
 _backward.register_fake(lambda _, saved, *__: [tensor.new_empty(tensor.shape) for tensor in saved[:-2]])
 
 
@@ -87,7 +82,7 @@ def _decode(inputs: list[Tensor], row: Tensor, numbers: list[float]) -> tuple[Sp
 
 @lru_cache(maxsize=8)  # every layer of a call asks for the same few
 def _spans(row: bytes, pattern: AttentionPattern) -> Spans:
-    return Spans(Segments(*np.frombuffer(row, np.int64).reshape(3, -1)), pattern)
+    return Spans(Segments.from_array(np.frombuffer(row, np.int64)), pattern)
 
 
 @contextmanager

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import packing
-from packing.batch import pad
+from packing.core.collate import pad
 
 EXAMPLES = [{"input_ids": [5, 6, 7], "labels": [-100, -100, 7]}, {"input_ids": [8, 9], "labels": [8, 9]}]
 JOINED = {"input_ids": [5, 6, 7, 8, 9], "labels": [-100, -100, 7, 8, 9]}

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 
 LABELLED = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7]] * 3, "labels": [[-100, -100, 7]] * 3})
 MASKED = datasets.Dataset.from_dict({"input_ids": [[11, 12, 13, 14]] * 2, "completion_mask": [[0, 0, 0, 1]] * 2})

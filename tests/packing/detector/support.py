@@ -3,9 +3,9 @@ from functools import partial
 import torch
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.core.segments import Segments
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
-from packing.segments import Segments
 
 naive, positions, block = (RECIPES[name].collate for name in ("naive", "positions_no_cache", "positions_4d_mask"))
 check = partial(packing.check, max_length=64)  # for faults that need no distance, so that the tests are quick

@@ -8,10 +8,10 @@ import torch
 import transformers
 
 import packing
-from packing.batch import pad
+from packing.core.collate import pad
 from packing.detector.examination import Detector
-from packing.detector.running.subject import Subject, call_model
-from packing.models.tiny import tiny_model
+from packing.detector.job import Job, call_model
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
 from tests.packing.detector.support import block, changed, check, codes, llama, naive, positions, segments, shift
 
@@ -413,7 +413,7 @@ def test_inputs_that_would_take_a_gpu_down_never_reach_flash_attention(collate, 
     transformers.AttentionInterface.register("flash_spy", lambda *_, **__: calls.append(1))
     model = llama()
     model.config._attn_implementation = "flash_spy"
-    report = Detector(64).examine(Subject.of(model, collate, call_model)).report()
+    report = Detector(64).examine(Job.of(model, collate, call_model)).report()
     assert report.verdict != "exact" and words in str(report.findings[-1]) and not calls
 
 

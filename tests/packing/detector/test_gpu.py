@@ -7,8 +7,9 @@ import torch
 import transformers
 
 import packing
-from packing.batch import pad, to_device
-from packing.models.tiny import small_llama, tiny_model
+from packing.core.batch import to_device
+from packing.core.collate import pad
+from packing.models.random_models import small_llama, tiny_model
 from tests.packing.detector.support import block, changed, codes
 from tests.support import make_features
 

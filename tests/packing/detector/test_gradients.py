@@ -7,9 +7,11 @@ from torch.nn import functional
 from transformers.integrations.neftune import activate_neftune
 
 import packing
-from packing.batch import pad
-from packing.models.tiny import tiny_config
+from benchmarks.memory import peak_bytes
+from packing.core.collate import pad
+from packing.models.random_models import tiny_config, tiny_model
 from tests.packing.detector.support import check, codes, llama
+from tests.support import make_features
 
 
 def cross_entropy(logits, labels, ahead=1, **options):
@@ -109,13 +111,14 @@ def test_the_users_gradients_and_optimiser_hooks_are_untouched():
     assert len(steps) == 1
 
 
-def test_no_two_gradients_are_held_at_once():
-    model, held = llama(), []
-    parameters = list(model.parameters())
-    for parameter in parameters:
-        parameter.register_hook(lambda _: held.append(sum(p.grad is not None for p in parameters)))
-    check(model)
-    assert held and max(held) == 0
+def test_the_gradients_are_never_held_together_and_reach_no_hook():
+    model, seen = tiny_model("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=12), []
+    for parameter in model.parameters():
+        parameter.register_hook(seen.append)
+    with peak_bytes(model.device) as peak:
+        report = packing.check(model, features=make_features([4, 5]), max_length=9)
+    assert report.checks["gradients"] == "pass" and not seen
+    assert peak() < sum(parameter.nbytes for parameter in model.parameters()) / 2
 
 
 @pytest.mark.sample(every=3)

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 import packing
-from packing.batch import pad
+from packing.core.collate import pad
 from tests.packing.detector.support import codes, llama
 from tests.packing.detector.test_trainer import FEATURES, check_trainer, plain
 

@@ -5,7 +5,7 @@ import torch
 
 import packing
 from packing.detector.examination import Detector
-from packing.detector.running.subject import Subject, call_model
+from packing.detector.job import Job, call_model
 from tests.packing.detector.support import block, changed, check, codes, llama, positions
 from tests.support import make_features
 
@@ -20,7 +20,7 @@ def leaks_from(index):
 
 def verdict_of(model, collate, max_length=None):
     """`check` without its search for a fix, which would run the long rows again."""
-    return Detector(max_length).examine(Subject.of(model, collate, call_model)).report().verdict
+    return Detector(max_length).examine(Job.of(model, collate, call_model)).report().verdict
 
 
 def positions_from_eos(batch, _):

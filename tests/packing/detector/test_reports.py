@@ -2,8 +2,8 @@ import json
 from pathlib import Path
 
 import packing
-from packing.detector import render
-from packing.detector.catalogue import CAUSES
+from packing.detector.findings import CAUSES
+from packing.detector.report import as_html, as_json
 from packing.recipes import RECIPES
 from tests.packing.detector.support import check, llama, naive
 
@@ -29,7 +29,7 @@ def fields(value, path=""):
 def test_a_report_keeps_every_field_of_a_stored_version_1_report():
     features = [{"input_ids": list(range(20, 30))}, {"input_ids": list(range(40, 47))}]
     reports = packing.survey(llama(num_hidden_layers=4), recipes=["naive", "isolate"], features=features, max_length=64)
-    now = json.loads(render.as_json(reports))
+    now = json.loads(as_json(reports))
     assert not set(fields(STORED)) - set(fields(now))
     for name, stored in STORED["reports"].items():
         assert all(now["reports"][name][key] == stored[key] for key in ("format", "version", "verdict", "fix"))
@@ -42,12 +42,12 @@ def test_a_report_survives_json_and_its_html_is_inert():
     model.name_or_path = "<script>alert(1)</script>"
     report = check(model, naive)
     assert json.loads(json.dumps(report.to_dict(), allow_nan=False)) == report.to_dict()
-    page = render.as_html({"": report})
+    page = as_html({"": report})
     assert "<script" not in page and "&lt;script&gt;" in page and "http" not in page
 
 
 def test_the_html_report_calls_recipes_what_the_app_calls_them():
     names = ["naive", "positions_no_cache"]
-    page = render.as_html(packing.survey(llama(), recipes=names, max_length=64))
+    page = as_html(packing.survey(llama(), recipes=names, max_length=64))
     assert all(f"<h2>{RECIPES[name].title}</h2>" in page for name in names)
     assert "positions_no_cache" not in page

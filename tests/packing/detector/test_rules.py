@@ -10,10 +10,9 @@ from torch.nn import functional
 import packing
 from benchmarks.memory import peak_bytes
 from benchmarks.mutations import other_kinds
-from packing.batch import pad
-from packing.detector import render
-from packing.detector.masks import MeasuredMask
-from packing.models.tiny import tiny_model
+from packing.core.collate import pad
+from packing.detector.report import MeasuredMask, as_html
+from packing.models.random_models import tiny_model
 from tests.packing.detector.support import block, changed, check, codes, llama, naive
 from tests.packing.detector.test_trainer import check_trainer, plain
 from tests.support import make_features
@@ -193,5 +192,5 @@ def test_the_measured_mask_shows_just_the_cells_that_are_open():
     mask = MeasuredMask(**report.measurements["mask"])
     leaks = [(each.readers, each.read) for each in mask.blocks(as_measured=True) if each.is_leak]
     assert leaks == [(range(13, 18), range(5))] and not any(each.is_leak for each in mask.blocks(as_measured=False))
-    page = render.as_html({"": report})
+    page = as_html({"": report})
     assert page.count("<svg") == 2 and page.count('<polygon class="leak"') == 1

@@ -7,9 +7,9 @@ import transformers
 import trl
 
 import packing
-from packing.batch import pad
-from packing.isolation.running.layers import NoisePerExample
-from packing.models.tiny import tiny_model
+from packing.core.collate import pad
+from packing.isolation.layers import NoisePerExample
+from packing.models.random_models import tiny_model
 from tests.packing.detector.support import codes, llama, naive
 from tests.support import make_features
 

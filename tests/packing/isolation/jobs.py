@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 
 import packing
-from packing.models.tiny import tiny_config
+from packing.models.random_models import tiny_config
 
 DECODERS, ENCODERS = ["llama", "gpt2", "mistral", "mixtral", "lfm2", "bloom"], ["bert", "esm", "modernbert"]
 SIZES = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 32, "num_hidden_layers": 2, "pad_token_id": 0}

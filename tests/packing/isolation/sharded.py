@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import packing
-from packing.models.tiny import decoder_architectures, tiny_model
+from packing.models.random_models import decoder_architectures, tiny_model
 from tests.support import error, make_family, make_features, padded, run_alone
 
 PACKED = [make_features([13, 19, 1, 11]), make_features([44], seed=1)]

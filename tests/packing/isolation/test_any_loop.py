@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import packing
 from packing import PackingError
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.support import error
 
 pytestmark = pytest.mark.filterwarnings("ignore")

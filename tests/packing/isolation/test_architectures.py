@@ -5,7 +5,7 @@ import warnings
 import pytest
 
 import packing
-from packing.models.tiny import decoder_architectures, tiny_model
+from packing.models.random_models import decoder_architectures, tiny_model
 from tests.support import (
     assert_exact,
     distinct_tokens,

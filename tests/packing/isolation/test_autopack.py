@@ -11,8 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers.integrations.neftune import activate_neftune
 
 import packing
-from packing.isolation import is_isolated
-from packing.models.tiny import tiny_config, tiny_model
+from packing.isolation.state import is_isolated
+from packing.models.random_models import tiny_config, tiny_model
 from tests.stand_ins import STAND_INS, pretend_gpu
 from tests.support import (
     distinct_tokens,

@@ -16,10 +16,10 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import packing
-from packing.batch import pad
-from packing.isolation.running.layers import set_cut
-from packing.models.state import preserved
-from packing.models.tiny import tiny_config, tiny_model
+from packing.core.collate import pad
+from packing.isolation.per_segment import set_cut
+from packing.models.experiments import preserved
+from packing.models.random_models import tiny_config, tiny_model
 from tests.stand_ins import pretend_gpu
 from tests.support import assert_exact, error, gradients, make_family, make_features, run_alone, run_packed, run_padded
 

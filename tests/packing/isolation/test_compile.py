@@ -6,7 +6,7 @@ import torch
 from torch._dynamo.backends.debugging import aot_eager
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.stand_ins import pretend_gpu, torch_flash
 from tests.support import error, make_family, make_features, run_alone, run_packed, run_padded
 

@@ -10,12 +10,12 @@ import transformers
 from torch._dynamo.utils import counters
 
 import packing
-from packing.batch import to_device
+from packing.core.batch import to_device
 from packing.hardware import kernels
 from packing.hardware.running import Skipped
-from packing.isolation.attention import choosing
-from packing.isolation.attention.kernel import Layer
-from packing.models.tiny import small_llama, tiny_model
+from packing.isolation.attention import choose
+from packing.isolation.attention.kernel import LayerFacts
+from packing.models.random_models import small_llama, tiny_model
 from tests.support import (
     distinct_tokens,
     error,
@@ -54,7 +54,7 @@ def test_fp32_is_exact(architecture):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("kernel", choosing.NAMES)
+@pytest.mark.parametrize("kernel", choose.KERNEL_NAMES)
 def test_each_kernel_with_and_without_shared_prefixes_windows_and_grouped_heads(kernel, dtype):
     try:
         passed, _, figures = kernels.check(kernel, dtype, torch.device("cuda"))
@@ -70,8 +70,8 @@ def test_each_kernel_with_and_without_shared_prefixes_windows_and_grouped_heads(
 )
 def test_pytorchs_kernel_passes_its_proof(needs, head_size, dtype):
     device = torch.device("cuda:0")
-    layer = Layer(choosing.gpu_capability(device), dtype, head_size, head_size, **needs)
-    assert choosing.choose(layer, device, "torch_varlen")[0] == "torch_varlen"
+    layer = LayerFacts(choose.gpu_capability(device), dtype, head_size, head_size, **needs)
+    assert choose.choose_kernel(layer, device, "torch_varlen")[0] == "torch_varlen"
 
 
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])

@@ -8,9 +8,9 @@ import transformers
 from transformers.integrations.neftune import activate_neftune
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.core.segments import Segments
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
-from packing.segments import Segments
 from tests.support import error, make_features, run_alone, run_packed, tiny_encoder
 
 FEATURES = make_features([13, 19, 11])

@@ -5,7 +5,7 @@ import transformers
 
 import packing
 from benchmarks import integrations
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.support import error, make_features, tiny_encoder
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::packing.PackingWarning")]

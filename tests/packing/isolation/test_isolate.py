@@ -13,9 +13,9 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import packing
-from packing.batch import pad
-from packing.isolation import is_isolated
-from packing.models.tiny import tiny_config, tiny_model
+from packing.core.collate import pad
+from packing.isolation.state import is_isolated
+from packing.models.random_models import tiny_config, tiny_model
 from tests.support import assert_exact, error, make_features, run_alone, run_packed
 
 FEATURES = make_features([13, 19, 11])

@@ -8,12 +8,11 @@ import torch
 from transformers import modeling_flash_attention_utils
 
 import packing
-from packing.devices import CPU
-from packing.isolation.attention import choosing
-from packing.isolation.attention.kernel import AttentionOptions, Layer
-from packing.isolation.attention.spans import AttentionPattern, Spans
-from packing.models.tiny import tiny_model
-from packing.segments import Segments
+from packing.core.segments import Segments
+from packing.isolation.attention import choose
+from packing.isolation.attention.kernel import AttentionOptions, AttentionPattern, LayerFacts, Spans
+from packing.models.devices import CPU
+from packing.models.random_models import tiny_model
 from tests.stand_ins import STAND_INS, flash_2, flash_4, pretend_gpu
 from tests.support import error, make_family, make_features, run_alone, run_packed, run_padded
 
@@ -61,14 +60,14 @@ def test_each_kernel_is_called_as_its_contract_says(pretend, kernel, architectur
 )
 def test_the_choice_and_its_reason(pretend, capability, dtype, size, needs, kernel, why):
     pretend(capability, *STAND_INS)
-    chosen, reason = choosing.choose(Layer(capability, dtype, size, size, **needs), CPU)
+    chosen, reason = choose.choose_kernel(LayerFacts(capability, dtype, size, size, **needs), CPU)
     assert chosen == kernel and why in reason
 
 
 def test_the_draft_of_version_4_inside_flash_attn_2_is_not_taken_for_it(pretend):
     pretend((10, 0), "flash_attention_2", "flash_attention_4")
     sys.modules["flash_attn.cute"].flash_attn_varlen_func = lambda q, k, v, cu_seqlens_q=None, cu_seqlens_k=None: q
-    assert choosing.choose(Layer((10, 0), torch.bfloat16, 64, 64), CPU)[0] == "flash_attention_2"
+    assert choose.choose_kernel(LayerFacts((10, 0), torch.bfloat16, 64, 64), CPU)[0] == "flash_attention_2"
 
 
 def test_a_kernel_that_was_asked_for_and_cannot_run_is_an_error():
@@ -90,7 +89,10 @@ def test_a_kernel_that_was_asked_for_and_cannot_run_is_an_error():
 )
 def test_the_models_own_flash_attention_comes_first(pretend, capability, loaded_with, needs, kernel):
     pretend(capability, *STAND_INS)
-    assert choosing.choose(Layer(capability, torch.bfloat16, 64, 64, **needs), CPU, "auto", loaded_with)[0] == kernel
+    assert (
+        choose.choose_kernel(LayerFacts(capability, torch.bfloat16, 64, 64, **needs), CPU, "auto", loaded_with)[0]
+        == kernel
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,6 +117,6 @@ def test_pytorchs_real_kernel_accepts_our_call_on_meta_tensors():
     spans = Spans(Segments([13, 31], [0, 4]), pattern)
     options = {"device": "meta", "dtype": torch.bfloat16, "requires_grad": True}
     query, key = torch.empty(40, 4, 16, **options), torch.empty(40, 2, 16, **options)
-    output = choosing.KERNELS["torch_varlen"].attend(query, key, key, spans, AttentionOptions(0.25, pattern, 0.1))
+    output = choose.KERNELS["torch_varlen"].attend(query, key, key, spans, AttentionOptions(0.25, pattern, 0.1))
     output.sum().backward()
     assert output.shape == query.shape and key.grad.shape == key.shape

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.support import error, gradients, make_family, padded
 
 BATCH = padded(make_family())

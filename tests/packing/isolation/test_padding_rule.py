@@ -9,7 +9,7 @@ import transformers
 from torch.nn import functional
 
 import packing
-from packing.models.tiny import tiny_config, tiny_model
+from packing.models.random_models import tiny_config, tiny_model
 from tests.support import error, gradients, make_features, padded, run_alone, tiny_encoder
 
 FEATURES = [dict.fromkeys(("input_ids", "labels"), each["input_ids"]) for each in make_features([12, 7, 4, 9])]

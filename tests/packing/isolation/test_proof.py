@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import packing
-from packing.devices import CPU
-from packing.isolation.attention import choosing
-from packing.isolation.attention.kernel import Layer
-from packing.models.tiny import tiny_model
+from packing.isolation.attention import choose
+from packing.isolation.attention.kernel import LayerFacts
+from packing.models.devices import CPU
+from packing.models.random_models import tiny_model
 from tests.stand_ins import flash_2, pretend_gpu
 from tests.support import error, make_family, run_alone, run_padded
 
@@ -78,18 +78,18 @@ def install(monkeypatch):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_faulty_kernel_is_passed_over_where_a_right_one_is_not(install, fault, dtype):
     kernel, needs, why = FAULTS[fault]
-    layer = Layer((8, 0), dtype, 64, 64, **needs)
+    layer = LayerFacts((8, 0), dtype, 64, 64, **needs)
     install(flash_2)
-    assert choosing.choose(layer, CPU)[0] == "flash_attention_2"
+    assert choose.choose_kernel(layer, CPU)[0] == "flash_attention_2"
     install(kernel)
-    chosen, reason = choosing.choose(layer, CPU)
+    chosen, reason = choose.choose_kernel(layer, CPU)
     assert chosen == ("sdpa" if layer.softcap else "torch_varlen") and why in reason
 
 
 def test_a_kernel_that_was_asked_for_and_is_wrong_is_an_error(install):
     install(without_gradient(1))
     with pytest.raises(packing.PackingError, match="gradient of the keys differs"):
-        choosing.choose(Layer((8, 0), torch.bfloat16, 64, 64), CPU, "flash_attention_2")
+        choose.choose_kernel(LayerFacts((8, 0), torch.bfloat16, 64, 64), CPU, "flash_attention_2")
 
 
 def test_the_first_use_may_be_inside_checkpointing_and_autocast_and_is_proved_once(install):

@@ -14,8 +14,9 @@ from torch.nn import functional
 
 import packing
 from benchmarks.memory import peak_bytes
-from packing.isolation import routing
-from packing.models.tiny import tiny_config, tiny_model
+from packing.isolation import dispatch
+from packing.isolation.verify import verify_call
+from packing.models.random_models import tiny_config, tiny_model
 from tests.support import (
     distinct_tokens,
     error,
@@ -50,8 +51,8 @@ def models(originals):
 
 @pytest.fixture
 def checks(monkeypatch):
-    made, check = [], routing.check
-    monkeypatch.setattr(routing, "check", lambda call, *rest: (made.append(call.way), check(call, *rest)))
+    made, check = [], verify_call
+    monkeypatch.setattr(dispatch, "verify_call", lambda call, *rest: (made.append(call.mode), check(call, *rest)))
     return made
 
 
@@ -61,7 +62,7 @@ def computed(model):
 
 def assert_steps_aside(untouched, model, why, batch=BATCH):
     """With the untouched model's result, and with one warning in several calls."""
-    with pytest.warns(packing.PackingWarning, match=f"ran as it came, because .*{why}") as said:
+    with pytest.warns(packing.PackingWarning, match=f"ran unpacked, because .*{why}") as said:
         found = [model(**batch) for _ in range(6)]
     assert [warning.category for warning in said].count(packing.PackingWarning) == 1
     wanted = untouched(**batch)

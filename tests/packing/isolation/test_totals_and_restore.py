@@ -13,7 +13,7 @@ import torch
 from transformers.integrations.neftune import activate_neftune
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.support import distinct_tokens, make_family, make_features, padded, run_packed, run_padded
 
 FAMILY = make_family()
@@ -38,7 +38,7 @@ def test_totals():
     [
         (packing.autopack, [9], {}, "it has no padding and no shared prefix"),
         (packing.autopack, [9, 4], {"use_cache": True}, "it fills a cache"),
-        (packing.isolate, [9, 4], {}, "isolate packs no padded batch"),
+        (packing.isolate, [9, 4], {}, "only autopack packs"),
     ],
 )
 def test_a_job_that_gains_nothing_is_told_once(prepare, lengths, more, why):

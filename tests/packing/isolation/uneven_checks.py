@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed.device_mesh import init_device_mesh
 
 import packing
-from packing.models.tiny import tiny_config, tiny_model
+from packing.models.random_models import tiny_config, tiny_model
 from tests.packing.isolation.sharded import shard
 from tests.support import error, make_family, padded, run_alone
 

@@ -11,13 +11,13 @@ from hypothesis.extra.numpy import arrays
 from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 
 import packing
+from packing.core.segments import Segments
 from packing.measure.attention_maps import by_layer
 from packing.measure.gradients import RightGradient
 from packing.measure.one_head import Head
-from packing.models.state import twin
-from packing.models.tiny import tiny_model
+from packing.models.experiments import copy_sharing_weights
+from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
-from packing.segments import Segments
 from tests.support import make_features
 
 FEATURES = make_features([5, 60, 9, 3])
@@ -77,6 +77,6 @@ def test_the_gradients_angle_and_errors_are_those_of_whole_gradients(architectur
     assert numbers == pytest.approx([loss_alone, loss, angle, distance(), distance(".1.")], rel=1e-3) and angle > 5
     assert way.by_token[:5].all() and not way.by_token[65:].any()
 
-    correct = right.compare(packing.isolate(twin(model)), packing.collate(FEATURES), slice(5, 65))
+    correct = right.compare(packing.isolate(copy_sharing_weights(model)), packing.collate(FEATURES), slice(5, 65))
     assert correct.angle < 0.01 and correct.error < 1e-4 and not correct.by_token[:5].any()
     assert all(weight.grad is None for weight in model.parameters())

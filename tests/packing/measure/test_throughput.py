@@ -1,7 +1,7 @@
-from packing.isolation import is_isolated
+from packing.isolation.state import is_isolated
 from packing.measure.arms import ARMS, MAIN_ARMS, batches_of
 from packing.measure.throughput import fill_rows, made_up_features, race
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.support import distinct_tokens, make_family, make_features
 
 FEATURES = make_features([30, 10, 8, 20, 24, 4])

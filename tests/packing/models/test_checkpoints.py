@@ -9,7 +9,7 @@ from huggingface_hub.errors import GatedRepoError, LocalEntryNotFoundError, Repo
 
 from packing import PackingError
 from packing.models.checkpoints import explained, load_model, load_tokenizer, parse_hub_url
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 
 
 @pytest.fixture

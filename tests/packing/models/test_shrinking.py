@@ -10,8 +10,8 @@ from transformers import CONFIG_MAPPING
 import packing
 from packing.cli import main
 from packing.models.checkpoints import parameter_count
+from packing.models.random_models import SPECIAL, decoder_architectures
 from packing.models.shrinking import shrunk_config, shrunk_model
-from packing.models.tiny import SPECIAL, decoder_architectures
 
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80, "vocab_size": 128256}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131072}

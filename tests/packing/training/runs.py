@@ -7,8 +7,8 @@ import torch
 import transformers
 
 import packing
-from packing.batch import pad
-from packing.models.tiny import tiny_model
+from packing.core.collate import pad
+from packing.models.random_models import tiny_model
 from tests.support import make_features
 
 FEATURES = make_features([30, 18, 5, 7, 12, 24, 40, 8, 16, 14, 9, 9])  # four rows of 48

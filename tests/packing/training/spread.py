@@ -19,7 +19,7 @@ import trl
 from torch import distributed
 
 import packing
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 from tests.packing.isolation.sharded import shard
 from tests.packing.training.runs import OPTIONS
 from tests.packing.training.test_step import loop, micro_batches, shuffled_groups

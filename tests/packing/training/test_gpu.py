@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import packing
-from packing.batch import to_device
-from packing.devices import release_memory
-from packing.models.tiny import small_llama, tiny_model
+from packing.core.batch import to_device
+from packing.models.devices import release_memory
+from packing.models.random_models import small_llama, tiny_model
 from tests.packing.training.test_step import micro_batches, plain, shuffled_groups, stepped
 from tests.simulated.test_capacity import steps_of, train
 from tests.support import distinct_tokens, error

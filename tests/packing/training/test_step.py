@@ -11,8 +11,8 @@ import torch
 
 import packing
 from benchmarks.memory import peak_bytes
-from packing.isolation.running.kept import Kept
-from packing.models.tiny import decoder_architectures, tiny_model
+from packing.models.random_models import decoder_architectures, tiny_model
+from packing.steps.passes import CachedTensor
 from tests.stand_ins import STAND_INS, pretend_gpu
 from tests.support import distinct_tokens, error, make_features, padded
 
@@ -312,7 +312,9 @@ def test_nothing_is_left_after_a_step_or_an_exception(models):
     with packing.step(model, batches, 45):
         for batch in batches:
             (loss := model(**batch).loss).backward()
-    assert loss.grad_fn and not [each for each in gc.get_objects() if type(each) is Kept and each.value is not None]
+    assert loss.grad_fn and not [
+        each for each in gc.get_objects() if type(each) is CachedTensor and each.value is not None
+    ]
 
 
 def test_with_nothing_to_share_nothing_is_regrouped(models):
@@ -346,7 +348,12 @@ def test_by_default_it_needs_about_the_memory_of_the_plain_loop(checkpointing, n
 
 @pytest.mark.parametrize(
     ("batches", "capacity", "words"),
-    [(iter([]), None, "a list"), (padded(FEATURES), None, r"\[batch\]"), ([], 0, "from 1 up"), ([], "8", "from 1 up")],
+    [
+        (iter([]), None, "a list"),
+        (padded(FEATURES), None, r"\[batch\]"),
+        ([], 0, "whole number of tokens from 1"),
+        ([], "8", "whole number of tokens from 1"),
+    ],
 )
 def test_bad_arguments(originals, batches, capacity, words):
     with pytest.raises(packing.PackingError, match=words), packing.step(originals[1], batches, capacity):

@@ -6,8 +6,8 @@ import torch
 import trl
 
 import packing
-from packing.batch import pad
-from packing.models.tiny import tiny_model
+from packing.core.collate import pad
+from packing.models.random_models import tiny_model
 from tests.packing.training.runs import FEATURES, OPTIONS, by_hand, rows, weights, with_trainer
 from tests.support import error, gradients, make_features, on_two_ranks
 

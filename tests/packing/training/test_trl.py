@@ -8,8 +8,8 @@ import transformers
 import trl
 
 import packing
-from packing.models.tiny import tiny_config, tiny_model
-from packing.training.trainers import models_of
+from packing.models.random_models import tiny_config, tiny_model
+from packing.steps.trainer import models_of
 from tests.packing.training.runs import OPTIONS, weights
 from tests.support import error
 

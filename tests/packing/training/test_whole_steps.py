@@ -9,8 +9,8 @@ import torch
 import transformers
 
 import packing
-from packing.isolation import is_isolated
-from packing.models.tiny import tiny_model
+from packing.isolation.state import is_isolated
+from packing.models.random_models import tiny_model
 from tests.packing.training.runs import OPTIONS, weights
 from tests.packing.training.test_step import shuffled_groups
 from tests.support import distinct_tokens, error, make_features, on_two_ranks, padded

@@ -1,1 +1,0 @@
-"""Why it is wrong. A cause is named only after an experiment has shown it."""

@@ -1,1 +1,0 @@
-"""The checks. Each takes a trial, and returns a `Result`."""

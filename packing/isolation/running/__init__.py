@@ -1,1 +1,0 @@
-"""One call under a policy: the batch -> a row -> the layers -> the batch's shape."""

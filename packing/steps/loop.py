@@ -1,0 +1,111 @@
+"""`step`, for a training loop of one's own."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..core.errors import PackingError, warn
+from ..core.segments import valid_capacity
+from ..isolation.head import labels_known_ahead
+from ..isolation.install import autopack_model
+from ..isolation.state import isolations_in
+from ..models import internals
+from ..models.sharding import ExtraBackward
+from .plans import Capacity, read_ahead
+from .step import Step
+
+
+@contextmanager
+def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) -> Iterator[None]:
+    """Compute each distinct token of these micro-batches once, in a loop that runs them inside the block.
+
+        with packing.step(model, batches):
+            for batch in batches:
+                model(**batch).loss.backward()
+        optimizer.step()
+
+    Gradients must be taken with `backward()`. Using them before the last one ends the sharing in that step. A call
+    that is none of `batches` runs as under `autopack_model(model)`.
+
+    Args:
+        model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.
+        batches: a list of the step's micro-batches, each a mapping with `input_ids` and its mask or boundaries.
+        capacity: the most distinct tokens in a pass. By default the slots of the largest micro-batch, and on an
+            accelerator more after the first optimiser step, if there is memory to spare.
+    """
+    capacity = None if capacity is None else valid_capacity(capacity)
+    if isinstance(batches, Iterator) or hasattr(batches, "keys"):
+        raise PackingError(
+            "packing.step needs a list of micro-batches, which it reads before your loop does. "
+            "Pass list(batches), or [batch] for a single one."
+        )
+    if not isolations_in(model) or not all(each.options.remove_padding for each in isolations_in(model)):
+        autopack_model(model)
+    backward = ExtraBackward(model)
+    if backward.is_deepspeed:
+        warn("packing.step cannot drive a DeepSpeed engine, so each micro-batch is packed by itself. Use a Trainer.")
+        batches = []
+
+    loop = _Loop(model, batches := list(batches), backward, capacity)
+    try:
+        with register_optimizer_step_pre_hook(loop.before_optimizer), labels_known_ahead(isolations_in(model), batches):
+            yield
+        loop.finish()
+    except BaseException as error:
+        loop.fail(error)
+        raise
+
+
+class _Loop:
+    """Sends each window's gradients through the body as soon as the user's backward pass has completed them."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Any], backward: ExtraBackward, capacity: int | None) -> None:
+        self._model, self._backward_pass = model, -1
+        isolations, columns = isolations_in(model), read_ahead(batches)
+        of_job = isolations[0].capacity
+        if of_job is None or of_job.asked != capacity:
+            of_job = Capacity(capacity)
+        tokens = of_job.begin_step(isolations, backward, columns)
+        self._step = Step(isolations, columns, backward, tokens, capacity is None, self._settle_soon, self.finish)
+        self._held = ExitStack()
+        if self._step.regroups:
+            self._held.enter_context(backward.not_the_last())
+
+    def finish(self) -> None:
+        if not self._step.is_over:
+            self._held.close()
+            self._step.settle(is_final=True, ends_the_step=True)
+            self._step.end()
+
+    def fail(self, error: BaseException) -> None:
+        """A loop may catch the error and go on, so the micro-batches that did finish get their whole gradients."""
+        self._held.close()
+        is_complete = not self._step.owes_gradients
+        # Other ranks would not take part, and an interrupt should not wait.
+        if not is_complete and not self._step.backward.is_spread and isinstance(error, Exception):
+            with suppress(Exception):
+                self._step.settle(is_final=True)
+                is_complete = True
+        if not is_complete:
+            error.add_note("packing.step: the gradients of this step are incomplete. Zero them before you go on.")
+        self._step.end(has_failed=True)
+
+    def _settle_soon(self) -> None:
+        if internals.backward_pass_id() != self._backward_pass:
+            self._backward_pass = internals.backward_pass_id()
+            internals.after_this_backward(self._settle)
+
+    def _settle(self) -> None:
+        is_late = self._step.is_over  # the user's backward pass comes after the block
+        self._step.settle(is_final=is_late, ends_the_step=is_late)
+        if is_late:
+            self._step.end()
+
+    def before_optimizer(self, optimizer: Any, *_: Any) -> None:
+        own = set(self._model.parameters())
+        if self._step.is_over or not any(each in own for group in optimizer.param_groups for each in group["params"]):
+            return
+        self.finish()
