@@ -12,9 +12,9 @@ import numpy as np
 import pyarrow as pa
 
 import packing
-from packing.cli.tables import table
+from packing.core.display import text_table
 from packing.core.segments import ramps
-from packing.measure.distributions import draw_lengths
+from packing.measure.arms import draw_lengths
 
 from .measuring import apart
 
@@ -59,7 +59,7 @@ def main() -> None:
                 found, seconds, memory = apart(prepare, packer, str(path), str(output))
                 rows.append([f"{size:,}", packer, f"{found:,}", f"{seconds:.1f}", f"{memory:.0f}"])
                 shutil.rmtree(output)
-    print(table(rows))
+    print(text_table(rows))
 
 
 if __name__ == "__main__":

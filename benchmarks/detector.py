@@ -9,11 +9,9 @@ import argparse
 import multiprocessing
 import statistics
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -23,13 +21,11 @@ from tqdm import tqdm
 
 import packing
 from packing.core.batch import to_device
-from packing.detector.examination import Detector
-from packing.detector.job import Job
 from packing.models.checkpoints import load_model
 from packing.models.devices import device_name, pick_device, pick_dtype
+from tests.harness.outcomes import Outcome, outcome
 
 from .measuring import apart
-from .mutations import generator
 
 ONE_BILLION = {
     "vocab_size": 150_000,
@@ -41,31 +37,6 @@ ONE_BILLION = {
     "tie_word_embeddings": True,
     "max_position_embeddings": 32_768,
 }
-
-
-@dataclass(frozen=True)
-class Outcome:
-    family: str
-    precision: str
-    description: str
-    verdict: str
-    seconds: float
-
-    @property
-    def is_right(self) -> bool:
-        return self.verdict in (("exact",) if self.family == "correct" else ("leaks", "differs"))
-
-
-def outcome(kind: str, seed: int, number: int) -> Outcome:
-    with warnings.catch_warnings(action="ignore"):
-        drawn = getattr(generator, kind)(number, seed)
-        set_up = drawn.build()
-    start = time.perf_counter()
-    report = Detector().examine(Job.of(set_up.model, set_up.collate, set_up.forward)).report()  # with no fix
-    seconds = time.perf_counter() - start
-    codes = ", ".join(found.code for found in report.findings)
-    description = f"{kind} {number}: {drawn.description} (error {drawn.error:.1g}) {codes}"
-    return Outcome(drawn.family, drawn.precision, description, report.verdict, seconds)
 
 
 def _start_worker() -> None:

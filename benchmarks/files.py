@@ -19,7 +19,7 @@ from typing import Any
 import psutil
 
 from packing.cli.arguments import DEFAULT_TOKENIZER
-from packing.cli.tables import table
+from packing.core.display import text_table
 
 CAPACITY = 2048
 _TEXT = Path(__file__).parent.parent / "docs"
@@ -103,7 +103,7 @@ def main() -> None:
             if not args.no_trl:
                 theirs = measured("benchmarks.files", "--run-trl", path, f"{folder}/theirs")
                 rows.append([f"{size:,}", "map and TRL", *theirs])
-    print(table(rows))
+    print(text_table(rows))
 
 
 if __name__ == "__main__":

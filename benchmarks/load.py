@@ -1,34 +1,17 @@
 """Twenty visitors at once on loopback, sending the page's own events: errors, mix-ups, latency and memory."""
 
-import json
 import statistics
 import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
-import httpx
 import psutil
 
 from packing.core.errors import count
-
-from .serving import serving
+from tests.harness.serving import serving
+from tests.harness.visitor import Visitor
 
 VISITORS, REQUESTS = 20, 500
-
-
-class Visitor:
-    """Calls the page's events as assets/scripts/gradio.js does."""
-
-    def __init__(self, address: str, headers: dict[str, str] | None = None) -> None:
-        self.client = httpx.Client(base_url=address, timeout=600, headers=headers)
-
-    def panel(self, name: str, **settings: Any) -> dict[str, Any]:
-        """The finished panel, with the defaults for all settings but these."""
-        event = f"/gradio_api/call/page_{name}"
-        queued = self.client.post(event, json={"data": [json.dumps(settings)]}).raise_for_status().json()
-        last_message = self.client.get(f"{event}/{queued['event_id']}").text.rpartition("\ndata: ")[2]
-        return json.loads(json.loads(last_message)[0])
 
 
 def edit(visitor: Visitor, view: str, times: int) -> list[float]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from playwright.sync_api import Page, sync_playwright
 
-from .serving import serving
+from tests.harness.serving import serving
 
 _OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
 # One event, as from a real paste. Playwright's `fill` sends one for each line.

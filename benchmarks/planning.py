@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 import packing
-from packing.cli.tables import table
-from packing.measure.distributions import draw_lengths, read_histogram
+from packing.core.display import text_table
+from packing.measure.arms import draw_lengths, read_histogram
 
 from .measuring import apart
 
@@ -55,7 +55,7 @@ def main() -> None:
             bound = max(bound, proven)
             case = [Path(spec).name, f"{examples:,}", f"{capacity:,}", planner]
             rows.append([*case, f"{found:,}", f"{found / bound - 1:.3%}", f"{seconds:.3f}", f"{memory:.0f}"])
-    print(table(rows))
+    print(text_table(rows))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Time and memory per token of an isolated training step, as the row grows."""
 
-from packing.cli.tables import table
+from packing.core.display import text_table
 from packing.measure.throughput import made_up_features, race
 from packing.models.devices import pick_device, pick_dtype
 from packing.models.random_models import small_llama
@@ -21,7 +21,7 @@ def main() -> None:
                 f"{(own.peak_bytes or 0) / own.tokens / 1024:.0f}",
             ]
             rows.append([spec, f"{capacity:,}", f"{len(features):,}", *costs])
-    print(f"A random Llama, 384 wide, on {found.device} in {found.dtype}.\n{table(rows)}")
+    print(f"A random Llama, 384 wide, on {found.device} in {found.dtype}.\n{text_table(rows)}")
 
 
 if __name__ == "__main__":

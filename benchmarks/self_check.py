@@ -10,19 +10,18 @@ from typing import Any
 from unittest.mock import patch
 
 import packing
-from packing.cli.tables import table
 from packing.core.batch import Batch, to_device
 from packing.core.collate import pad
+from packing.core.display import text_table
 from packing.isolation import dispatch
 from packing.isolation.verify import verify_call
-from packing.measure.steps import seconds_for
+from packing.measure.arms import seconds_for
 from packing.measure.throughput import made_up_features
 from packing.models.checkpoints import load_model
 from packing.models.devices import pick_device, pick_dtype
 from packing.models.experiments import copy_sharing_weights
 from packing.models.random_models import small_llama
-
-from .memory import peak_bytes
+from tests.harness.memory import peak_bytes
 
 STEPS = 1000
 
@@ -62,7 +61,7 @@ def main() -> None:
         batch = to_device(batch, device)
         memory = first_peak(model, batch, check=True) / first_peak(model, batch, check=False)
         rows.append([name, f"{share_of_a_run(model, batch):.2%}", f"{memory:.1%}"])
-    print(table(rows))
+    print(text_table(rows))
 
 
 if __name__ == "__main__":

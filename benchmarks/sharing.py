@@ -22,9 +22,9 @@ import transformers
 
 import packing
 from packing.cli.arguments import DEFAULT_TOKENIZER
-from packing.cli.tables import table
 from packing.core.batch import require_contents
 from packing.core.collate import pad
+from packing.core.display import text_table
 from packing.core.segments import Segments
 from packing.isolation.call import Layout
 from packing.measure.throughput import race
@@ -141,7 +141,7 @@ def main() -> None:
         rows.append([name, *against_isolate(model, examples, args.rounds)])
         print(*rows[-1], sep="  ", file=sys.stderr)  # a later work may run out of memory
     name, figures = with_dpo(model, tokenizer, args)
-    print(table([*rows, [name, *figures]]))
+    print(text_table([*rows, [name, *figures]]))
 
 
 if __name__ == "__main__":

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 from PIL import Image
 from playwright.sync_api import Page
 
+from tests.harness.serving import ROOT
+
 from .page import finished, opened_app
-from .serving import ROOT
 
 _RULE = "k <= q and example[q] == example[k]"
 

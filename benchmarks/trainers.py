@@ -27,14 +27,14 @@ import trl
 
 import packing
 from packing.cli.arguments import DEFAULT_TOKENIZER
-from packing.cli.tables import table
+from packing.core.display import text_table
 from packing.core.segments import Segments
 from packing.models.checkpoints import load_model
 from packing.models.devices import pick_device
 from packing.models.random_models import small_llama
 from packing.steps.trainer import models_of
+from tests.harness.memory import peak_bytes
 
-from .memory import peak_bytes
 from .sharing import records
 
 Build = Callable[[int], Any]  # a number of steps -> a new trainer
@@ -197,7 +197,7 @@ def main() -> None:
     torch.manual_seed(0)
     jobs = Jobs(args)
     rows = [row for name in args.jobs or names for row in getattr(jobs, name)()]
-    print(table([["job", "real", "computed", "against", "speed", "peak memory"], *rows]))
+    print(text_table([["job", "real", "computed", "against", "speed", "peak memory"], *rows]))
 
 
 if __name__ == "__main__":

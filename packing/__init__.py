@@ -21,8 +21,7 @@ if TYPE_CHECKING:
     from .examples.tokenizing import tokenize
     from .isolation.install import isolate
     from .planning.plan import plan_rows
-    from .steps.api import autopack, explain, restore
-    from .steps.loop import step
+    from .steps.api import autopack, explain, restore, step
     from .steps.losses import EqualExampleWeight, example_losses
 
 __all__ = [
@@ -59,8 +58,7 @@ _HOMES = {
     "examples.tokenizing": ["tokenize"],
     "isolation.install": ["isolate"],
     "planning.plan": ["plan_rows"],
-    "steps.api": ["autopack", "explain", "restore"],
-    "steps.loop": ["step"],
+    "steps.api": ["autopack", "explain", "restore", "step"],
     "steps.losses": ["EqualExampleWeight", "example_losses"],
 }
 

@@ -10,9 +10,9 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.serving import ROOT
 from packing.cli.arguments import parse
 from packing.models.random_models import tiny_model
+from tests.harness.serving import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 

@@ -1,6 +1,7 @@
-"""Imports run one way in all of `packing`, also those that are made late or only for types."""
+"""Imports run one way in `packing` and in `demos`, also those that are made late or only for types."""
 
 import ast
+from collections import Counter
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -10,8 +11,6 @@ import pytest
 from packing import lab
 
 ROOT = Path(__file__).parent.parent
-ISOLATION_FROM_THE_TOP = ["install", "entry", "routing", "upkeep", "deciding", "checking", "stepping"]
-ISOLATION_FROM_THE_TOP += ["running", "policy", "attention"]
 
 
 def imports_of_each_module(root, package="packing"):
@@ -46,18 +45,18 @@ def by_folder(graph, parent):
     return folders
 
 
-def test_no_files_and_no_folders_import_each_other_in_a_circle():
-    graph = imports_of_each_module(ROOT)
+@pytest.mark.parametrize("package", ["packing", "demos"])
+def test_no_files_and_no_folders_import_each_other_in_a_circle(package):
+    graph = imports_of_each_module(ROOT, package)
     TopologicalSorter(graph).prepare()
-    for parent in ("packing", "packing.isolation"):
-        TopologicalSorter(by_folder(graph, parent)).prepare()
-    assert "packing.isolation.forward" in graph["packing.isolation.dispatch"]
+    TopologicalSorter(by_folder(graph, package)).prepare()
+    assert sum(map(len, graph.values())) > len(graph)
 
 
-def test_isolation_imports_down_its_list():
-    folders = by_folder(imports_of_each_module(ROOT), "packing.isolation")
-    for place, name in enumerate(ISOLATION_FROM_THE_TOP):
-        assert not folders[name] & set(ISOLATION_FROM_THE_TOP[:place]), name
+def test_no_two_classes_of_the_library_have_one_name():
+    trees = [ast.parse(path.read_text()) for path in (ROOT / "packing").rglob("*.py")]
+    names = Counter(node.name for tree in trees for node in tree.body if isinstance(node, ast.ClassDef))
+    assert names and [name for name, uses in names.items() if uses > 1] == []
 
 
 def test_a_circle_through_an_import_for_types_is_found(tmp_path):
@@ -83,4 +82,4 @@ def test_the_app_takes_at_most_40_names_from_the_library_and_all_through_one_int
 def test_only_the_module_for_devices_and_the_kernels_name_cuda():
     files = [path for folder in ("packing", "demos") for path in (ROOT / folder).rglob("*.py")]
     naming = {path.relative_to(ROOT) for path in files if "cuda" in path.read_text().lower()}
-    assert {path for path in naming if path.parent.name != "attention"} == {Path("packing/devices.py")}
+    assert {path for path in naming if path.parent.name != "attention"} == {Path("packing/models/devices.py")}

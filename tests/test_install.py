@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from benchmarks.serving import ROOT, serving
+from tests.harness.serving import ROOT, serving
 
 
 def run(*command, cwd):

@@ -6,7 +6,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
-from benchmarks.serving import ROOT
+from tests.harness.serving import ROOT
 
 pytestmark = pytest.mark.system
 

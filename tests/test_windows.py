@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.load import Visitor
-from benchmarks.serving import ROOT, serving
 from packing.models.random_models import tiny_model
 from tests.conftest import INSTRUCT
 from tests.demos.test_space import uploaded
+from tests.harness.serving import ROOT, serving
+from tests.harness.visitor import Visitor
 
 pytestmark = pytest.mark.system
 WINDOWS = {"PYTHONPATH": str(Path(__file__).with_name("as_on_windows")), "PYTHONIOENCODING": "cp1252"}

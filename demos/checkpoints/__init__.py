@@ -1,1 +1,1 @@
-"""Admitting and holding the models that visitors ask for."""
+"""Admitting and holding the models that visitors ask for, and the worker on which they take turns."""

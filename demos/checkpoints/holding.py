@@ -8,8 +8,8 @@ import huggingface_hub as hub
 from packing.lab import Device, LiveModel, PackingError
 
 from ..server.hosting import Hosting, on_zero_gpu
-from ..server.worker import model_work, stop_if_overdue
 from .checkpoint import OFFERED, TINY, Checkpoint, named
+from .worker import model_work, stop_if_overdue
 
 _held: dict[tuple[Checkpoint, str], LiveModel] = {}  # by checkpoint and dtype
 

@@ -10,8 +10,11 @@ from packing import lab
 from ..server.hosting import DEVICE_HELP
 from ..state.samples import samples
 
-PARTS = {name: f"packing.hardware.{name}" for name in ("kernels", "step", "trainer")} | {
-    "views": f"{__package__}.views"
+PARTS = {
+    "kernels": "packing.measure.machine_checks:kernel_checks",
+    "step": "packing.measure.machine_checks:step_checks",
+    "trainer": "packing.measure.machine_checks:trainer_checks",
+    "views": f"{__package__}.views:checks",
 }
 
 

@@ -15,10 +15,10 @@ from ..checkpoints import tokenizing
 from ..checkpoints.checkpoint import chosen
 from ..checkpoints.inspecting import is_adapter
 from ..checkpoints.safe_copy import is_wanted
+from ..data.examples import reader_of
+from ..data.training import Training, training_of
 from ..server.hosting import MB, Hosting
-from ..state.examples import reader_of
 from ..state.settings import Settings
-from ..state.training import Training, training_of
 from ..state.uploads import Upload
 from .commands import LIBRARY, MODEL, SCRIPT, TOKENIZER, file_name, whole_path
 from .scripts import Weights, script

@@ -6,8 +6,8 @@ import shlex
 from typing import Any
 
 from ..checkpoints.checkpoint import chosen
+from ..data.examples import Data, reader_of
 from ..server.hosting import Hosting
-from ..state.examples import Data, reader_of
 from ..state.settings import Settings
 
 TOKENIZER, MODEL, LIBRARY, SCRIPT = "tokenizer", "model", "packing-library", "train.py"  # in the archive

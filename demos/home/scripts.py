@@ -7,7 +7,7 @@ import numpy as np
 
 from packing.lab import IGNORE
 
-from ..state.training import Training
+from ..data.training import Training
 from .commands import TOKENIZER
 
 _START = """\

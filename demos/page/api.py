@@ -8,9 +8,9 @@ import gradio as gr
 
 from packing.lab import RECIPES
 
+from ..checkpoints.worker import last
+from ..data.rows import row_of
 from ..server.hosting import Hosting
-from ..server.worker import last
-from ..state.rows import row_of
 from ..state.settings import Settings
 from ..ui.problems import explanation
 from ..views import detector

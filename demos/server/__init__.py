@@ -1,1 +1,1 @@
-"""Hosting, limits, and the worker on which models take turns."""
+"""Hosting and limits."""

@@ -22,7 +22,7 @@ from packing.lab import PackingError, brief
 from .hosting import MB
 
 T = TypeVar("T")
-_PRELOADED = ["packing.lab.examples", "packing.lab.files", "packing.lab.tokens", "transformers.modeling_utils"]
+_PRELOADED = ["packing.lab.examples", "packing.lab.files", "transformers.modeling_utils"]
 _PRELOADED += ["transformers.models.auto.tokenization_auto"]
 _AT_ONCE = threading.Semaphore(2)
 

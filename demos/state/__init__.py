@@ -1,1 +1,1 @@
-"""Settings, links, samples and the chosen row."""
+"""Settings, uploads and samples."""

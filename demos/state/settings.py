@@ -13,7 +13,7 @@ from typing import Any, Literal, Self
 
 from pydantic import TypeAdapter
 
-from packing.lab import Job, PackingError, require_choice
+from packing.lab import Batching, PackingError, require_choice
 
 from ..server.hosting import CAPACITY
 from .samples import samples
@@ -115,8 +115,8 @@ class Settings:
         return None if getattr(self, name) in (None, "") else self.number(name)
 
     @property
-    def job(self) -> Job:
-        return Job(self.number("batch_size"), self.number("accumulation"))
+    def job(self) -> Batching:
+        return Batching(self.number("batch_size"), self.number("accumulation"))
 
 
 def whole_number(value: Any, about: Setting) -> int:

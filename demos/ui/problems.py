@@ -16,9 +16,9 @@ from packing.lab import Device, Message, PackingError, brief
 
 from ..checkpoints.checkpoint import SMALLEST
 from ..checkpoints.holding import free_memory
+from ..checkpoints.worker import OutOfMemory
+from ..data.rows import OverCapacity, capacity_for
 from ..server.hosting import CAPACITY, Hosting
-from ..server.worker import OutOfMemory
-from ..state.rows import OverCapacity, capacity_for
 from ..state.settings import Settings
 from ..state.uploads import Expired
 from .markup import setter, tag

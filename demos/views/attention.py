@@ -10,10 +10,10 @@ from packing.lab import Attention, Feature
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.worker import model_work
+from ..data.rows import Row, row_of
 from ..figures import divergence
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings, setting
 from ..ui.controls import Controls
 from ..ui.markup import figure, join, lead, notes, origin, plot, setter, side_by_side, table, tag

@@ -11,10 +11,10 @@ from packing.lab import Feature, Head, Segments
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.worker import model_work
+from ..data.rows import row_of
 from ..figures.divergence import shares_by_layer
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.rows import row_of
 from ..state.settings import ROW, Settings, setting
 from ..ui.controls import Controls
 from ..ui.formulas import Terms, formula, typeset

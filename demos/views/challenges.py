@@ -7,7 +7,7 @@ from markupsafe import Markup
 
 from packing.lab import MaskEdit, Run, count
 
-from ..state.rows import Row
+from ..data.rows import Row
 from ..state.samples import samples
 from ..ui.markup import setter, tag
 

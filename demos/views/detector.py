@@ -6,18 +6,17 @@ from typing import Any
 
 from markupsafe import Markup
 
-from packing.detector.report import Report
-from packing.lab import RECIPES, Feature, ModelFiles, PackingError, Reports, TokenTable, count, require_choice
+from packing.lab import RECIPES, Feature, ModelFiles, PackingError, Report, Reports, TokenTable, count, require_choice
 
 from ..checkpoints import holding
 from ..checkpoints.admitting import on_disk
 from ..checkpoints.checkpoint import TINY, Checkpoint, chosen, named
 from ..checkpoints.inspecting import require_shrinkable, why_no_weights
 from ..checkpoints.tokenizing import table_of
+from ..checkpoints.worker import model_work
+from ..data.examples import data_of
 from ..figures import findings
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.examples import data_of
 from ..state.settings import TOKENS, Settings, setting
 from ..ui.controls import Controls
 from ..ui.markup import code, figure, join, lead, notes, origin, part, plot, side_by_side, table, tag, verdict

@@ -12,9 +12,9 @@ from packing.lab import Feature, MaskEdit, PackingError, Run, count
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.worker import model_work
+from ..data.rows import Row, row_of
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings, setting
 from ..ui.controls import Controls, history_buttons
 from ..ui.markup import figure, join, notes, origin, setter, tag, verdict

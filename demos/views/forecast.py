@@ -6,9 +6,9 @@ from markupsafe import Markup
 
 from packing.lab import Forecast
 
+from ..data.training import training_of
 from ..server.hosting import Hosting
 from ..state.settings import JOB, TOKENS, Settings
-from ..state.training import training_of
 from ..ui.markup import figure, join, lead, part, setter, table, tag
 from ..ui.panels import Panel, Section
 

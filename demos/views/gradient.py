@@ -11,12 +11,12 @@ from packing.lab import IGNORE, Feature, GradientError, PackingError, Segments
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.worker import model_work
+from ..data.rows import Row, row_of
 from ..figures.dials import angle_between
 from ..figures.divergence import by_token, shares_by_layer
 from ..figures.parts import Figure
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, lead, notes, origin, part, plot, table, tag
 from ..ui.panels import Panel, Section, View

@@ -11,10 +11,10 @@ from packing.lab import Answer, Feature, PackingError, Run
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.worker import model_work
+from ..data.rows import Row, row_of
 from ..figures.divergence import by_token
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.formulas import Terms, formula
 from ..ui.markup import (

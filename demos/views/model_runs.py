@@ -8,7 +8,7 @@ import numpy as np
 from packing.lab import Answer, Feature, Run, Segments
 
 from ..checkpoints.checkpoint import Checkpoint
-from ..state.rows import Row
+from ..data.rows import Row
 
 _QUICK_ON_A_CPU = 128  # tokens, on one of the app's own small models
 

@@ -6,9 +6,9 @@ from markupsafe import Markup
 
 from packing.lab import Packed, count
 
+from ..data.examples import Data
+from ..data.rows import Row, capacity_for
 from ..server.hosting import CAPACITY, Hosting
-from ..state.examples import Data
-from ..state.rows import Row, capacity_for
 from ..state.settings import Settings
 from ..ui.markup import code, join, notes, setter, tag
 from ..ui.problems import for_the_page

@@ -8,15 +8,15 @@ from typing import Any
 import numpy as np
 from markupsafe import Markup
 
-from packing.lab import IGNORE, Job, Segments, count
+from packing.lab import IGNORE, Batching, Segments, count
 
 from ..checkpoints.checkpoint import chosen
+from ..data.rows import Row, row_of
 from ..figures import masks
 from ..figures.dials import DEGREES, dial
 from ..figures.rows import MOST_ROWS, packed_rows, padded_rows
 from ..home.commands import command
 from ..server.hosting import Hosting
-from ..state.rows import Row, row_of
 from ..state.settings import ROW, Settings
 from ..ui.markup import figure, join, key_numbers, lead, notes, origin, part, plot, side_by_side, tag
 from ..ui.panels import Panel, Section, View
@@ -30,7 +30,7 @@ _MOST_BARS = 2000
 _MOST_TEXTS, _LONGEST_STRETCH = 4, 1500  # examples, and characters
 
 
-def result(row: Row, job: Job) -> dict[str, Any]:
+def result(row: Row, job: Batching) -> dict[str, Any]:
     """A stored format: add fields freely, and never change or remove one."""
     lengths, plan = row.packed.lengths, row.packed.plan
     tokens = int(lengths.sum())
@@ -54,7 +54,7 @@ def result(row: Row, job: Job) -> dict[str, Any]:
     }
 
 
-def whole_result(row: Row, job: Job) -> dict[str, Any]:
+def whole_result(row: Row, job: Batching) -> dict[str, Any]:
     """`result` with every row of the plan, which is too large to send with each edit."""
     packed = row.packed
     plan = [
@@ -247,7 +247,7 @@ def _repeated(segments: Segments, tokens: int) -> Segments:
     return Segments(np.resize(segments.lengths, examples))
 
 
-def _batches(row: Row, job: Job, facts: dict[str, str]) -> Markup:
+def _batches(row: Row, job: Batching, facts: dict[str, str]) -> Markup:
     plan = row.packed.plan
     rows_on_a_page = max(1, min(MOST_ROWS, _MOST_BARS // len(row.features)))
     first = (row.number - 1) // rows_on_a_page * rows_on_a_page

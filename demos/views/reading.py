@@ -9,8 +9,8 @@ from packing.lab import IGNORE, PackingError, Reader
 
 from ..checkpoints.checkpoint import chosen
 from ..checkpoints.tokenizing import table_of
+from ..data.examples import Data, columns_of, data_of, is_plain_text
 from ..server.hosting import Hosting
-from ..state.examples import Data, columns_of, data_of, is_plain_text
 from ..state.settings import TOKENS, Settings
 from ..ui.controls import field, options
 from ..ui.markup import join, setter, tag

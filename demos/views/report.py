@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from markupsafe import Markup
 from pydantic import TypeAdapter
 
-from packing.detector.report import Report
-from packing.lab import PackingError, Reports
+from packing.lab import PackingError, Report, Reports
 
 from ..server.hosting import Hosting
 from ..state.settings import Settings, setting

@@ -11,12 +11,12 @@ from packing.lab import Curve, Device, LiveModel, Race, Stopwatch
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
 from ..checkpoints.inspecting import why_no_weights
+from ..checkpoints.worker import OutOfMemory, model_work
+from ..data.rows import row_of
+from ..data.training import training_of
 from ..figures.parts import Figure
 from ..server.hosting import Hosting
-from ..server.worker import OutOfMemory, model_work
-from ..state.rows import row_of
 from ..state.settings import JOB, PLAN, Settings, setting
-from ..state.training import training_of
 from ..ui.controls import Controls
 from ..ui.markup import join, notes, setter, tag
 from ..ui.panels import Panel, Section, View

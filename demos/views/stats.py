@@ -8,12 +8,12 @@ from markupsafe import Markup
 from packing.lab import Stats, count
 
 from ..checkpoints.checkpoint import chosen
+from ..data.rows import row_of
+from ..data.training import training_of
 from ..figures.measurements import by_capacity, histogram
 from ..home.commands import command
 from ..server.hosting import CAPACITY, Hosting
-from ..state.rows import row_of
 from ..state.settings import JOB, PLAN, Settings
-from ..state.training import training_of
 from ..ui.controls import Controls
 from ..ui.markup import figure, join, origin, plot, setter, side_by_side, table, tag
 from ..ui.panels import Panel, Section, View

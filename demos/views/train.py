@@ -10,9 +10,9 @@ from markupsafe import Markup
 
 from packing.lab import Memorising
 
+from ..checkpoints.worker import model_work
 from ..figures.measurements import losses
 from ..server.hosting import Hosting
-from ..server.worker import model_work
 from ..state.settings import Settings, setting
 from ..ui.controls import Controls
 from ..ui.markup import figure, join, key_numbers, lead, origin, part, plot, table, tag

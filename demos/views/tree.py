@@ -9,8 +9,8 @@ from markupsafe import Markup
 
 from packing.lab import count
 
+from ..data.rows import Row
 from ..figures import masks
-from ..state.rows import Row
 from ..ui.markup import colour, figure, join, key_numbers, lead, part, plot, side_by_side, tag
 from ..ui.panels import Panel
 from .notes import listed

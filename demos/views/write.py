@@ -11,12 +11,12 @@ from packing.lab import HandMadeRow, PackingError
 
 from ..checkpoints import holding
 from ..checkpoints.checkpoint import Checkpoint, chosen
+from ..checkpoints.worker import model_work
+from ..data.examples import Data, data_of
 from ..rules import export
 from ..rules.exercises import EXERCISES, INDICES, NO_WINDOW, Case, Exercise, another_case
 from ..rules.language import LONGEST, Rule, parse
 from ..server.hosting import Hosting
-from ..server.worker import model_work
-from ..state.examples import Data, data_of
 from ..state.settings import MODEL, Settings, setting
 from ..ui.controls import Controls
 from ..ui.markup import code, figure, join, origin, setter, tag, verdict

@@ -23,6 +23,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         with warnings.catch_warnings():
             warnings.simplefilter("always", PackingWarning)
             warnings.showwarning = partial(_show, "warning", wording)
+            if args.command == "run":
+                return import_module("..launching.command", __name__).run_command(args.job, args.capacity)
             return import_module(f".{args.command}", __name__).run(args)
     except (PackingError, OSError) as error:
         _show("error", wording, error)

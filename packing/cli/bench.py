@@ -4,18 +4,16 @@ import json
 from argparse import Namespace
 from typing import Any
 
+from ..core.display import text_table
 from ..core.errors import PackingError, count, warn
-from ..measure.arms import ARMS, JOB_ARMS, MAIN_ARMS
-from ..measure.forecast import Job
-from ..measure.pace import pace_of
-from ..measure.throughput import draw_for, fill_rows, made_up_features, race
-from ..measure.timings import Race
+from ..measure.arms import ARMS, JOB_ARMS, MAIN_ARMS, pace_of
+from ..measure.forecast import Batching
+from ..measure.throughput import Race, draw_for, fill_rows, made_up_features, race
 from ..models.anatomy import context_length, ordinary_tokens
 from ..models.devices import is_accelerator, pick_device, pick_dtype
 from ..models.random_models import small_llama
 from .arguments import DEFAULT_TOKENIZER, SMALL_LLAMA
 from .inputs import examples_of, features_of, model_of, progress
-from .tables import table
 
 
 def run(args: Namespace) -> int:
@@ -26,7 +24,7 @@ def run(args: Namespace) -> int:
     else:
         model = model_of(args, random_weights=args.random_weights or args.checkpoint.endswith(".json"))
     is_job = args.batch_size or args.accumulation
-    job = Job(args.batch_size or 1, args.accumulation or 1, args.capacity) if is_job else None
+    job = Batching(args.batch_size or 1, args.accumulation or 1, args.capacity) if is_job else None
     context = context_length(model.config)
     capacity = (context or 1 << 20) if job else args.capacity or min(2048, context or 2048)
     if context and capacity > context:
@@ -52,7 +50,7 @@ def run(args: Namespace) -> int:
     return 0
 
 
-def _from_data(model: Any, args: Namespace, capacity: int, job: Job | None) -> tuple[list[Any], Job | None]:
+def _from_data(model: Any, args: Namespace, capacity: int, job: Batching | None) -> tuple[list[Any], Batching | None]:
     """A draw of the file's examples, with their tokens folded into the model's vocabulary, which keeps prefixes."""
     bare = args.checkpoint == SMALL_LLAMA or args.checkpoint.endswith(".json")
     tokenizer = args.tokenizer or (DEFAULT_TOKENIZER if bare else args.checkpoint)
@@ -91,7 +89,7 @@ def _text(result: Race, args: Namespace) -> str:
     lines = [
         f"{args.checkpoint} on {result.device}, {result.dtype}: {count(result.examples, 'example')} "
         f"in {batching}, {count(args.rounds, 'round')}.\n",
-        table(rows),
+        text_table(rows),
         f"\nReal tokens a second, forward and backward. Gains are over {result.baseline.arm}.",
         f"Memory is the {result.memory}.",
     ]

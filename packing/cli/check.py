@@ -7,19 +7,18 @@ import re
 import runpy
 import sys
 from argparse import Namespace
-from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from ..core.errors import PackingError, brief, printable, require_choice
 from ..detector.api import check, survey
-from ..detector.report import Report, as_html, as_json, as_text, overall
+from ..detector.report import Report, Reports, as_html, as_json, as_text, overall
 from ..isolation.install import isolate
-from ..launching.verdict import check_command
-from ..models import shrinking
+from ..launching.command import check_command
 from ..models.checkpoints import explained, load_config, load_tokenizer
 from ..models.devices import pick_device, pick_dtype
+from ..models.random_models import describe_shrunk, shrunk_model
 from ..recipes import RECIPES
 from .arguments import parse
 from .inputs import examples_of, features_of, model_of, say
@@ -89,14 +88,13 @@ def _of_checkpoint(args: Namespace) -> dict[str, Report]:
         reports = {args.collator or args.forward: check(model, collate, forward, **options)}
     else:
         reports = survey(model, recipes=[args.recipe] if args.recipe else None, **options)
-    stand_in = shrinking.describe(model.config) if args.config_only else None
-    return {name: replace(report, stand_in=stand_in) for name, report in reports.items()}
+    return Reports(reports).with_stand_in(describe_shrunk(model.config) if args.config_only else None)
 
 
 def _shrunk(args: Namespace) -> Any:
     config, device = load_config(args.checkpoint, trust_remote_code=args.trust_remote_code), pick_device(args.device)
     with explained(args.checkpoint):
-        model = shrinking.shrunk_model(config, bool(args.data or args.collator), args.trust_remote_code)
+        model = shrunk_model(config, bool(args.data or args.collator), args.trust_remote_code)
         if args.attention:
             model.set_attn_implementation(args.attention)
     return model.to(device, pick_dtype(args.dtype.replace("auto", "float32"), device))

@@ -16,13 +16,11 @@ import pyarrow as pa
 from filelock import FileLock
 
 from ..core.errors import PackingError, count
-from ..dataset.overflow import Tally
-from ..dataset.packer import report, write_batches
-from ..dataset.rows import PackSettings, Rows
-from ..dataset.spill import Spill
+from ..dataset.packer import report_counts, write_batches
+from ..dataset.rows import PackSettings, Rows, Tally
+from ..dataset.source import Spill
 from ..version import __version__
-from .inputs import progress, say
-from .streaming import tokenize_into
+from .inputs import progress, say, tokenize_into
 
 MANIFEST, FORMAT, VERSION = "packing.json", "packing-lab/dataset", 1
 _TOKENISING_FLAGS = ("chat", "chat_template", "chat_template_kwargs", "per_turn", "answers", "keep", "control_tokens")
@@ -42,7 +40,7 @@ def run(args: Namespace) -> int:
         read = tokenize_into(spill, args)
         rows = Rows(spill.source(), settings, tally)
         _save(rows, scratch / "rows")
-        report(tally, rows, counts.update)
+        report_counts(tally, rows, counts.update)
         if not tally.rows:
             raise PackingError("No row is left: every example was empty, dropped, left out or without a target.")
         manifest = {"format": FORMAT, "version": VERSION, "packing": __version__, "source": Path(args.data).name}

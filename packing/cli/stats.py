@@ -8,15 +8,12 @@ from dataclasses import asdict
 
 import numpy as np
 
+from ..core.display import text_table
 from ..core.errors import count
 from ..dataset.rows import PackSettings
-from ..dataset.spill import Spill
-from ..measure.forecast import Forecast, Job
-from ..measure.stats import stats_of
-from ..planning.waste import Outlook, Sharing, usual_capacities
-from .inputs import say
-from .streaming import tokenize_into
-from .tables import table
+from ..dataset.source import Spill
+from ..measure.forecast import Batching, Forecast, Outlook, Sharing, stats_of, usual_capacities
+from .inputs import say, tokenize_into
 
 _LINES = {
     "examples over capacity": "{over_capacity:,}",
@@ -39,7 +36,7 @@ def run(args: Namespace) -> int:
         source = spill.source()
         capacities = args.capacity or usual_capacities(source.lengths.max(initial=1))
         say("Planning rows, and looking for shared prefixes")
-        job = Job(args.batch_size, args.accumulation, args.pass_capacity, args.max_length)
+        job = Batching(args.batch_size, args.accumulation, args.pass_capacity, args.max_length)
         stats = stats_of(source, capacities, job.for_grpo() if args.grpo else job, args.strategy, args.overflow)
     result, lengths = stats.to_dict(read.description, args.tokenizer), stats.lengths
     if args.json:
@@ -70,14 +67,14 @@ def _histogram(lengths: np.ndarray) -> str:
     starts = lengths.min() + width * np.arange(len(counts))
     cells = [[f"{start:,}-{start + width - 1:,}", f"{number:,}"] for start, number in zip(starts, counts, strict=True)]
     bars = ["#" * math.ceil(40 * number / counts.max()) for number in counts]
-    return "".join(f"\n{line} {bar}" for line, bar in zip(table(cells).splitlines(), bars, strict=True)) + "\n"
+    return "".join(f"\n{line} {bar}" for line, bar in zip(text_table(cells).splitlines(), bars, strict=True)) + "\n"
 
 
 def _table(outlooks: list[Outlook], sharings: list[Sharing]) -> str:
     rows = [["capacity", *(f"{each.capacity:,}" for each in outlooks)]]
     rows += [[title, *(form.format(**asdict(each)) for each in outlooks)] for title, form in _LINES.items()]
     rows.append(["rows, sharing prefixes", *(f"{each.rows:,}" for each in sharings)])
-    return table(rows)
+    return text_table(rows)
 
 
 def _advice(sharings: list[Sharing]) -> str:
@@ -96,4 +93,4 @@ def _job(job: Forecast) -> str:
     }
     rows = [["one epoch of your job", "computed tokens"], *([way, f"{tokens:,}"] for way, tokens in ways.items())]
     answer = f"Your job computes {job.headline}: {job.breakdown} {job.basis} `packing bench` times it."
-    return f"\n{table(rows)}\n\n{textwrap.fill(answer.replace('×', 'x'), 100)}"
+    return f"\n{text_table(rows)}\n\n{textwrap.fill(answer.replace('×', 'x'), 100)}"

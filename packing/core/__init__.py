@@ -2,7 +2,7 @@
 
 - `segments`: the one definition of a row. `labels`: which tokens of an example carry loss.
 - `collate`: examples -> a batch. `batch`: a batch -> its examples. `show` draws one.
-- `errors`, `tensors` and `display` are tools for the rest of the library.
+- `errors` and `display` are tools for the rest of the library.
 
 `errors`, `segments`, `labels` and `display` load no torch.
 """

@@ -29,12 +29,12 @@ _MEDIA_IF_ARRAY = re.compile("image|video|audio")
 
 @dataclass(frozen=True)
 class BatchContents:
-    """The examples in a batch of `shape`, in reading order. A *slot* is an index into the flattened batch."""
+    """The examples in a batch of `shape`, in reading order."""
 
     shape: tuple[int, int]
     segments: Segments
     slots: NDArray[np.int64]  # of the examples' tokens; every other slot is padding
-    packed: bool  # the batch marks boundaries, as opposed to holding one example in each row
+    packed: bool  # it marks boundaries; otherwise it is a padded batch, with one example in each row
     own_positions: bool = False  # the caller's position ids are not simply 0, 1, 2, ... in each example
     own_masks: list[Tensor] | None = None  # each example's block of a 4D mask that says more than the boundaries do
 
@@ -68,7 +68,7 @@ class BatchContents:
 
 
 class HostCopies:
-    """Integer inputs as numpy arrays. Tensors that are fetched together cost one wait for the device."""
+    """Copies of a call's integer inputs on the CPU, as NumPy arrays. Fetching several at once waits for a GPU once."""
 
     def __init__(self, *needed_later: Any) -> None:
         self._needed_later = needed_later
@@ -162,12 +162,13 @@ def read_contents(inputs: Mapping[str, Any], host: HostCopies | None = None) -> 
 
 
 def _marks_tokens(mask: Tensor, host: HostCopies) -> bool:
-    """False for a 2D mask that is added to the scores, weighs the tokens or is being learned."""
+    """Whether a 2D mask marks tokens. It does not if it is added to the scores, weighs tokens or is being learned."""
     values = host[mask]
     return not mask.requires_grad and bool(((values >= 0) & (values == values.round())).all())
 
 
 def stated_offsets(inputs: Mapping[str, Any], host: HostCopies) -> NDArray | None:
+    """Where each example starts, and where the last one ends, if the batch says so."""
     if inputs.get("cu_seq_lens_q") is not None:
         offsets = host[inputs["cu_seq_lens_q"]].ravel()
         # Accelerate cuts each tensor of a stream's batch to the number of rows, which leaves the offsets [0].
@@ -203,6 +204,7 @@ def _positions(given: Any, shape: tuple[int, int], slots: NDArray, host: HostCop
 def _inferred_numberings(
     seq_idx: Any, positions: NDArray | None, shape: tuple[int, int], slots: NDArray, host: HostCopies
 ) -> list[NDArray]:
+    """For a batch without offsets: arrays that each give every real token the number of its example."""
     numberings = []
     if torch.is_tensor(seq_idx) and seq_idx.shape == shape:
         numberings.append(host[seq_idx].ravel()[slots])
@@ -281,7 +283,7 @@ class MaskCrossesBoundaries(PackingError):
 
 
 def is_binary_mask(mask: Tensor) -> bool:
-    """Whether it says "allowed" with 1 and "blocked" with 0. An additive mask has 0 and a very negative number."""
+    """Whether it allows with 1 and blocks with 0. An additive mask has 0 and a very negative number."""
     return not mask.requires_grad and bool(((mask == 0) | (mask == 1)).all() & mask.any())
 
 
@@ -424,6 +426,7 @@ def without_stray_labels(
 def _read_labels(
     inputs: Mapping[str, Any], contents: BatchContents, host: HostCopies, loss: LossKind
 ) -> Iterator[_Labels]:
+    """Sort the labels of each input that has some, by the slot whose output they are scored against."""
     if len(contents.slots) == contents.size and not contents.packed:
         return
     ids = host[inputs["input_ids"]] if inputs.get("input_ids") is not None else None
@@ -451,7 +454,7 @@ def _read_labels(
 
 
 def _from_the_right(values: NDArray) -> NDArray:
-    """Each slot gets the value of the next slot in its row."""
+    """Shift each row one slot to the left, so that a slot holds the value of the next one."""
     return np.pad(values[:, 1:], ((0, 0), (0, 1)))
 
 
@@ -464,6 +467,7 @@ def _inside_examples(contents: BatchContents) -> NDArray[np.bool_]:
 
 
 def _ignore_index(inputs: Mapping[str, Any], labels: NDArray, contents: BatchContents, loss: LossKind) -> int | None:
+    """The label that this loss skips. None if it may be the one label that all the padding has."""
     if inputs.get("ignore_index") is not None:
         return int(inputs["ignore_index"])
     if labels.min() < 0:

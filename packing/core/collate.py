@@ -17,10 +17,10 @@ from .segments import IGNORE, Segments, ramps
 
 
 class PackedBatch(dict[str, Any]):
-    """A dict that keeps its offsets whole.
+    """A dict of model inputs that repairs its own offsets.
 
-    Trainer's loader for a stream cuts each tensor to the number of rows, and builds the dict anew. That leaves [0] of
-    the offsets, so they are made again from `seq_idx`, which is one row.
+    On a streamed dataset, Accelerate cuts each tensor to the batch's number of rows, which is 1, and builds the dict
+    anew. That leaves only [0] of the offsets, so they are computed again from `seq_idx`.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -78,7 +78,7 @@ def _other_columns(parts: list[Columns]) -> Batch:
 
 
 def _bears_on_training(name: str, values: np.ndarray) -> bool:
-    """A list of metadata, such as tags, may be as long as its example by chance."""
+    """Whether a column with a value for each token is meant for the loss. Tags may have that length by chance."""
     return values.dtype.kind == "f" or name.endswith(("_ids", "_mask", "labels"))
 
 

@@ -1,4 +1,4 @@
-"""The parts of what a notebook shows. Styles are inline, and take the notebook's own colours for text and paper."""
+"""HTML for notebooks, and tables for terminals. Styles are inline, and follow the colours of the notebook."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -53,3 +53,16 @@ def square_svg(size: int, shapes: Iterable[str], label: str) -> Html:
     style = "display: block; width: 100%; max-width: 340px; margin-top: 4px; background: #8882"
     about = f'role="img" aria-label="{label}" shape-rendering="crispEdges" style="{style}"'
     return Html(f'<svg viewBox="0 0 {size} {size}" {about}>{"".join(shapes)}</svg>')
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first column is aligned left and the others right.
+
+    >>> print(text_table([["arm", "rate"], ["isolate", "9"]]))
+    arm      rate
+    isolate     9
+    """
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    )

@@ -1,5 +1,1 @@
-"""Applying a plan to Arrow data."""
-
-from .packer import pack_dataset
-
-__all__ = ["pack_dataset"]
+"""Applying a plan to Arrow data: `packer` has `pack_dataset`, which makes `rows` from a `source`."""

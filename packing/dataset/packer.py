@@ -1,28 +1,26 @@
 """`pack_dataset`: Hugging Face datasets in, and out."""
 
-import mmap
 import os
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict, astuple
+from copy import deepcopy
+from dataclasses import asdict, astuple, dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import datasets
 import numpy as np
 import pyarrow as pa
 from datasets.fingerprint import Hasher, get_temporary_cache_files_directory
+from datasets.iterable_dataset import ExamplesIterable
 
-from ..core.errors import PackingError, warn
-from .overflow import Tally
-from .rows import PackSettings, Rows
+from ..core.errors import PackingError, brief, warn
+from .rows import PackSettings, Rows, Tally
 from .source import from_table
-from .streams import pack_stream
 
 OnReport = Callable[[dict[str, int]], None]
-_CACHED_BYTES = 1 << 30
 _IN_MEMORY_UP_TO = 1 << 22  # tokens; a larger result is memory-mapped from a temporary file
 
 
@@ -71,7 +69,7 @@ def pack_dataset(
         if isinstance(part, datasets.Dataset):
             return _pack_table(part, settings, cache_dir, on_report)
         if isinstance(part, datasets.IterableDataset):
-            return pack_stream(part, settings, buffer_size, partial(report, rows=None, on_report=on_report))
+            return pack_stream(part, settings, buffer_size, partial(report_counts, rows=None, on_report=on_report))
         raise PackingError(
             f"pack_dataset takes a datasets.Dataset, not a {type(part).__name__}. "
             "Make one with datasets.Dataset.from_list(features)."
@@ -82,7 +80,7 @@ def pack_dataset(
     return pack(dataset)
 
 
-def report(tally: Tally, rows: Rows | None, on_report: OnReport | None) -> None:
+def report_counts(tally: Tally, rows: Rows | None, on_report: OnReport | None) -> None:
     """Hand over the counts, and warn of all that was lost. A stream has no `rows`, and so no lower bound."""
     counts = asdict(tally)
     if rows is not None:  # the rows that were left out can be added to any plan for the rest
@@ -94,18 +92,9 @@ def report(tally: Tally, rows: Rows | None, on_report: OnReport | None) -> None:
 
 
 def write_batches(batches: Iterable[pa.RecordBatch], schema: pa.Schema, path: str | os.PathLike[str]) -> None:
-    """A large file is let go from the page cache as it grows. There it would push out the source that we read."""
-    with (
-        pa.OSFile(os.fspath(path), "wb") as file,
-        pa.ipc.new_stream(file, schema) as writer,
-        ThreadPoolExecutor(1) as background,
-    ):
-        next_release = _CACHED_BYTES
+    with pa.OSFile(os.fspath(path), "wb") as file, pa.ipc.new_stream(file, schema) as writer:
         for batch in filter(len, batches):
             writer.write_batch(batch)
-            if file.tell() > next_release and hasattr(os, "posix_fadvise"):
-                background.submit(os.posix_fadvise, file.fileno(), 0, file.tell(), os.POSIX_FADV_DONTNEED)
-                next_release = file.tell() + _CACHED_BYTES // 8
 
 
 def _pack_table(
@@ -129,7 +118,7 @@ def _pack_table(
         table = datasets.table.InMemoryTable(pa.Table.from_batches(filter(len, batches), schema))
     else:
         table = _memory_mapped(batches, schema, cache_dir or get_temporary_cache_files_directory())
-    report(tally, rows, on_report)
+    report_counts(tally, rows, on_report)
 
     fingerprint = Hasher.hash([dataset._fingerprint, *astuple(settings)])
     info = datasets.DatasetInfo(features=features)
@@ -144,17 +133,73 @@ def _memory_mapped(batches: Iterator[pa.RecordBatch], schema: pa.Schema, folder:
         unfinished = os.path.join(scratch, "rows.arrow")
         write_batches(batches, schema, unfinished)
         os.rename(unfinished, path)
-    return datasets.table.MemoryMappedTable(_opened_without_reading(path), path)
+    return datasets.table.MemoryMappedTable.from_file(path)
 
 
-def _opened_without_reading(path: str) -> pa.Table:
-    """Arrow's own memory map would have the system read the whole file back in, which takes as long as writing it."""
-    with open(path, "rb") as file:
-        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    can_advise = hasattr(mmap, "MADV_RANDOM")
-    if can_advise:
-        mapped.madvise(mmap.MADV_RANDOM)  # no reading ahead: opening needs only each batch's header
-    table = pa.ipc.open_stream(pa.py_buffer(mapped)).read_all()
-    if can_advise:
-        mapped.madvise(mmap.MADV_NORMAL)
-    return table
+# An `IterableDataset` is packed one buffer of examples at a time. The rows have as many shards as the examples.
+
+
+def pack_stream(dataset: Any, settings: PackSettings, buffer_size: int, on_end: Callable[[Tally], None]) -> Any:
+    return datasets.IterableDataset(_PackedRows(_Stream(dataset, settings, buffer_size, on_end)))
+
+
+@dataclass(frozen=True)
+class _Stream:
+    source: Any
+    settings: PackSettings
+    buffer_size: int
+    on_end: Callable[[Tally], None]
+    epoch: int = 0
+
+    def rows(self) -> Iterator[tuple[int, dict[str, Any]]]:
+        settings, tally = self.settings, Tally()
+        if settings.seed is not None:
+            settings = replace(settings, seed=settings.seed + self.epoch)
+        examples, is_per_token = self._examples(), dict[str, bool]()
+        while held := list(islice(examples, self.buffer_size)):
+            source = from_table(_as_table(held), None, tally.examples, is_per_token)
+            for batch in Rows(source, settings, tally).batches():
+                yield from enumerate(batch.to_pylist(), tally.rows - len(batch))
+        self.on_end(tally)
+
+    def _examples(self) -> Iterator[dict[str, Any]]:
+        """In a loader's worker, `iter(source)` would take that worker's share of the shards once more."""
+        source = self.source.with_format(None)
+        source.set_epoch(self.epoch)
+        for batch in source.iter(1):  # a larger batch fails where two joined datasets meet
+            yield {name: values[0] for name, values in batch.items()}
+
+
+class _PackedRows(ExamplesIterable):
+    """What `datasets` asks of a stream's shards is passed on to its source."""
+
+    def __init__(self, stream: _Stream) -> None:
+        super().__init__(stream.rows, {})
+        self.stream = stream
+
+    @property
+    def num_shards(self) -> int:
+        return self.stream.source.num_shards
+
+    def shard_data_sources(self, num_shards: int, index: int, contiguous: bool = True) -> "_PackedRows":
+        return _PackedRows(replace(self.stream, source=self.stream.source.shard(num_shards, index, contiguous)))
+
+    def reshard_data_sources(self) -> "_PackedRows":
+        return _PackedRows(replace(self.stream, source=self.stream.source.reshard()))
+
+    def shuffle_data_sources(self, generator: np.random.Generator) -> "_PackedRows":
+        """This is how a new epoch arrives."""
+        return _PackedRows(replace(self.stream, epoch=int(deepcopy(generator).integers(1, 1 << 31))))
+
+
+def _as_table(examples: list[dict[str, Any]]) -> pa.Table:
+    """With every column that any example has."""
+    columns = {}
+    for name in dict.fromkeys(name for example in examples for name in example):
+        try:
+            columns[name] = pa.array([example.get(name) for example in examples])
+        except (pa.ArrowException, OverflowError) as error:
+            raise PackingError(
+                f"The stream's column {name!r} holds values of several types ({brief(error)})."
+            ) from None
+    return pa.table(columns)

@@ -21,7 +21,7 @@ from .findings import attempt, could_not_run
 from .fixes import COLLATE, ISOLATE, Fix, as_code, fixes_for_call, with_fix
 from .job import Job, as_labelled_alone, call_model, read_row
 from .probes import SHORT_ROW, Probes, limits, probes_from_rows
-from .report import Report, Survey
+from .report import Report, Reports
 from .rows import SAMPLE_SIZE, Case, DatasetRow, RowReader, extra_inputs, is_tokenised, same_type_as
 
 
@@ -86,7 +86,7 @@ def survey(
 ) -> dict[str, Report]:
     """Check the common recipes, or the named ones, on this model: recipe name -> report."""
     *_, reports = surveying(model, recipes, features, max_length, on_progress or (lambda _: None))
-    return Survey(reports)
+    return Reports(reports)
 
 
 def surveying(

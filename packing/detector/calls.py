@@ -1,7 +1,8 @@
-"""Judging the calls that a job makes of its models, where its loss is not about next tokens: DPO, GRPO, embeddings.
+"""Jobs whose loss is not about next tokens: DPO, GRPO, embeddings.
 
-Such a loss has no value on one example. But if each call gives every example its own outputs and its own gradients,
-and the loss reads no padding, then the loss and its gradient are those of the examples alone.
+Such a loss has no value on one example. But if each call of the model gives every example its own outputs and
+gradients, and the loss reads no padding, then the loss and its gradient are those of the examples alone. So the calls
+are recorded, and judged.
 """
 
 import inspect
@@ -38,7 +39,7 @@ class RecordedCall:
 
 @contextmanager
 def recording(model: Any, calls: list[RecordedCall]) -> Iterator[None]:
-    """Of calls that read token ids and do not generate. Some programs call `forward` itself, so a hook would not do."""
+    """Record the calls that read token ids and do not generate. A hook would miss direct calls of `forward`."""
     forward, names = model.forward, list(inspect.signature(model.forward).parameters)
 
     def record(*args: Any, **kwargs: Any) -> Any:
@@ -86,7 +87,7 @@ def examine_calls(
 
 
 def check_padding(calls: list[RecordedCall], loss: Tensor) -> Result:
-    """The loss must not pull on any slot that holds padding."""
+    """The loss must send no gradient to a slot that holds padding."""
     watched = [call for call in calls if call.hidden is not None and call.hidden.requires_grad and loss.requires_grad]
     hidden: list[Any] = [call.hidden for call in watched]
     gradients = torch.autograd.grad(loss.sum(), hidden, retain_graph=True, allow_unused=True) if hidden else ()

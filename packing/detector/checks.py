@@ -122,7 +122,10 @@ _SHOWN = 6  # examples in the measured mask; each costs a call
 
 
 def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask: bool, once: bool = False) -> Result:
-    """A leak always gets its mask if `explains`."""
+    """Swap some examples' tokens, and see whether the others move.
+
+    `explains` asks for the cause and the measured mask of a leak, and `with_mask` for that mask in any case.
+    """
     everyone = trial.in_batch_order
     shown = _examples_to_show(trial, difference)
     groups: list[Collection[int]] = [[index] for index in shown] if with_mask else []
@@ -155,7 +158,7 @@ def check_causality(trial: Trial, difference: Effect) -> Result:
 
 
 def _examples_to_show(trial: Trial, effect: Effect) -> list[int]:
-    """The first examples of the batch. If an affected one is further on, the first of its row and its neighbours."""
+    """The first examples of the batch. If an affected one is further on, its neighbours and its row's first."""
     order = [index for index in trial.in_batch_order if len(trial.found.intact(index))]
     at = order.index(effect.tokens[0][0]) if effect else 0
     if at < _SHOWN:
@@ -247,7 +250,7 @@ class _Compared:
 
 
 def reference_loss(trial: Trial) -> tuple[Callable[[Graph], Tensor], Sketches]:
-    """A loss of ours to send through the job's backward pass, and the gradient that it should have."""
+    """A plain cross-entropy to send through the job's backward pass, and the gradient that it should have."""
     examples = [example for example in trial.examples if example.targets]
 
     def wanted(seed: int | None) -> Tensor:
@@ -306,7 +309,7 @@ def _explain_gradients(trial: Trial, compared: _Compared, again: Callable[[], _C
 
 
 def check_precision(wide: Trial, narrow: Trial, with_gradients: bool) -> Result:
-    """Two trials of one batch, whose run in fp32 was right."""
+    """`wide` is the batch's trial in fp32, which passed. `narrow` is the same batch in the job's own precision."""
     difference = narrow.diff(measure=True)
     if not (leaks := check_isolation(narrow, difference, explains=True, with_mask=False)).passed:
         return Result("precision", leaks.findings, measured=leaks.measured)

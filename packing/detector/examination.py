@@ -37,7 +37,7 @@ from .findings import Result, could_not_run, finding, findings_of, noted, outcom
 from .job import Job, with_additions
 from .locate import locate
 from .loss import CustomLoss, LossCheck, Sketches, gradient_has_wrong_sign, loss_of
-from .observe import Run
+from .observe import Observation
 from .probes import SHORT_ROW, Limits, Probes, limits, made_up_probes, thresholds
 from .report import Report
 from .rows import Case
@@ -48,11 +48,11 @@ Progress = Callable[[str], None]
 
 @dataclass
 class Detector:
-    """Examines jobs, and keeps the alone runs that those of one model have in common."""
+    """Examines jobs. Those on one model, such as a survey's recipes, share their alone runs."""
 
     max_length: int | None = None
     on_progress: Progress = lambda _: None
-    jobs: int = 1  # several are a survey's recipes, which share the time, and whose collators have no bugs to find
+    jobs: int = 1  # how many will be examined; a survey's recipes share the time, and get fewer probes
     _alone: dict[tuple, AloneRuns] = field(default_factory=dict)
 
     def examine(self, job: Job, probes: Probes | None = None, *, stop_early: bool = False) -> Evidence:
@@ -67,7 +67,7 @@ class Detector:
                 examination.evidence.results.append(could_not_run("run", error))
         return examination.evidence
 
-    def alone(self, job: Job, like: Run) -> AloneRuns:
+    def alone(self, job: Job, like: Observation) -> AloneRuns:
         key = (job.model, job.model.training, job.in_fp32, like.autocast, like.from_hidden)
         if key not in self._alone:
             self._alone[key] = AloneRuns(job, like)
@@ -116,7 +116,7 @@ class _Examination:
         return replace(case, rows=rows, batch=batch)
 
     def _first(self, case: Case) -> Trial:
-        """It also shows how the job runs: its precision, and whether it is random."""
+        """Run the first case, which also shows the job's precision, and whether it is random."""
         self.detector.on_progress(f"Running {case.name}, the noise, and a known leak as a control")
         model = self.job.model
         case = self._collated(case)
@@ -201,7 +201,7 @@ class _Examination:
             tokens = max(tokens // 2, SHORT_ROW) if tokens > SHORT_ROW else tokens // 2
 
     def _optional(self, case: Case | None) -> bool:
-        """Run a probe, which the job may refuse, or which may be too large for it. False if it could not run."""
+        """Run a probe. Returns False if the job refuses it or it does not fit, which is no fault."""
         if case is None or self.is_settled:
             return True
         self.detector.on_progress(f"Running {case.name}")
@@ -247,6 +247,8 @@ def _halved(case: Case) -> Case | None:
 
 @dataclass
 class BatchChecks:
+    """Puts one trial through the checks: labels, logits, isolation, causality, loss and gradients."""
+
     limits: Limits
     explains: bool  # false if only the verdict matters
     is_thorough: bool  # otherwise logits that match get one swap, and no mask
@@ -339,6 +341,8 @@ class BatchChecks:
 
 @dataclass
 class Evidence:
+    """The results of an examination, and how far it looked."""
+
     model: Any
     wanted_row: float = 0  # in tokens: how far the user would like it to look
     results: list[Result] = field(default_factory=list)
@@ -373,7 +377,7 @@ class Evidence:
         )
 
     def _measurements(self) -> dict[str, Any]:
-        """The first of each, but those of a check that failed go before all, and of gradient errors the largest."""
+        """Each measurement from the first check that has it, failed ones first. The gradient error is the largest."""
         results = sorted(self.results, key=lambda result: result.passed)
         measured = {name: value for result in reversed(results) for name, value in result.measured.items()}
         errors = [result.measured["gradient_error"] for result in results if "gradient_error" in result.measured]

@@ -39,6 +39,8 @@ TrainStep = Callable[[Batch, Callable[[Any], None]], None]
 
 @dataclass(frozen=True)
 class Job:
+    """How to make a batch of some rows, and how to run a training step on it."""
+
     model: Any
     collate: Collator
     step: TrainStep
@@ -75,6 +77,7 @@ def call_model(model: Any, batch: Batch) -> Any:
 
 
 def read_row(job: Job, reader: RowReader, columns: Any) -> DatasetRow:
+    """A row that holds text has no tokens yet, so the collator is asked for them."""
     if is_tokenised(columns):
         return reader.read(columns)
     return DatasetRow(columns, Case("", read_batch(reader, job.batch([DatasetRow(columns, [])]))).examples)
@@ -85,7 +88,10 @@ def read_batch(reader: RowReader, batch: Any) -> list[DatasetRow]:
 
 
 def as_labelled_alone(job: Job, columns: Any, example: TokenisedExample) -> TokenisedExample:
-    """The collator may mask a prompt. But the EOS that ends an answer stays a target, and padding is none."""
+    """The example with the labels that the collator gives it alone, as it may mask a prompt.
+
+    The EOS that ends an answer stays a target whatever the collator says, so that masking it is found.
+    """
     batch = job.batch([DatasetRow(columns, [example])])
     found = locate(batch, [example])
     given, places = BatchTargets(batch, found, [example]).given, found.places[0]
@@ -97,7 +103,7 @@ def as_labelled_alone(job: Job, columns: Any, example: TokenisedExample) -> Toke
 
 
 def with_additions(job: Job, rows: list[DatasetRow]) -> tuple[list[DatasetRow], list[str]]:
-    """The rows with their examples as the collator makes them, and a note on what it adds."""
+    """The rows, with any BOS or EOS that the collator adds made a part of their examples, and a note on that."""
     completed, notes = {row: row for row in rows}, list[str]()
     for row in completed:
         if len(row.examples) != 1 or row.spans is None or row.examples[0].extras:
@@ -179,13 +185,14 @@ class LoadedBatch:
 
 
 def on_all_shards(model: Any, own: Any) -> Any:
-    """The processes of a sharded model must make the same calls, so they all check the first one's data."""
+    """The ranks of a sharded model must make the same calls, so they all check the first rank's data."""
     return sharding.first_offer(own, model) if sharding.is_sharded(model.modules()) else own
 
 
 def probes_of(
     job: Job, sample: DatasetSample, loaded: list[LoadedBatch], whose: str, can_collate: bool = True
 ) -> Probes:
+    """The job's own batches, and probes from its rows. `whose` is what the report calls its loader."""
     reader = sample.reader if sample.has_labels else replace(sample.reader, labels_of=partial(as_labelled_alone, job))
     own = [
         Case(f"batch {number} of {whose}", _rows(job, reader, each), each.batch, is_real=True)

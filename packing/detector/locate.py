@@ -25,6 +25,8 @@ _CHANCE = 2  # a run of this many matching tokens may be a coincidence
 
 @dataclass
 class Located:
+    """Where each token of each example is in a batch. A *place* is an index into the flattened batch."""
+
     key: str  # of the batch's token ids
     ids: np.ndarray  # (rows, width)
     places: list[np.ndarray]  # for each example and token, its index in the flattened batch, or -1
@@ -50,7 +52,7 @@ class Located:
         return positions
 
     def intact(self, example: int) -> np.ndarray:
-        """The places of the example's opening, as far as it runs on in one row with nothing missing."""
+        """The places of the example's first tokens, as far as they run on in one row with nothing missing."""
         places = self.places[example]
         unbroken = (places >= 0) & (places // self.width == places[0] // self.width)
         return places[: _leading(unbroken)]
@@ -73,7 +75,7 @@ def locate(batch: Any, examples: list[TokenisedExample]) -> Located:
         if "label" in str(key) or not torch.is_tensor(value) or value.is_floating_point() or value.ndim not in (1, 2):
             continue
         ids = np.atleast_2d(value.cpu().numpy())
-        places = _Search(ids, batch).place_all(examples)
+        places = _TokenSearch(ids, batch).place_all(examples)
         matched = [int((found >= 0).sum()) for found in places]
         if max(matched) > _CHANCE or (any(matched) and all((found[:-1] >= 0).all() for found in places)):
             return Located(key, ids, places)
@@ -93,7 +95,7 @@ def labels_name(batch: Mapping[str, Any], slots: int) -> str | None:
     return None
 
 
-class _Search:
+class _TokenSearch:
     def __init__(self, ids: np.ndarray, batch: Mapping[str, Any]) -> None:
         self.flat, self.width = ids.ravel().astype(np.int64), ids.shape[1]
         self.bytes = self.flat.tobytes()
@@ -208,7 +210,10 @@ def _leading(flags: np.ndarray) -> int:
 
 
 class BatchTargets:
-    """A set of targets is (2, n): slots of the flattened batch, and a token that each is to predict."""
+    """What each slot of a batch should predict, and what the batch's own labels say.
+
+    A set of targets is an array of (2, n): slots of the flattened batch, and the token that each is to predict.
+    """
 
     def __init__(self, batch: Mapping[str, Any], found: Located, examples: list[TokenisedExample]) -> None:
         self._found, self._examples = found, examples
@@ -225,7 +230,7 @@ class BatchTargets:
 
     @property
     def readings(self) -> dict[str, NDArray]:
-        """The targets that a loss might use: the right ones, the batch's, and under each finding's code a wrong one."""
+        """The targets that a loss might use: the "wanted" ones, the "given" ones, and known mistakes by code."""
         readings = {"wanted": self.wanted, "prompt_mask_lost": self._of([each.ids for each in self._examples])[0]}
         if self.given is None:
             return readings

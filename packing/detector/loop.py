@@ -20,10 +20,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from ..core.batch import Batch
 from ..core.errors import PackingError
-from ..core.tensors import tensors
 from ..models import sharding
 from ..models.anatomy import Vocabulary, model_inside
 from ..models.devices import autocast, autocast_dtype, input_device
+from ..models.tensors import tensors
 from .calls import RecordedCall, check_padding, examine_calls, recording
 from .examination import Detector, Evidence, Progress
 from .findings import Result

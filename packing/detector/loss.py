@@ -26,7 +26,7 @@ from ..core.errors import count
 from ..models.anatomy import embeddings_of
 from ..reference import is_same_number
 from .findings import Finding, Result, finding, noted
-from .observe import Graph, Run
+from .observe import Graph, Observation
 from .rows import Case, TokenisedExample
 from .trial import Trial, embedding_gradients, rounded
 
@@ -39,13 +39,13 @@ Reduction = Callable[[NDArray], Any]  # the losses of a batch's tokens -> one nu
 
 
 class LossCheck:
-    """The first batch with a target shows what kind of loss the job has. All later ones must have the same."""
+    """The first batch with a target shows which kind of loss the job has. All later ones must have the same."""
 
     def __init__(self) -> None:
         self.kind: CrossEntropy | CustomLoss | None = None
 
     def check(self, trial: Trial, logits_are_right: bool) -> tuple[Result, list[Sketches]]:
-        """If the loss has the right value, this also gives the gradients that it may have."""
+        """Returns the result and, if the loss has the right value, the gradients that it may have."""
         notes = [_AUXILIARY] * trial.base.has_auxiliary_loss
         if trial.base.loss is None:
             return noted("The call returns no loss. Gradients were compared for one of ours."), []
@@ -76,7 +76,7 @@ class LossCheck:
 
 
 def _lost_targets(singles: Iterable[SingleExampleLoss]) -> list[Finding]:
-    """A fault that the job also has on one example, which a comparison with itself cannot show."""
+    """Targets that get no gradient even in one example alone, which comparing the job with itself cannot show."""
     for single in singles:
         trained = [slots for slots in single.trained if slots is not None]
         losses = single.trial.base.token_losses.get("wanted")
@@ -88,7 +88,7 @@ def _lost_targets(singles: Iterable[SingleExampleLoss]) -> list[Finding]:
 
 
 def gradient_has_wrong_sign(trial: Trial) -> bool:
-    """Whether a step down the gradient raises both the loss and the targets' cross-entropy. No loss means to."""
+    """Whether a small step against the gradient raises both the loss and the targets' cross-entropy."""
     with embedding_gradients(trial.job.model) as calls:
         trial.gradient(loss_of)
     if not calls:
@@ -119,7 +119,7 @@ def cross_entropy_scale(trial: Trial, reading: str) -> str | None:
     return next((scale for scale, how in reductions.items() if _is_cross_entropy(trial.base, reading, how)), None)
 
 
-def _is_cross_entropy(run: Run, reading: str, reduce: Reduction, may_be_divided: bool = False) -> bool:
+def _is_cross_entropy(run: Observation, reading: str, reduce: Reduction, may_be_divided: bool = False) -> bool:
     """Whether the run's loss is `reduce` of the token losses for this reading of the labels."""
     if not len(run.token_losses.get(reading, ())):
         return False
@@ -127,7 +127,7 @@ def _is_cross_entropy(run: Run, reading: str, reduce: Reduction, may_be_divided:
     return _has_loss(run, wanted, [rerun], may_be_divided)
 
 
-def _has_loss(run: Run, wanted: float, reruns: Sequence[float] = (), may_be_divided: bool = False) -> bool:
+def _has_loss(run: Observation, wanted: float, reruns: Sequence[float] = (), may_be_divided: bool = False) -> bool:
     """With `may_be_divided`, the loss may also be `wanted` over a number of micro-batches."""
     if run.loss is None:
         return False
@@ -136,12 +136,12 @@ def _has_loss(run: Run, wanted: float, reruns: Sequence[float] = (), may_be_divi
     return 0 < parts <= _MOST_MICRO_BATCHES and is_same_number(found * parts, wanted, _loss_dtype(run), reruns)
 
 
-def _loss_dtype(run: Run) -> torch.dtype:
+def _loss_dtype(run: Observation) -> torch.dtype:
     """Logits that were made again from hidden states are rounded anew. The call's own are not."""
     return run.dtype if run.from_hidden or run.loss is None else run.loss.dtype
 
 
-def _misreading(run: Run, may_be_divided: bool = False) -> str | None:
+def _misreading(run: Observation, may_be_divided: bool = False) -> str | None:
     """The wrong targets whose cross-entropy the loss is, as a finding's code. "given" are the batch's own labels."""
     for reading in ("double_shift", "no_shift", "prompt_mask_lost", "given"):
         if _is_cross_entropy(run, reading, np.mean, may_be_divided) or _is_cross_entropy(run, reading, np.sum):
@@ -149,14 +149,14 @@ def _misreading(run: Run, may_be_divided: bool = False) -> str | None:
     return None
 
 
-def _loss_evidence(run: Run) -> str:
+def _loss_evidence(run: Observation) -> str:
     text = f"The loss is {float(run.loss or 0):.5g}"
     if "wanted" in run.token_losses:
         text += f"; the mean cross-entropy of the same logits is {run.token_losses['wanted'].mean():.5g}"
     return text
 
 
-def check_loss_value(run: Run, own_loss: Tensor | None, wrong_divisors: Sequence[int]) -> Result:
+def check_loss_value(run: Observation, own_loss: Tensor | None, wrong_divisors: Sequence[int]) -> Result:
     """For a plain loop, whose loss is code that cannot be called again. Only its one value is known.
 
     Args:
@@ -180,6 +180,8 @@ def check_loss_value(run: Run, own_loss: Tensor | None, wrong_divisors: Sequence
 
 
 class CrossEntropy:
+    """A plain cross-entropy, as a "mean" or a "sum"."""
+
     def __init__(self, scale: str) -> None:
         self.scale = scale
 
@@ -195,14 +197,16 @@ class CrossEntropy:
 
 @dataclass(frozen=True)
 class SingleExampleLoss:
-    """The job on one example."""
+    """The job's loss on one example, taken apart into its terms."""
 
     trial: Trial
     terms: list[float]  # they add up to its loss
-    trained: list[NDArray | None]  # for each term, the slots that it pulls on; None if that cannot be seen
+    trained: list[NDArray | None]  # for each term, the slots that it sends a gradient to; None if that cannot be seen
 
 
 class CustomLoss:
+    """Any other loss. It must be a weighted sum of the same loss on each example alone."""
+
     def __init__(self) -> None:
         self.scale = ""  # "mean" or "sum", once a batch has told them apart
         self._singles: dict[tuple, SingleExampleLoss] = {}
@@ -220,7 +224,7 @@ class CustomLoss:
         return singles
 
     def explain(self, trial: Trial) -> list[Sketches]:
-        """A gradient for each kind that gives the loss its value: as a whole, or term by term.
+        """A gradient for each weighting of the examples that gives the loss its value, as a whole or term by term.
 
         One term must be weighed by the targets. Another may be a sum, or a mean over the tokens that it trains.
         """
@@ -308,7 +312,7 @@ _PROJECTIONS = 64
 
 
 def crossing_loss(trial: Trial) -> list[Finding]:
-    """Replace every other example and its labels, and see whether the loss then pulls differently on the rest."""
+    """Replace every other example and its labels, and see whether the loss's gradient on the rest changes."""
     if len(trial.examples) < 2 or (before := _projected_gradient(trial, trial.batch)) is None:
         return []
     for parity in (1, 0):
@@ -353,7 +357,7 @@ def _projected_gradient(trial: Trial, batch: Batch) -> Tensor | None:
 
 
 class LossTerms(TorchFunctionMode):
-    """Within it, each sum or difference of two scalars with gradients is remembered."""
+    """Takes a loss apart into the terms that were added to make it, such as a cross-entropy and a z-loss."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -1,8 +1,9 @@
 """One observed call of the job: what reached the model, and what came out."""
 
 import math
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, nullcontext
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
@@ -16,6 +17,7 @@ from ..core.batch import Batch, to_device
 from ..core.errors import PackingError
 from ..core.segments import IGNORE
 from ..isolation.state import is_isolated
+from ..models import internals
 from ..models.anatomy import (
     body_of,
     config_of,
@@ -27,11 +29,10 @@ from ..models.anatomy import (
     uses_flash_attention,
     vocabulary_size,
 )
-from ..models.devices import autocast, autocast_dtype, input_device, raise_if_out_of_memory
-from ..models.experiments import all_random_states, preserved, reseed
-from ..models.gradients import GradientSketches, substituted_weights
+from ..models.devices import autocast, autocast_dtype, input_device, raise_if_out_of_memory, uses_tf32, without_tf32
+from ..models.experiments import all_random_states, overridden, preserved, reseed
+from ..models.gradients import GradientSketches, is_half_precision, substituted_weights
 from ..reference import other_order
-from .fp32 import computing_in_fp32, widened
 from .job import Job
 
 _LOGIT_COLUMNS = 1024  # of each token's logits, so that a long row takes little memory
@@ -43,8 +44,8 @@ Targets = NDArray[np.int64]  # (2, n): slots of the flattened batch, and a token
 
 
 @dataclass
-class Run:
-    """Tensors have one row for each slot of the flattened batch, and are on the CPU."""
+class Observation:
+    """What one call gave. Tensors have one row for each slot of the flattened batch, and are on the CPU."""
 
     logits: Tensor = field(default_factory=torch.Tensor)  # every n-th column; hidden states if there is no head
     whole_logits: Tensor = field(default_factory=torch.Tensor)  # all columns, of the slots asked for
@@ -64,7 +65,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Graph:
-    """A call's results while their graph is alive."""
+    """A call's results while their autograd graph is alive."""
 
     sources: list[Tensor]  # of each call of the model: the logits, or else the last hidden states
     loss: Tensor | None  # without the experts' auxiliary loss
@@ -103,7 +104,7 @@ def observe(
     targets: Mapping[str, Targets] | None = None,
     whole: NDArray | None = None,
     backward: Callable[[Graph], None] | None = None,
-) -> Run:
+) -> Observation:
     """Call the job with gradients on, as in training.
 
     Args:
@@ -146,7 +147,7 @@ def observe(
 
 class _Recorder:
     def __init__(self, job: Job, batch: Batch) -> None:
-        self.model, self.vocabulary, self.run = job.model, job.vocabulary, Run(inputs=dict(batch))
+        self.model, self.vocabulary, self.run = job.model, job.vocabulary, Observation(inputs=dict(batch))
         self.model_outputs: list[Any] = []
         self.hidden_states: list[Tensor] = []
 
@@ -186,7 +187,7 @@ class _Recorder:
             self.run.layers[name] = _thinned(flat, _LAYER_COLUMNS)
 
     def graph(self, output: Any, slots: int, from_hidden: bool, weights: GradientSketches) -> Graph:
-        """The first of these that has a row for each slot: what the call returns, the model's logits, its body's."""
+        """Find the outputs for each slot: in what the call returns, else in the model's logits, else in its body's."""
         own, hidden = _main_calls([logits_of(each) for each in self.model_outputs]), _main_calls(self.hidden_states)
         has_head = is_plain(self.model) or head_of(self.model) is not None
         candidates = [_main_calls([logits_of(output)]), own, hidden] if has_head and not from_hidden else [hidden]
@@ -249,7 +250,7 @@ def _thinned(values: Tensor, columns: int) -> Tensor:
 
 
 def _main_calls(results: list[Any]) -> list[Tensor]:
-    """A step may run its batch in parts, which all count, or again without gradients for a metric, which does not."""
+    """A step may call the model several times. Calls with gradients count; one for a metric does not."""
     tensors = [result for result in results if result is not None]
     return [tensor for tensor in tensors if tensor.requires_grad] or tensors[:1]
 
@@ -266,9 +267,6 @@ def _loss(output: Any) -> Tensor | None:
         return next((each for each in output if torch.is_tensor(each) and each.ndim == 0), None)
     found = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", output)
     return found if torch.is_tensor(found) and found.numel() == 1 and found.ndim < 2 else None
-
-
-# Inputs that must not reach a GPU. An index out of range there ends the process, and the job with it.
 
 
 def refuse_unsafe_inputs(model: Any, inputs: Mapping[str, Any], is_isolated: bool = False) -> None:
@@ -300,3 +298,63 @@ def _refuse_unknown_tokens(model: Any, inputs: Mapping[str, Any]) -> None:
                 f"The batch's {name} hold {min(outside)}, and the model knows {size:,} tokens. "
                 f"Use the model's own tokenizer, and {IGNORE} for labels without a loss."
             )
+
+
+# Keeping a call in fp32, once its weights are: no autocast, no TF32, and no half-precision inputs.
+
+
+@contextmanager
+def computing_in_fp32(model: Any) -> Iterator[None]:
+    device, body = input_device(model), body_of(model)
+    with ExitStack() as stack:
+        stack.enter_context(autocast(device, None))
+        stack.enter_context(_autocast_ignored())
+        if uses_tf32(device):
+            stack.enter_context(without_tf32())
+        if uses_flash_attention(model):
+            stack.enter_context(_narrow_only_in_attention(model))
+        for module in model.modules():
+            if change := internals.without_fsdp_casts(module):
+                stack.enter_context(overridden(change[:1], **change[1]))
+            if module is body or internals.has_pre_hooks(module):  # a hook may put a narrow mask in
+                stack.enter_context(module.register_forward_pre_hook(_widen_inputs, with_kwargs=True))
+        yield
+
+
+def widened(value: Any) -> Any:
+    return value.float() if is_half_precision(value) else value
+
+
+def _widen_inputs(_: nn.Module, args: tuple, kwargs: dict[str, Any]) -> tuple[tuple, dict[str, Any]]:
+    return tuple(map(widened, args)), {name: widened(value) for name, value in kwargs.items()}
+
+
+def _autocast_ignored() -> Any:
+    """The job's own code enters autocast, so switching it off from outside is not enough."""
+    switch: Any = torch.set_autocast_enabled
+    thread = threading.get_ident()
+
+    def switch_off(*args: Any) -> None:
+        switch(*args[:-1], args[-1] and threading.get_ident() != thread)
+
+    return overridden([torch], set_autocast_enabled=switch_off)
+
+
+@contextmanager
+def _narrow_only_in_attention(model: Any) -> Iterator[None]:
+    """Flash attention has no fp32, and another kernel would find other boundaries. So it stays, with its noise."""
+    name = str(internals.own_attention_implementation(config_of(model)))
+    functions = internals.require("transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS", "Checking flash attention")
+    attend = functions[name]
+
+    def narrowly(module: nn.Module, *args: Any, **kwargs: Any) -> tuple:
+        output, *rest = attend(module, *(tensor.bfloat16() for tensor in args[:3]), *args[3:], **kwargs)
+        return output.float(), *rest
+
+    functions[name] = narrowly
+    try:
+        yield
+    finally:
+        del functions[name]
+        if functions.get(name) is not attend:
+            functions[name] = attend

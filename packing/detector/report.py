@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import textwrap
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from html import escape
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from ..core import display
 from ..core.display import Html, element
-from ..core.errors import count
+from ..core.errors import PackingError, count
 from ..recipes import RECIPES
 from .findings import WORST_FIRST, Finding
 
 FORMAT, VERSION = "packing-lab/report", 1
+_SURVEY_FORMAT = "packing-lab/survey"
 VERDICTS = {
     "exact": "Logits, loss and gradients match the examples run alone, within measured noise.",
     "leaks": "An output depends on another example's tokens, or on later tokens.",
@@ -93,8 +94,33 @@ class Report:
         return element("div", *parts)
 
 
-class Survey(dict[str, Report]):
-    """Recipe name -> report. A notebook shows it as a table."""
+class Reports(dict[str, Report]):
+    """Reports by recipe name, as `survey` returns them. A notebook shows them as a table."""
+
+    scope = SCOPE
+
+    @classmethod
+    def from_dict(cls, stored: Mapping[str, Any]) -> Reports:
+        """A survey or a single report, of any release."""
+        by_name = stored["reports"] if stored["format"] == _SURVEY_FORMAT else {"": stored}
+        if not by_name or any(each["format"] != FORMAT for each in by_name.values()):
+            raise ValueError("another format")
+        if stored["version"] > VERSION:
+            raise PackingError("This report is from a newer version of Packing Lab. Update the app.")
+        return cls({name: Report.from_dict(each) for name, each in by_name.items()})
+
+    def to_dict(self) -> dict[str, Any]:
+        by_recipe = {name: report.to_dict() for name, report in self.items()}
+        return {"format": _SURVEY_FORMAT, "version": VERSION, "reports": by_recipe}
+
+    def with_stand_in(self, stand_in: str | None) -> Reports:
+        return Reports({name: replace(report, stand_in=stand_in) for name, report in self.items()})
+
+    def as_json(self) -> str:
+        return as_json(self)
+
+    def as_html(self) -> str:
+        return as_html(self)
 
     def _repr_html_(self) -> Html:
         return display.table(
@@ -276,12 +302,9 @@ pre { padding: .8rem; background: #8882; overflow-x: auto } small { opacity: .75
 
 
 def as_json(reports: Mapping[str, Report]) -> str:
-    return json.dumps(next(iter(reports.values())).to_dict() if len(reports) == 1 else as_survey(reports), indent=1)
-
-
-def as_survey(reports: Mapping[str, Report]) -> dict[str, Any]:
-    by_recipe = {name: report.to_dict() for name, report in reports.items()}
-    return {"format": "packing-lab/survey", "version": VERSION, "reports": by_recipe}
+    return json.dumps(
+        next(iter(reports.values())).to_dict() if len(reports) == 1 else Reports(reports).to_dict(), indent=1
+    )
 
 
 def as_html(reports: Mapping[str, Report]) -> str:

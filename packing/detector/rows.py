@@ -179,13 +179,13 @@ class DatasetRow:
 
 @dataclass(frozen=True)
 class Case:
-    """Rows that go into one batch."""
+    """One batch to test: the rows that go into it."""
 
     name: str  # completes "Seen in ..."
     rows: list[DatasetRow]
     batch: Any = None  # as the job made it; otherwise the collator makes it
     is_real: bool = False  # the job must take it; a probe it may refuse
-    counts: bool = True  # false for a probe with something that the job's own data never has
+    counts: bool = True  # toward the verdict; not if it has something that the job's own data never has
 
     @cached_property
     def examples(self) -> list[TokenisedExample]:
@@ -197,7 +197,7 @@ class Case:
 
 
 def spans_in(inputs: Mapping[str, Any]) -> list[NDArray]:
-    """The slots of each example in a batch, by the library's one reader of boundaries."""
+    """The slots of each example in a batch, by the boundaries that it marks."""
     contents = read_contents(inputs) or read_contents({**inputs, "attention_mask": None})
     is_empty = torch.is_tensor(mask := inputs.get("attention_mask")) and mask.ndim == 2 and not mask.any()
     return [] if contents is None or is_empty else [contents.slots[place] for place in contents.segments.slices]
@@ -321,7 +321,7 @@ class DatasetSample:
         return False if template_carries_on else None
 
     def asked(self, results: list[Result]) -> list[Result]:
-        """The results of reading the rows as whole examples, and the question if that was a guess."""
+        """If it is unclear whether an EOS ends an example, add a finding that asks the user."""
         if not self.is_unclear:
             return results
         how = (
@@ -332,6 +332,7 @@ class DatasetSample:
         return [*([] if takes_eos_for_an_end else results), Result("dataset", [finding("eos_unclear", how)])]
 
     def result(self, capacity: int | None) -> Result:
+        """The faults that the rows show without running the model."""
         eos, rows, findings = self._vocabulary.eos, self._rows, []
         read = f"of the first {count(len(rows), 'row')} of the dataset"
         labelled = [row for row in rows if row.columns.get("labels") is not None]

@@ -40,7 +40,7 @@ def stand_in_for(trainer: Any) -> Any:
 
 
 def _with_new_containers(value: Any) -> Any:
-    """Dicts and lists are copied at every depth, and what they hold is not. A dataset in a list stays as it is."""
+    """Copy dicts and lists at every depth, but not what they hold."""
     if isinstance(value, dict):
         copied = copy.copy(value)
         copied.update({key: _with_new_containers(item) for key, item in value.items()})

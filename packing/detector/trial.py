@@ -29,7 +29,7 @@ from ..models.experiments import overridden
 from ..reference import Answer, Comparison, Noise, OtherRounding, compare, most_reruns, token_errors
 from .job import Job
 from .locate import BatchTargets, locate
-from .observe import Graph, Run, Targets, logits_of, observe
+from .observe import Graph, Observation, Targets, logits_of, observe
 from .rows import Case, DatasetRow, TokenisedExample
 
 _TRACED = 5  # examples whose layers are compared, to find where a change begins
@@ -38,7 +38,7 @@ _IMPACT_TOKENS = 512  # of a real batch, spread evenly; their logits are kept wh
 
 @dataclass
 class Effect:
-    """What an experiment did to some tokens."""
+    """Which tokens' logits an experiment moved. It is false if none moved beyond the noise."""
 
     tokens: list[tuple[int, int]] = field(default_factory=list)  # those that moved beyond noise: (example, position)
     by_example: dict[int, float] = field(default_factory=dict)  # the largest change of a logit
@@ -68,10 +68,10 @@ class Effect:
 
 
 class Trial:
-    """One case, collated and run."""
+    """One case, collated and run once. `base` is that run, and `found` says where the examples are in it."""
 
     def __init__(
-        self, job: Job, case: Case, alone: AloneRuns | Callable[[Job, Run], AloneRuns], batch: Any = None
+        self, job: Job, case: Case, alone: AloneRuns | Callable[[Job, Observation], AloneRuns], batch: Any = None
     ) -> None:
         """`alone` may be a function that chooses the alone runs by how this one has run."""
         self.job, self.case, self.examples = job, case, case.examples
@@ -84,7 +84,7 @@ class Trial:
         self.alone = alone if isinstance(alone, AloneRuns) else alone(job, self.base)
         self._swaps: dict[frozenset[int], Effect] = {}
 
-    def observe(self, batch: Any = None, **options: Any) -> Run:
+    def observe(self, batch: Any = None, **options: Any) -> Observation:
         return observe(self.job, batch or self.batch, self.found.ids.size, **options)
 
     def gradient(self, loss: Callable[[Graph], Tensor], batch: Any = None) -> Tensor:
@@ -96,7 +96,7 @@ class Trial:
         return tuple(np.argsort([places.max() for places in self.found.places], kind="stable").tolist())
 
     def diff(self, *, measure: bool = False) -> Effect:
-        """With `measure`, the first example's noise is measured and its layers are traced even if it is right."""
+        """Compare each example with its alone run. With `measure`, the first one's noise is measured in any case."""
         effect = Effect()
         for index, example in enumerate(self.examples):
             if len(places := self.found.intact(index)):
@@ -118,7 +118,7 @@ class Trial:
         places = self.found.intact(example)
         return self._swapped(places[start:], {example: places[:start]})
 
-    def moved(self, run: Run, watched: Mapping[int, NDArray] | None = None) -> Effect:
+    def moved(self, run: Observation, watched: Mapping[int, NDArray] | None = None) -> Effect:
         """How another run of a batch of this shape differs from this one."""
         effect, traced = Effect(), []
         if watched is None:
@@ -130,7 +130,7 @@ class Trial:
         return effect
 
     def own_places(self, examples: Collection[int]) -> NDArray:
-        """The places of these examples, but for a prefix that the batch holds once and another example also uses."""
+        """The places of these examples, except those of a prefix that other examples use too."""
         theirs, others = np.zeros((2, self.found.ids.size + 1), bool)  # the last entry takes the lost tokens' -1
         for index, places in enumerate(self.found.places):
             (theirs if index in examples else others)[places] = True
@@ -205,7 +205,7 @@ def embedding_gradients(model: Any) -> Iterator[list[tuple[Tensor, Tensor, Tenso
         yield calls
 
 
-def _layers_at(run: Run, places: NDArray | list[int]) -> dict[str, Tensor]:
+def _layers_at(run: Observation, places: NDArray | list[int]) -> dict[str, Tensor]:
     """Inside the model the token axis may be another, as when shared prefixes are computed once."""
     return {name: values[places] for name, values in run.layers.items() if len(values) == len(run.logits)}
 
@@ -235,21 +235,21 @@ class AloneRuns:
         like: a run of the job, whose autocast and kind of output these runs get.
     """
 
-    def __init__(self, job: Job, like: Run) -> None:
+    def __init__(self, job: Job, like: Observation) -> None:
         self.model, self._job = job.model, job
         self.plain = replace(job, step=self._plain_step)
         self._autocast, self._from_hidden = like.autocast, like.from_hidden
         self._known_noise = 0.0
         self._noise: dict[tuple, Noise] = {}
-        self._runs: dict[tuple, Run] = {}
+        self._runs: dict[tuple, Observation] = {}
         self._gradients: dict[tuple, Tensor] = {}
         self._whole: dict[tuple, Tensor] = {}
 
-    def call(self, inputs: Batch, **options: Any) -> Run:
+    def call(self, inputs: Batch, **options: Any) -> Observation:
         """A plain call of the untouched model, in the job's precision."""
         return observe(self.plain, inputs, inputs["input_ids"].numel(), **{"from_hidden": self._from_hidden, **options})
 
-    def run(self, example: TokenisedExample, with_layers: bool = False, whole: NDArray | None = None) -> Run:
+    def run(self, example: TokenisedExample, with_layers: bool = False, whole: NDArray | None = None) -> Observation:
         """`whole` are the positions whose logits are kept whole."""
         known = self._runs.get(example.key)
         if known is None or (with_layers and not known.layers) or whole is not None:
@@ -292,7 +292,7 @@ class AloneRuns:
 
     @cached_property
     def controls(self) -> tuple[float, bool]:
-        """How far a text's first half moves the logits of its second, a known leak; and whether the model is causal."""
+        """Two controls on one text: how far a known leak moves its logits, and whether the model is causal."""
         vocabulary, half = self._job.vocabulary, _CONTROL // 2
         ids = np.resize(vocabulary.pool, _CONTROL)
         other = vocabulary.replace(ids)
@@ -312,7 +312,7 @@ class AloneRuns:
             return backward(output)
 
     def _by_itself(self, ids: Tensor, backward: Callable[[Any], None]) -> None:
-        """Only the job knows how to call a plain module. A last token is added, in case its collator drops one."""
+        """Only the job knows how to call a plain model. A last token is added, in case its collator drops one."""
         tokens = [*ids[0].tolist(), int(ids[0, -1])]
         row = DatasetRow.of(tokens, tokens)
         batch = self._job.batch([row])

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from ..core.errors import Message, PackingError, Remedy, count
+from .binary import LARGEST_EXAMPLE, oversized
 from .columns import UnknownColumns, field_name, tidy
-from .decoding import LARGEST_EXAMPLE, oversized
 from .recognising import find_schema, unknown_columns
 from .schemas import FIELDS
 

@@ -6,17 +6,18 @@ A stated format is obeyed. Otherwise the content decides, and the extension sett
 import io
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby, islice
+from pathlib import Path
 from typing import IO, Any
 
-from ..core.errors import PackingError, errors_with, require_choice
+from ..core.errors import PackingError, brief, count, errors_at, errors_with, require_choice
+from .binary import LARGEST_EXAMPLE, arrow_records, blocks, decoded, oversized, records_of, sheet_lines, unzipped
 from .csv_records import SEPARATORS, csv_records, find_header, header_of
-from .decoding import LARGEST_EXAMPLE, blocks, decoded, oversized, unzipped
 from .json_records import json_records
 from .recognising import checked_columns
-from .tables import arrow_records, sheet_lines
 
 FORMATS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 _BINARY = {b"PAR1": "Parquet", b"PK\x03\x04": "Excel", b"ARROW1": "Arrow", b"FEA1": "Arrow", b"\xff" * 4: "Arrow"}
@@ -45,7 +46,7 @@ class Records:
 
 
 @dataclass(frozen=True)
-class Options:
+class ReadOptions:
     """How to read. The fields are those of `read_examples`, and two more."""
 
     columns: Mapping[str, str] | None = None
@@ -67,7 +68,7 @@ class Options:
             raise PackingError("Plain text has no columns to name. Choose another format, or name no columns.")
 
 
-def from_file(file: IO[bytes], name: str, options: Options) -> Records:
+def from_file(file: IO[bytes], name: str, options: ReadOptions) -> Records:
     """`file` must be seekable, and stay open while the records are read."""
     file = unzipped(file, options.max_bytes)
     start, notes = next(blocks(file), b""), list[str]()
@@ -92,7 +93,7 @@ def from_file(file: IO[bytes], name: str, options: Options) -> Records:
     return records
 
 
-def from_text(text: str, options: Options) -> Records:
+def from_text(text: str, options: ReadOptions) -> Records:
     if options.format == "parquet":
         raise PackingError("Parquet cannot be pasted. Give the file, or choose another format.")
     return _from_stream(_as_stream(text), "paste", options)
@@ -102,7 +103,7 @@ def _as_stream(text: str) -> io.TextIOWrapper:
     return io.TextIOWrapper(io.BytesIO(text.encode(errors="surrogatepass")), "utf-8", "surrogatepass", newline="")
 
 
-def _from_stream(stream: io.TextIOWrapper, suffix: str, options: Options) -> Records:
+def _from_stream(stream: io.TextIOWrapper, suffix: str, options: ReadOptions) -> Records:
     head = stream.read(_HEAD).lstrip("\ufeff")
     has_fence = options.format != "text" and head.lstrip().startswith("```")  # as copied from a chat or a README
     if has_fence and (fenced := _FENCED.fullmatch((head + stream.read(LARGEST_EXAMPLE)).rstrip())):
@@ -122,7 +123,7 @@ def _lines(stream: IO[str]) -> Iterator[str]:
         yield (line.lstrip("\ufeff") if number == 1 else line).rstrip("\x1a")  # old tools end a file with Ctrl-Z
 
 
-def _from_lines(lines: Iterator[str], suffix: str, options: Options) -> Records:
+def _from_lines(lines: Iterator[str], suffix: str, options: ReadOptions) -> Records:
     first_lines, size = [], 0
     for line in lines:  # enough to find the header in
         first_lines.append(line)
@@ -165,3 +166,81 @@ def _is_json(head: str, suffix: str) -> bool:
     if suffix in _JSON_SUFFIXES and lines[0].lstrip().startswith('"'):
         return True
     return 2 * sum(bool(_OBJECT_LINE.match(line)) for line in lines) >= len(lines)
+
+
+# A folder of files, a saved dataset or a dataset on the Hub.
+
+
+_DATA_FILE = re.compile(r"\.(jsonl?|ndjson|csv|tsv|txt|parquet|arrow|feather|xlsx|gz)$", re.IGNORECASE)
+
+
+def from_dataset(path: Path, split: str | None, options: ReadOptions) -> Records:
+    name = path.as_posix()
+    could_be_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not _DATA_FILE.search(name)
+    if not path.is_dir() and (not could_be_on_hub or path.parent.is_dir()):
+        raise PackingError(f"There is no file or folder at {name}. A dataset on the Hub is named owner/name.")
+    import datasets
+
+    is_saved = (path / "state.json").exists() or (path / "dataset_dict.json").exists()
+    if path.is_dir() and not is_saved:
+        return _from_folder(path, split, options)
+    with _loading(path):
+        loaded: Any = datasets.load_from_disk(name) if is_saved else datasets.load_dataset(name)
+    if isinstance(loaded, dict):
+        loaded = loaded[split := _chosen(split, loaded)]
+    if not is_saved and loaded.info.builder_name == "csv":  # pandas has retyped its cells, so that 007 became 7
+        as_text = datasets.Features(dict.fromkeys(loaded.column_names, datasets.Value("string")))
+        loaded = datasets.load_dataset(name, split=split, features=as_text, na_filter=False)
+    batches = (batch for table in loaded.with_format("arrow").iter(256) for batch in table.to_batches())
+    return Records(f"a dataset (split {split})" if split else "a dataset", records_of(batches), size=len(loaded))
+
+
+def _from_folder(folder: Path, split: str | None, options: ReadOptions) -> Records:
+    """`datasets` says which files make a split. Each is then read as it would be by itself."""
+    import datasets
+
+    with _loading(folder):
+        splits = datasets.load_dataset_builder(folder.as_posix()).config.data_files
+    split = _chosen(split, splits)
+    files = [Path(file) for file in splits[split]]
+    read = {file.resolve() for file in files}
+    unread = sorted(f.name for f in folder.rglob("*") if _DATA_FILE.search(f.name) and f.resolve() not in read)
+    notes = [f"Left out {count(len(unread), 'file')} of the folder: {', '.join(unread):.300}."] if unread else []
+
+    def items() -> Iterator[tuple[str, Any]]:
+        for path in _unpacked(files):
+            with path.open("rb") as file, errors_at(path.name):
+                records = from_file(file, path.name, options)
+                yield from ((f"{place} of {path.name}", record) for place, record in records.items)
+            notes.extend(note for note in records.notes if note not in notes)
+
+    return Records(f"a dataset (split {split})", items(), notes)
+
+
+def _unpacked(files: list[Path]) -> Iterator[Path]:
+    """Archives, and compression other than gzip, go through the cache of `datasets`."""
+    import datasets
+
+    for file in files:
+        if _DATA_FILE.search(file.name):
+            yield file
+        else:
+            manager = datasets.DownloadManager()
+            yield from map(Path, manager.iter_files(manager.extract(str(file))))
+
+
+def _chosen(split: str | None, splits: Any) -> str:
+    split = split or (str(next(iter(splits))) if len(splits) == 1 else "train")
+    require_choice("split", split, [str(name) for name in splits])
+    return split
+
+
+@contextmanager
+def _loading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the Hub, the network and each file builder raise their own
+        where = "a folder of data" if path.is_dir() else "a local file, nor a dataset that the Hub would give"
+        raise PackingError(
+            f"{path.as_posix()} is not {where} ({brief(error)}). Check the name and your access."
+        ) from error

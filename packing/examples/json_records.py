@@ -9,8 +9,8 @@ from itertools import chain, islice
 from typing import Any
 
 from ..core.errors import PackingError, Remedy
+from .binary import LARGEST_EXAMPLE, oversized
 from .columns import field_name
-from .decoding import LARGEST_EXAMPLE, oversized
 from .messages import is_turn
 from .recognising import PartOfAList, find_schema
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..core.errors import PackingError
 from .columns import OnUnused, as_flag, as_text, is_missing, parsed, tidy
 
-Message = dict[str, Any]
+ChatMessage = dict[str, Any]
 _Parts = defaultdict[str, list[Any]]  # what the parts of a turn hold, by kind, and their loss marks under "weight"
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # each is read by some templates
@@ -48,24 +48,24 @@ def is_turn(value: Any) -> bool:
     return any(tidy(str(key)) in ("role", "from") and tidy(str(inner)) in _ROLE_OF for key, inner in value.items())
 
 
-def is_trained(message: Message) -> bool:
+def is_trained(message: ChatMessage) -> bool:
     return message["role"] == "assistant" and bool(message.get("weight", 1))
 
 
-def as_context(messages: list[Message]) -> list[Message]:
+def as_context(messages: list[ChatMessage]) -> list[ChatMessage]:
     """The turns of a prompt, where even the assistant's carry no loss."""
     return [{**message, "weight": 0} if message["role"] == "assistant" else message for message in messages]
 
 
-def reasoning_of(message: Message) -> str:
+def reasoning_of(message: ChatMessage) -> str:
     return next((as_text(message[key]) for key in REASONING_KEYS if message.get(key)), "")
 
 
-def read_messages(turns: Sequence[Any], on_unused: OnUnused) -> list[Message]:
+def read_messages(turns: Sequence[Any], on_unused: OnUnused) -> list[ChatMessage]:
     """Keys that are not known here stay in the message, because a chat template may read them."""
     if not turns:
         raise PackingError("its conversation has no messages")
-    messages: list[Message] = []
+    messages: list[ChatMessage] = []
     for number, turn in enumerate(turns, 1):
         try:
             own = [message for each in _turns_in(turn) for message in _messages(each, on_unused)]
@@ -106,7 +106,7 @@ def _turns_in(item: Any) -> list[Any]:
     return [*turns[:-1], turns[-1] | fields]
 
 
-def _messages(turn: Any, on_unused: OnUnused) -> list[Message]:
+def _messages(turn: Any, on_unused: OnUnused) -> list[ChatMessage]:
     """One turn. Tool results among its parts become messages of their own."""
     if not isinstance(turn, Mapping):
         raise PackingError(f"must be an object with 'role' and 'content', not {turn!r:.40}")
@@ -213,7 +213,7 @@ def _call(call: Any, on_unused: OnUnused) -> dict[str, Any]:
     return result if identity is None else {"id": identity, **result}
 
 
-def _result(body: Any, on_unused: OnUnused) -> Message:
+def _result(body: Any, on_unused: OnUnused) -> ChatMessage:
     fields = _fields(body) if isinstance(body, Mapping) else {"content": body}
     content = _pop(fields, "content", "response", "output", "result", "text")
     if content is None and not fields.keys() & {"tool_use_id", "tool_call_id"}:

@@ -1,5 +1,7 @@
 """Finding the schema of a record, or saying why it has none. Errors are phrased to follow "Line 3: "."""
 
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from typing import Any
@@ -7,9 +9,8 @@ from typing import Any
 from ..core.errors import Message, PackingError, Remedy, errors_at, require_choice
 from ..core.labels import PER_TOKEN
 from .columns import ANY_PAIR, UnknownColumns, field_name, is_blank, is_missing, tidy
-from .fields import Fields
 from .messages import is_turn
-from .schemas import FIELDS, SCHEMAS, Schema
+from .schemas import FIELDS, SCHEMAS, Fields, Schema
 
 _MOST_LEVELS = 8  # of records inside records
 
@@ -157,3 +158,48 @@ def unknown_columns(found: Iterable[Any], columns: Mapping[str, str] | None) -> 
     if columns and not _schemas_for(columns):
         return Message(f"{listed} were named as {' and '.join(columns)}, which no format has together. {usual}")
     return Message(f"{listed} match no known format. {usual}", Remedy("columns", ANY_PAIR, "To keep your own names"))
+
+
+# The value of --columns, which the app's links spell in the same way.
+
+
+_QUOTED = r"""("[^"]*"|'[^']*'|“[^”]*”|‘[^’]*’|`[^`]*`)"""
+_FIELD = r"""["']?\w+["']?\s*="""
+# A comma ends a column's name only where the next FIELD= follows.
+_PAIR = re.compile(rf"[\s,]*({_FIELD})\s*({_QUOTED}|.*?)(?=\s*,[\s,]*{_FIELD}|[\s,]*$)", re.DOTALL)
+
+
+def parse_columns(texts: Iterable[str]) -> dict[str, str] | None:
+    """
+    >>> parse_columns(['Question=query, answer="reply, short"'])
+    {'question': 'query', 'answer': 'reply, short'}
+    """
+    pairs = [pair for text in texts for pair in _split_pairs(text)]
+    columns = dict(pairs)
+    if len(columns) < len(pairs):
+        [(repeated, _)] = Counter(name for name, _ in pairs).most_common(1)
+        raise PackingError(f"The field {repeated} is named twice. Name one column for it.")
+    return checked_columns(columns)
+
+
+def _split_pairs(text: str) -> list[tuple[str, str]]:
+    """
+    >>> _split_pairs('Question=Town, country, answer="a=b, c"')
+    [('Question', 'Town, country'), ('answer', 'a=b, c')]
+    """
+    rest = _unquoted(text.strip())
+    pairs = []
+    while rest.strip(", \t\n"):
+        found = _PAIR.match(rest)
+        if not found:
+            raise PackingError(f"{rest.strip()!r:.80} does not say which field it is. Write it as question=COLUMN.")
+        field = _unquoted(found[1].rstrip("= \t"))
+        if not found[2]:
+            raise PackingError(f"{field}= names no column. Write it as {field}=COLUMN.")
+        pairs.append((field, _unquoted(found[2])))
+        rest = rest[found.end() :]
+    return pairs
+
+
+def _unquoted(text: str) -> str:
+    return text[1:-1] if re.fullmatch(_QUOTED, text) else text

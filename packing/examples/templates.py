@@ -7,20 +7,19 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from ..core.errors import PackingError, brief
+from ..core.errors import Note, OnNote, PackingError, brief
 from .columns import as_text
-from .messages import REASONING_KEYS, Message, reasoning_of
-from .notes import Note, OnNote
+from .messages import REASONING_KEYS, ChatMessage, reasoning_of
 
 # The tiny conversations. Their words cannot be mistaken for a template's own.
-SYSTEM: Message = {"role": "system", "content": "Zsystem"}
-QUESTION: Message = {"role": "user", "content": "Zquestion"}
-ANSWER: Message = {"role": "assistant", "content": "Zanswer"}
+SYSTEM: ChatMessage = {"role": "system", "content": "Zsystem"}
+QUESTION: ChatMessage = {"role": "user", "content": "Zquestion"}
+ANSWER: ChatMessage = {"role": "assistant", "content": "Zanswer"}
 FUNCTION, CALL_ID, ARGUMENT = "Zfunction", "Zcall1234", "Zargument"
 _BARE_CALL = {"type": "function", "function": {"name": FUNCTION, "arguments": {"a": ARGUMENT}}}
-CALL: Message = {"role": "assistant", "content": "", "tool_calls": [{"id": CALL_ID, **_BARE_CALL}]}
+CALL: ChatMessage = {"role": "assistant", "content": "", "tool_calls": [{"id": CALL_ID, **_BARE_CALL}]}
 _TWO_CALLS = [*CALL["tool_calls"], {"id": "Zcall5678", **_BARE_CALL, "function": {"name": "Zsecond", "arguments": {}}}]
-RESULT: Message = {"role": "tool", "name": FUNCTION, "tool_call_id": CALL_ID, "content": "Zresult"}
+RESULT: ChatMessage = {"role": "tool", "name": FUNCTION, "tool_call_id": CALL_ID, "content": "Zresult"}
 REASONING = {"reasoning_content": "Zreasoning"}
 _PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "A."}}, "required": ["a"]}
 _TOOLS = [{"type": "function", "function": {"name": "Ztool", "description": "A tool.", "parameters": _PARAMETERS}}]
@@ -49,11 +48,13 @@ class Template:
         # DeepSeek R1's knows reasoning only as a <think> block at the start of the text. Many know none at all.
         self._reasoning_in_content = not self.has_reasoning and not re.search("reasoning_content|_thinking", source)
 
-    def text(self, messages: list[Message], tools: list[Any] | None, *, prompt: bool = False) -> str:
+    def text(self, messages: list[ChatMessage], tools: list[Any] | None, *, prompt: bool = False) -> str:
         """`prompt` adds the generation prompt."""
         return self.texts([messages], tools, prompt=prompt)[0]
 
-    def texts(self, conversations: list[list[Message]], tools: list[Any] | None, *, prompt: bool = False) -> list[str]:
+    def texts(
+        self, conversations: list[list[ChatMessage]], tools: list[Any] | None, *, prompt: bool = False
+    ) -> list[str]:
         if self._add_call_ids:
             conversations = [_with_call_ids(messages) for messages in conversations]
         try:
@@ -68,7 +69,7 @@ class Template:
         except Exception as error:  # a template is a program, and may raise anything
             raise PackingError(f"the chat template refuses it ({brief(error)})") from error
 
-    def sample(self, messages: list[Message], *, prompt: bool = False) -> str:
+    def sample(self, messages: list[ChatMessage], *, prompt: bool = False) -> str:
         """The text of a tiny conversation, or "" if the template refuses it."""
         for tools, before in product((self._sample_tools, None), ([], [SYSTEM])):  # some insist on a system prompt
             try:
@@ -78,8 +79,8 @@ class Template:
         return ""
 
     def adapted(
-        self, messages: list[Message], tools: list[Any] | None, on_note: OnNote
-    ) -> tuple[list[Message], list[Any] | None]:
+        self, messages: list[ChatMessage], tools: list[Any] | None, on_note: OnNote
+    ) -> tuple[list[ChatMessage], list[Any] | None]:
         """The conversation, with whatever the template would drop or refuse moved to where it has a place."""
         if self._reasoning_in_content and any(map(reasoning_of, messages)):
             if "think>" not in self.source:
@@ -127,11 +128,11 @@ class Template:
         self._arguments_as_text = False
         return False
 
-    def _shows(self, messages: list[Message], *words: str) -> bool:
+    def _shows(self, messages: list[ChatMessage], *words: str) -> bool:
         text = self.sample(messages)
         return all(word in text for word in words)
 
-    def _spelled(self, message: Message) -> Message:
+    def _spelled(self, message: ChatMessage) -> ChatMessage:
         """The same message, in the types and under the names that this template reads."""
         if reasoning := reasoning_of(message):
             message = message | dict.fromkeys(REASONING_KEYS, reasoning)
@@ -142,7 +143,7 @@ class Template:
         return message
 
 
-def without_reasoning(message: Message) -> Message:
+def without_reasoning(message: ChatMessage) -> ChatMessage:
     return {key: value for key, value in message.items() if key not in REASONING_KEYS}
 
 
@@ -150,20 +151,20 @@ def _arguments_into_text(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": as_text(call["function"]["arguments"])}}
 
 
-def _reasoning_into_content(message: Message) -> Message:
+def _reasoning_into_content(message: ChatMessage) -> ChatMessage:
     if not (reasoning := reasoning_of(message)):
         return message
     return without_reasoning(message) | {"content": f"<think>\n{reasoning.strip()}\n</think>\n\n{message['content']}"}
 
 
-def _content_into_reasoning(message: Message) -> Message:
+def _content_into_reasoning(message: ChatMessage) -> ChatMessage:
     if not (message.get("tool_calls") and message["content"] and reasoning_of(message)):
         return message
     joined = f"{reasoning_of(message)}\n\n{message['content']}"
     return without_reasoning(message) | {"content": "", "reasoning_content": joined}
 
 
-def _calls_into_content(message: Message) -> Message:
+def _calls_into_content(message: ChatMessage) -> ChatMessage:
     calls = [call["function"] for call in message.get("tool_calls", [])]
     rest = {key: value for key, value in message.items() if key != "tool_calls"}
     return rest | {"content": _with_json(message["content"], calls)}
@@ -174,9 +175,9 @@ def _with_json(content: str, items: list[Any]) -> str:
     return "\n".join([content, *lines] if content else lines)
 
 
-def _one_call_a_turn(messages: list[Message]) -> list[Message]:
+def _one_call_a_turn(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Each call becomes a turn, followed by its own result where the results can be told apart."""
-    result: list[Message] = []
+    result: list[ChatMessage] = []
     at = 0
     while at < len(messages):
         message = messages[at]
@@ -198,9 +199,9 @@ def _one_call_a_turn(messages: list[Message]) -> list[Message]:
     return result
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
+def _with_call_ids(messages: list[ChatMessage]) -> list[ChatMessage]:
     """Give ids to calls that have none, and to their results. Mistral's templates want nine characters."""
-    result: list[Message] = []
+    result: list[ChatMessage] = []
     unanswered: list[str] = []
     for position, message in enumerate(messages):
         if "tool_calls" in message:

@@ -1,30 +1,33 @@
 """Examples -> token ids and labels."""
 
+import json
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby, islice
 from os.path import commonprefix
 from typing import Any
 
-from ..core.errors import PackingError, Remedy, errors_at, require_choice, warn
+from tokenizers import Tokenizer
+
+from ..core.errors import Note, Notes, OnNote, PackingError, Remedy, errors_at, require_choice, warn
 from ..core.labels import PER_TOKEN, Feature
 from ..core.segments import IGNORE
-from ..models.encoder import Encoded, Encoder, first_token
-from .chat import ChatRenderer
+from .binary import LARGEST_EXAMPLE
+from .chat import GUARD, ChatRenderer, Draft
 from .columns import ANY_PAIR, is_missing, tidy, without_nulls
-from .controls import GUARD, Controls
-from .decoding import LARGEST_EXAMPLE
-from .formats import Options
+from .formats import ReadOptions
 from .messages import as_context, is_trained, reasoning_of
-from .notes import Note, Notes, OnNote
 from .reading import Inventory
 from .recognising import SourcedExample
-from .spans import Draft
 
 ANSWERS = ("chosen", "rejected", "both")
 CONTROL_TOKENS = ("text", "tokens")
 BATCH = 512  # examples handed to the tokenizer at once
+Encoded = tuple[list[int], Any]  # the ids, and the `Encoding` of a fast tokenizer or else None
+
 _LEFT_OUT = Note(
     "A rejected or badly labelled answer was left out",
     remedies=(Remedy("answers", "both", "To train on these too"), Remedy("answers", "chosen", "To silence this")),
@@ -108,7 +111,6 @@ class Tokenizing:
         for name in self.keep:
             if name in (*PER_TOKEN, "seq_lengths") or (name == "chosen" and answers == "both"):
                 raise PackingError(f"The column {name!r} cannot be kept, as packing makes one of that name.")
-        self._encoder = Encoder(tokenizer)
         if tokenizer is None:
             return
         if getattr(tokenizer, "eos_token_id", None) is None:
@@ -124,7 +126,7 @@ class Tokenizing:
         """Each result with the number of its example, from 1. An example can give several results, or none."""
         if isinstance(examples, str | Mapping):
             raise PackingError("tokenize takes a list of examples. Put a single one in a list.")
-        inventory, notes = Inventory(Options(keep=self.keep)), Notes()
+        inventory, notes = Inventory(ReadOptions(keep=self.keep)), Notes()
         if hasattr(examples, "with_format"):  # a dataset
             examples = map(without_nulls, examples.with_format(None))
         if isinstance(examples, Sequence):
@@ -236,7 +238,13 @@ class Tokenizing:
         return guarded if as_text else example
 
     def _encode(self, texts: list[str]) -> list[Encoded]:
-        results = self._encoder(texts)
+        """Without special tokens."""
+        if not texts:
+            return []
+        batch = self.tokenizer(
+            texts, add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False, verbose=False
+        )
+        results = list(zip(batch["input_ids"], getattr(batch, "encodings", None) or [None] * len(texts), strict=True))
         for index, text in enumerate(texts):
             if results[index][1] is not None and (GUARD in text or "\\ufdd0" in text):
                 encoding = self._controls.plain_tokenizer.encode(text, add_special_tokens=False)
@@ -265,8 +273,17 @@ class Tokenizing:
             first = len(commonprefix([before, ids]))
             straddles = first < len(before) and not text[start - 1].isspace()
             return first, min(len(through), len(ids)), start - straddles
-        first = first_token((ids, encoding), start, wholly=False)
-        last = len(ids) if end == len(text) else max(first, first_token((ids, encoding), end, wholly=True))
+
+        def last_character(token: int) -> int:
+            own_start, own_end = encoding.token_to_chars(token)
+            return max(own_start, own_end - 1)
+
+        # A search, because `encoding.offsets` would build the places of all the tokens, which is slow.
+        first = bisect_left(range(len(ids)), start, key=last_character)
+        if end == len(text):
+            last = len(ids)
+        else:
+            last = bisect_left(range(len(ids)), end, lo=first, key=lambda token: encoding.token_to_chars(token)[0])
         return first, last, encoding.token_to_chars(first)[0] if first < last else start
 
 
@@ -308,3 +325,54 @@ def _checked(draft: Draft) -> Draft:
     if not draft.text.isascii() and (half := re.search("[\ud800-\udfff]", draft.text)):
         raise PackingError(f"it holds half of a surrogate pair, {half[0]!a}. Remove it")
     return draft
+
+
+# Keeping users' text as text. A control token that is typed in it gets a *guard* character inside, so that the
+# tokenizer does not recognise it. A copy of the tokenizer removes the guard before it splits the text.
+
+
+_ANSWER_TAG = re.compile(
+    r"[<\[]/?(\w+:)?(think|thought|reasoning|answer|tool_call|function_call)\w*[>\]]", re.IGNORECASE
+)
+
+
+class Controls:
+    """The special tokens, and the other added ones that the chat template writes, but for the tags of answers."""
+
+    def __init__(self, tokenizer: Any, template: str) -> None:
+        self._tokenizer = tokenizer
+        added = getattr(tokenizer, "added_tokens_decoder", {}).values()
+        tokens = {str(each) for each in added if each.special or str(each) in template}
+        tokens |= {*tokenizer.all_special_tokens}
+        self._tokens = {each for each in tokens if len(each.strip()) > 1 and not _ANSWER_TAG.fullmatch(each)}
+        self.pattern = re.compile("|".join(map(re.escape, sorted(self._tokens, key=len, reverse=True))) or "(?!)")
+        self._is_dropped: dict[str, bool] = {}
+
+    def guarded(self, value: Any, found: list[str]) -> Any:
+        """A copy with every text in it guarded, at any depth. `found` gets the tokens that were."""
+        if isinstance(value, str):
+            found += (typed := self.pattern.findall(value))
+            return self.pattern.sub(lambda match: match[0][0] + GUARD + match[0][1:], value) if typed else value
+        if isinstance(value, dict):
+            return {self.guarded(key, found): self.guarded(each, found) for key, each in value.items()}
+        return [self.guarded(each, found) for each in value] if isinstance(value, list | tuple) else value
+
+    @cached_property
+    def plain_tokenizer(self) -> Tokenizer:
+        """For texts that hold a guard, which a template may have escaped as JSON does."""
+        state = json.loads(self._tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        for token in state["added_tokens"]:
+            token["normalized"] &= token["content"] not in self._tokens  # so it is looked for while the guard is there
+        removal = {"type": "Replace", "pattern": {"Regex": rf"{GUARD}|\\ufdd0"}, "content": ""}
+        state["normalizer"] = {"type": "Sequence", "normalizers": [removal, *filter(None, [state["normalizer"]])]}
+        return Tokenizer.from_str(json.dumps(state))
+
+    def dropped(self, text: str) -> set[str]:
+        """The characters of this text that do not come back from the tokenizer."""
+        characters = set(text)
+        for character in characters - self._is_dropped.keys():
+            ids = self._tokenizer.encode(f"a{character}a", add_special_tokens=False)
+            back = self._tokenizer.decode(ids, skip_special_tokens=True)
+            is_lost = len(back) < 3 or ("\ufffd" in back) != (character == "\ufffd")
+            self._is_dropped[character] = is_lost and character not in f" \t\r\n{GUARD}a"
+        return {character for character in characters if self._is_dropped[character]}

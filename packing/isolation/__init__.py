@@ -16,7 +16,8 @@ Each call of the model then goes through:
 3. `layers` and `attention/`, or `per_segment` for a cut module.
 4. `head`, which computes the logits and the loss.
 
-`state` is what the model keeps between calls, and `call` what lasts for one. `refusals` lists what a packed row cannot do.
+`state` is what the model keeps between calls, and `call` what lasts for one. `refusals` lists what a packed row cannot
+do.
 """
 
 from .released import register_old_paths

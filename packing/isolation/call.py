@@ -22,9 +22,9 @@ from torch import Tensor, nn
 
 from ..core.batch import BOUNDARY_NAMES, PER_EXAMPLE, BatchContents, HostCopies
 from ..core.segments import Segments
-from ..core.tensors import Index
 from ..models import internals, sharding
 from ..models.internals import Capability
+from ..models.tensors import Index
 from .attention.kernel import AttentionPattern, Spans
 from .state import Isolation, LastCall, MaskType, Options, Policy, Scan
 
@@ -37,7 +37,7 @@ _CACHE_NAMES = ("past_key_values", "cache", "cache_params", "state")
 
 @dataclass(frozen=True)
 class Request:
-    """The arguments with which a model or its body was called, and the `forward` that they were meant for."""
+    """The arguments of one call of a model or of its body, and the `forward` that they are meant for."""
 
     module: nn.Module
     forward: Callable[..., Any]
@@ -63,14 +63,14 @@ class Request:
 
     @property
     def is_stock(self) -> bool:
-        """transformers' own models read only the inputs that they name. Anyone else's may read any in `**kwargs`."""
+        """Whether the module is transformers' own. Those read only the inputs that they name; others may read any."""
         return type(self.module).__module__.startswith(("transformers.", "torch."))
 
     def may_read(self, name: str) -> bool:
         return name in self.parameters or not (self.is_stock or name in _FROM_TOKENIZERS)
 
     def accepted(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Without the inputs that packing added and the module has no parameter for."""
+        """The inputs, without those that packing added and `forward` has no parameter for."""
         takes_any_keyword = inspect.Parameter.VAR_KEYWORD in self.parameters.values()
         optional = [PER_EXAMPLE] if takes_any_keyword else [PER_EXAMPLE, "use_cache", *BOUNDARY_NAMES]
         if self.is_stock or not takes_any_keyword:
@@ -79,7 +79,7 @@ class Request:
 
 
 class BodyInputs:
-    """The inputs of the model's body, sorted by what becomes of them."""
+    """The inputs of the model's body, sorted by what becomes of them when the batch turns into a row."""
 
     def __init__(self, request: Request, shape: tuple[int, int]) -> None:
         self.per_token: dict[str, Tensor] = {}  # these go into the row
@@ -102,16 +102,17 @@ class BodyInputs:
 
 
 class PackingMode(Enum):
-    """How far a call is packed, from the fastest way down."""
+    """How far a call is packed, from the fastest mode down."""
 
-    STEP_WITH_TRUNK = auto()  # served from a whole step's passes, which read each other's keys and values
-    STEP = auto()  # the same, from passes that each have all that they need
+    STEP_WITH_TRUNK = auto()  # from a whole step's passes, which read shared prefixes from a KV cache
+    STEP = auto()  # from a whole step's passes, each of which computes its own prefixes
     SHARED = auto()  # one pass, in which a prefix that examples have in common is computed once
     ONE_PASS = auto()
     PER_EXAMPLE = auto()
 
     @property
     def is_served(self) -> bool:
+        """Whether the body's output comes from a step's passes, and not from a pass of the call's own."""
         return self in (PackingMode.STEP_WITH_TRUNK, PackingMode.STEP)
 
     @property
@@ -120,7 +121,7 @@ class PackingMode(Enum):
 
 
 class WholeStep(Protocol):
-    """What a call needs of `stepping.step.Step`."""
+    """What a call needs of a `Step` (see `steps/step`)."""
 
     capacity: int
     in_lockstep: bool
@@ -141,12 +142,12 @@ class Call:
     inputs: Mapping[str, Any]  # as the caller passed them
     host: HostCopies  # their values, on the CPU
     contents: BatchContents  # where the examples are in the batch
-    caller_packed: bool  # the caller marked boundaries, so running the batch as it came would leak
-    in_lockstep: bool  # all ranks must take the same way through the layers, as those of a sharded model must
+    caller_packed: bool  # the caller marked boundaries, so running the batch unpacked would leak
+    in_lockstep: bool  # all ranks must choose the same mode, as those of a sharded model must
     step: WholeStep | None = None  # the optimiser step that the call may be a part of
     mode: PackingMode = PackingMode.SHARED
-    why_no_faster: str | None = None  # what ruled out the ways above this one
-    trees: dict[Any, Segments] = field(default_factory=dict)  # a cache of `choices.shared_prefixes`
+    why_no_faster: str | None = None  # what ruled out the faster modes
+    trees: dict[Any, Segments] = field(default_factory=dict)  # the cache of `forward.shared_prefixes`
 
     # The body leaves these for the head.
     outcome: LastCall | None = None  # None until the body has run
@@ -162,11 +163,11 @@ class Call:
         return sharding.largest_on_any_rank(number, self.isolation.model) if self.in_lockstep else number
 
     def on_any_rank(self, fact: Any) -> bool:
-        """Every rank must ask, or the others hang. So what depends on this rank's batch belongs inside `fact`."""
+        """Whether `fact` holds on any rank. In lockstep every rank must ask, or the others hang."""
         return bool(self.largest_on_any_rank(int(bool(fact))))
 
     def agreed(self, problem: str | None) -> str | None:
-        """This rank's problem, or one that stands for another rank's."""
+        """This rank's problem. If only another rank has one, a problem that says so."""
         return (problem or "another rank's batch could not be packed so") if self.on_any_rank(problem) else None
 
 
@@ -215,6 +216,8 @@ class PackedRow:
 
 @dataclass(frozen=True)
 class Passthrough:
+    """The scope of code that runs as if the model were not isolated."""
+
     isolation: Isolation
 
 
@@ -226,14 +229,14 @@ class UnsupportedOnPackedRow(AttributeError):
 
 
 class UnsupportedOnAllRanks(UnsupportedOnPackedRow):
-    """The same, when every rank of a sharded model raises it at the same point. They can then go on together."""
+    """An `UnsupportedOnPackedRow` that all ranks raise at the same point, so that they can go on together."""
 
 
 class Layout:
-    """In the batch's shape, padding repeats the nearest real token of its row.
+    """Moves tensors between the batch's shape, (B, T), and the row of the tokens that are computed, (1, N).
 
-    So a head that reads a row's first or last slot gets the example's first or last token, on whichever side the
-    padding is.
+    In the batch's shape, padding repeats the nearest real token of its row. So a head that reads a row's first or last
+    slot gets the example's first or last token, on whichever side the padding is.
     """
 
     def __init__(self, contents: BatchContents, segments: Segments) -> None:
@@ -280,7 +283,7 @@ def entered_scope() -> Scope:
 
 
 def current_scope() -> Scope:
-    """The same, or in a backward pass the scope of what is being recomputed."""
+    """The scope that this thread has entered. In a backward pass, that of the layer which is being recomputed."""
     scope = getattr(_thread, "scope", None)
     if scope is None and not torch.compiler.is_compiling() and _backward_passes:
         return _recomputed_scope()
@@ -328,7 +331,10 @@ _backward_passes: WeakValueDictionary[int, _BackwardPass] = WeakValueDictionary(
 
 
 def follow_into_backward(outputs: Iterable[Tensor], row: PackedRow, nodes: range) -> None:
-    """`nodes` are the numbers that autograd gave out while the body ran on `row`."""
+    """Let layers that are recomputed in the backward pass of `outputs` find `row` again.
+
+    `nodes` are the numbers that autograd gave out while the body ran on that row.
+    """
     scopes: list[tuple[range, Scope]] = [(part, Passthrough(row.isolation)) for part in row.per_segment_nodes]
     scopes.append((nodes, row))
 
@@ -383,7 +389,7 @@ class FollowedCheckpoint:
 
 
 class _InScope(partial):
-    """It has the attributes of the function inside, through which other people's checkpointing finds the layer."""
+    """A function that runs in a saved scope. It keeps the attributes by which other libraries find the layer."""
 
     scope: Scope
 

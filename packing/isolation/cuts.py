@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from ..core.segments import Segments
-from ..core.tensors import clone_tensors, tensors
 from ..models.experiments import preserved, set_training
+from ..models.tensors import clone_tensors, tensors
 from ..reference import Answer
 from .call import PackedRow, UnsupportedOnPackedRow, current_row
 from .per_segment import Groups, Pieces, join, run_per_segment, token_axis, without_boundaries
@@ -25,14 +25,14 @@ from .watch import RowWatch, is_row_index
 
 @dataclass
 class CutFinder:
-    """The finder of all the modules of a model, on one row. Their result is `cuts`."""
+    """Tests all the modules of a model on one probe row. The result is `cuts`."""
 
     segments: Segments
     poisoned: Tensor  # for each token, whether it is in a segment that gets NaN
     most_reruns: int
     cuts: dict[nn.Module, Cut] = field(default_factory=dict)
     mixes_visibly: set[nn.Module] = field(default_factory=set)  # ordinary values show the mixing too, not only NaN
-    is_testing: bool = False  # a module is being run again, so those inside it are not on trial
+    is_testing: bool = False  # a module is being run again, so those inside it are not tested
 
     def find_cuts(self, body: nn.Module, run_row: Callable[[], Any]) -> None:
         _run_with([_ModuleTest(module, self) for module in body.modules() if _is_tested(module, body)], run_row)
@@ -47,7 +47,7 @@ class CutFinder:
 
 
 def _is_tested(module: nn.Module, body: nn.Module) -> bool:
-    """torch's own layers are not tried. If one of them mixes tokens, the module that calls it is cut."""
+    """torch's own layers are not. If one of them mixes tokens, the module that calls it is cut."""
     stock = type(module).__module__.startswith(("torch.", "transformers.activations"))
     sharded_layer = type(module).__name__.startswith("FSDP")  # FSDP2 gives a layer a class of torch's
     return module is not body and (sharded_layer or not stock)
@@ -64,7 +64,7 @@ def _run_with(patches: list[Any], run_row: Callable[[], Any]) -> None:
 
 
 class _ModuleTest(Patch):
-    """Judges its module each time that it is called with the row, until it is cut."""
+    """Stands in for a module's `forward`, and tests the module each time it gets the row, until it is cut."""
 
     def __init__(self, module: nn.Module, finder: CutFinder) -> None:
         super().__init__(module)
@@ -81,7 +81,7 @@ class _ModuleTest(Patch):
         inputs = clone_tensors((args, kwargs))
         output, failure = None, None
         try:
-            output = self.__wrapped__(*args, **kwargs)  # its inner modules are judged, and mended, in here
+            output = self.__wrapped__(*args, **kwargs)  # its inner modules are tested, and cut, in here
         except Exception as error:
             failure = error
         finder.is_testing = True
@@ -94,7 +94,7 @@ class _ModuleTest(Patch):
         return output if mended is None else mended
 
     def _test(self, inputs: Any, output: Any, failure: Exception | None, row: PackedRow) -> Any:
-        """Cut the module if it needs it and can be cut, and return its corrected output."""
+        """Cut the module if it needs it and can be cut. Returns its corrected output, or None if it was not cut."""
         try:
             with preserved(self.module):
                 args, kwargs = clone_tensors(inputs)
@@ -183,7 +183,7 @@ class _ModuleTest(Patch):
 
 
 class _BoundaryTest(_ModuleTest):
-    """Judges whether a cut module does as well with the boundaries and no cut."""
+    """Tests whether a cut module is also exact without the cut, when it is given the boundaries."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         row, cut = current_row(), self.finder.cuts[self.module]

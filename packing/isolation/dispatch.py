@@ -47,7 +47,7 @@ from .global_patches import patch_transformers
 from .head import guard_padding, leave_out_stray_labels, patch_head
 from .layers import NoisePerExample
 from .per_segment import set_cut
-from .probe import agree_on_policy, examine, run_candidate
+from .probe import agree_on_policy, probe_model, run_candidate
 from .refusals import (
     ADAPTER_BY_ROW,
     check_packed_call,
@@ -210,7 +210,7 @@ class Entry(Patch):
 
 
 def enter_a_new_forward(model: Any) -> None:
-    """Liger and TRL give a model a new `forward` method when training starts. Calls must still come to us first."""
+    """Liger and TRL give a model a new `forward` when training starts. Put an `Entry` in front of that one too."""
     isolation, forward = vars(model).get(ISOLATION), vars(model).get("forward")
     is_method = inspect.ismethod(forward) and forward.__self__ is model
     if isolation is not None and is_method and Entry.behind(forward, model) is None:
@@ -221,7 +221,7 @@ _BOUNDARY_INPUTS = ("attention_mask", "position_ids", *BOUNDARY_NAMES)
 
 
 def _refuse_dropped_boundaries(inputs: Mapping[str, Any], host: HostCopies) -> None:
-    """A wrapper may get a packed row and pass it on without its boundaries, as PEFT's prompt and prefix tuning do."""
+    """A wrapper may get a packed row and pass it on without its boundaries, as PEFT's prompt tuning does."""
     tokens = tokens_of(inputs)
     if tokens is None:
         return
@@ -247,7 +247,7 @@ def _refuse_dropped_boundaries(inputs: Mapping[str, Any], host: HostCopies) -> N
 
 
 def scan_and_patch(isolation: Isolation) -> Scan:
-    """Scan the model, and patch any checkpoint function that it has gained."""
+    """Scan the model, and wrap any checkpoint function that it has gained."""
     scan = Scan(isolation.model)
     for module, name in scan.checkpointed:
         if not isinstance(vars(module)[name], FollowedCheckpoint):
@@ -256,7 +256,7 @@ def scan_and_patch(isolation: Isolation) -> Scan:
 
 
 def _refresh(isolation: Isolation, scan: Scan, entry: Patch) -> tuple[Policy, Scan]:
-    """Bring the policy, and the patches on the head, the cuts and NEFTune, up to date. The scan may be new too."""
+    """Probe the model again if it has changed, and patch its head, its cut modules and NEFTune's hook."""
     model = isolation.model
     with isolation.lock:
         sharding.refuse_split_rows()
@@ -266,7 +266,7 @@ def _refresh(isolation: Isolation, scan: Scan, entry: Patch) -> tuple[Policy, Sc
             agree_on_policy(isolation, entry)
             scan = scan_and_patch(isolation)
         elif isolation.policy is None:
-            examine(isolation, entry.module, entry)
+            probe_model(isolation, entry.module, entry)
             scan = scan_and_patch(isolation)
         policy = isolation.policy
     assert policy is not None
@@ -364,7 +364,6 @@ def _attempt(call: Call, request: Request, history: CheckHistory) -> Any:
         raise _Skipped("another rank's batch could not be packed in this mode")
     if action == _VERIFY_FIRST:
         verify_call(call, request, history)
-        history.passed_a_check()
 
     output = run_packed(call, request)
     assert call.outcome is not None
@@ -415,6 +414,7 @@ def _kind_of(call: Call, request: Request) -> Hashable:
 
 
 def _describe(value: Any, is_named: bool) -> Any:
+    """What of an argument counts toward the kind of a call."""
     if isinstance(value, Tensor):
         return value.ndim, value.dtype
     is_an_option = isinstance(value, bool) or (isinstance(value, str) and is_named)

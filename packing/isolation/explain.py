@@ -9,7 +9,7 @@ from ..core import display
 from ..core.errors import PackingError, count
 from ..models import sharding
 from ..models.anatomy import bodies, language_models
-from .probe import examine
+from .probe import probe_model
 from .state import Isolation, LastCall, Totals, cut_of, isolations_in
 
 
@@ -91,7 +91,7 @@ def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
     if policy is None:
         if sharding.is_sharded(outermost.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
             return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
-        policy = examine(isolation, inner, inner)
+        policy = probe_model(isolation, inner, inner)
     last = isolation.last_call or LastCall(0, 0, 0)
 
     names = {module: name for name, module in outermost.named_modules()}

@@ -20,11 +20,11 @@ from ..core.batch import BOUNDARY_NAMES, BatchContents, is_media, read_contents,
 from ..core.collate import boundary_inputs
 from ..core.errors import PackingError
 from ..core.segments import Segments
-from ..core.tensors import Path, map_leaves, tensors
 from ..models import internals, sharding
 from ..models.anatomy import bodies
 from ..models.devices import HOW_TO_USE_ONE_GPU, is_accelerator, send
 from ..models.experiments import has_dropout
+from ..models.tensors import Path, map_leaves, tensors
 from ..planning.steps import LEAST_SHARE
 from .call import (
     BodyInputs,
@@ -47,7 +47,7 @@ from .state import NOTHING_TO_SAVE, Isolation, LastCall, Patch, cut_of
 
 
 def run_packed(call: Call, request: Request) -> Any:
-    """Run on `call.inputs`, in `call.mode`."""
+    """Run the whole model on `call.inputs`. When its code calls the body, the body's `Entry` calls `run_body`."""
     inputs = dict(call.inputs)
     if request.is_body:  # the user called the body directly, so there is no head
         return run_body(call, request.with_inputs(inputs))
@@ -80,6 +80,7 @@ _LAYOUT_INPUTS = ("input_ids", "inputs_embeds", "attention_mask", "position_ids"
 
 
 def run_body(call: Call, request: Request) -> Any:
+    """Run the body on the batch in `request`, and return its output in the batch's shape."""
     if _merges_images_first(call, request):
         with entered(call):  # its text decoder is a body too, and comes back here
             return request.run_unchanged()
@@ -106,7 +107,7 @@ def _merges_images_first(call: Call, request: Request) -> bool:
 
 
 def _read_inputs(call: Call, request: Request) -> BodyInputs:
-    """The model's outer part may have changed the batch since the entry read it."""
+    """The body's inputs. The model's outer part may have changed the batch since the `Entry` read it."""
     if call.caller_packed:
         tokens = tokens_of(request.inputs)
         if tokens is None or tuple(tokens.shape[:2]) != call.contents.shape:
@@ -154,7 +155,7 @@ def run_row(
     has_marks: bool = False,
     kv_cache: Any = None,
 ) -> tuple[PackedRow, Any]:
-    """One pass of the body. `row_inputs` hold the distinct tokens of `segments`, without any that `kv_cache` reads."""
+    """One pass of the body on a row. `row_inputs` hold its distinct tokens, except any that are in `kv_cache`."""
     policy = call.policy
     row = _describe_row(call, request, row_inputs, segments, call.scan.cut_modules, has_marks, kv_cache)
 
@@ -177,6 +178,7 @@ def run_row(
 
 
 def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> Any:
+    """The slow path: the whole body runs once for each example."""
     policy, contents = call.policy, call.contents
     if call.mode is not PackingMode.PER_EXAMPLE:
         raise UnsupportedOnAllRanks(why)
@@ -203,6 +205,7 @@ def _positions(call: Call, request: Request) -> Tensor | None:
 
 
 def _to_row(call: Call, request: Request, inputs: BodyInputs, layout: Layout) -> dict[str, Any]:
+    """The body's inputs, with each (B, T) tensor reduced to the distinct tokens, (1, N)."""
     row_inputs = inputs.constant | {name: layout.to_row(value) for name, value in inputs.per_token.items()}
     # The caller's positions are needed if they are not 0, 1, 2, ..., or if the model would count otherwise, as RoBERTa
     # does. In a row that the caller packed, 0, 1, 2, ... only mark the boundaries, and such a model uses its own.
@@ -249,6 +252,8 @@ def _describe_row(
 
 
 def _to_batch(call: Call, layout: Layout, segments: Segments, output: Any) -> Any:
+    """The body's output, with each (1, N) tensor spread over the batch's shape again."""
+
     def in_batch_shape(path: Path, leaf: Any) -> Any:
         if not isinstance(leaf, Tensor) or path[:1] == (POOLED,):
             return leaf
@@ -306,7 +311,7 @@ _KNOWN_MARKS = ("token_type_ids", "visual_pos_masks")  # models use these for si
 
 
 def modes_to_try(call: Call) -> list[PackingMode]:
-    """The ways that are worth trying, the fastest first."""
+    """The fastest first. A step adds its own modes in front."""
     if call.policy.why_per_example:
         return [PackingMode.PER_EXAMPLE]
     shares = call.on_any_rank(shared_prefixes(call, call.inputs)[0].shares)
@@ -314,7 +319,7 @@ def modes_to_try(call: Call) -> list[PackingMode]:
 
 
 def why_keep_padding(call: Call, request: Request) -> str | None:
-    """For a padded batch, as the caller passed it."""
+    """Why a padded batch must run unpacked, or None."""
     if why := why_rows_are_no_examples(call.contents):
         return why
     if _asks_for(call, "output_attentions"):
@@ -333,7 +338,7 @@ def why_rows_are_no_examples(contents: BatchContents) -> str | None:
 
 
 def why_nothing_is_gained(call: Call) -> str | None:
-    """For a padded batch that is as exact, and as fast, if it runs as it came."""
+    """Why a padded batch is as exact and as fast unpacked, or None."""
     contents, policy = call.contents, call.policy
     if call.in_lockstep:
         return None
@@ -355,7 +360,7 @@ def may_take_gradients_of_hidden_states(call: Call) -> bool:
 
 
 def marks_in_use(call: Call, inputs: BodyInputs) -> list[str]:
-    """The inputs such as `token_type_ids` that are not all zero."""
+    """The names of the inputs such as `token_type_ids` that are not all zero."""
     return [name for name in inputs.token_marks if call.on_any_rank(call.host[inputs.per_token[name]].any())]
 
 
@@ -379,7 +384,7 @@ def why_no_sharing(call: Call) -> str | None:
 
 
 def shared_prefixes(call: Call, inputs: Mapping[str, Any], only_ids: bool = True) -> tuple[Segments, str | None]:
-    """The segments with their shared prefixes, or without them and with the reason."""
+    """The segments with their shared prefixes. If none may be shared, the plain segments and the reason."""
     unshared, ids = call.contents.segments, inputs.get("input_ids")
     if not call.options.share_prefixes or len(unshared) == 1:
         return unshared, None
@@ -413,14 +418,15 @@ def _tokens_of_each_example(call: Call, ids: torch.Tensor, positions: torch.Tens
 
 
 def draws_noise(isolation: Isolation) -> bool:
+    """Whether dropout, or anything else that is random, is switched on."""
     return has_dropout(isolation.model) or (isolation.has_hidden_noise and isolation.model.training)
 
 
 def marked_by_repeat(examples: list[NDArray]) -> list[NDArray]:
-    """Under dropout, a repeat of a whole example is there to get another draw, as in R-Drop and SimCSE.
+    """Keep repeats of a whole example from sharing tokens with it.
 
-    So each token is marked with how often its example has come before, and shares only with tokens of the same mark.
-    If nothing repeats, the result is `examples` itself.
+    Under dropout a repeat is there to get another draw, as in R-Drop and SimCSE. So each token is marked with how often
+    its example has come before. If nothing repeats, the result is `examples` itself.
     """
     seen: Counter[bytes] = Counter()
     repeats = []

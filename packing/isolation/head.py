@@ -1,7 +1,8 @@
 """The model's head and loss, which see the batch in its original shape, (B, T).
 
-The body computed only the distinct tokens. In the batch's shape, a shared token is repeated for each example, and a slot
-of padding holds a copy of the nearest real token. This file makes use of the repeats, and guards against the copies.
+The body computed only the distinct tokens. In the batch's shape, a shared token is repeated for each example, and a
+slot of padding holds a copy of the nearest real token. This file makes use of the repeats, and guards against the
+copies.
 """
 
 from collections.abc import Callable, Iterator, MutableMapping
@@ -24,12 +25,12 @@ from ..core.batch import (
 )
 from ..core.errors import PackingError
 from ..core.segments import IGNORE
-from ..core.tensors import Gather, gather, map_leaves, tensors
 from ..models import internals
 from ..models.anatomy import bodies
 from ..models.devices import send
 from ..models.experiments import is_experiment, overridden
 from ..models.internals import Capability
+from ..models.tensors import Gather, gather, map_leaves, tensors
 from .call import Call, Layout, Request, current_scope
 from .state import Isolation, Patch, isolations_in
 
@@ -58,7 +59,7 @@ def _has_transformers_loss(model: Any) -> bool:
 
 
 def hand_to_head(call: Call, layout: Layout, hidden: Any) -> None:
-    """The body calls this with its output, in the batch's shape."""
+    """Remember the body's output, so that `DistinctHead` can recognise it if it arrives unchanged."""
     call.layout = call.hidden = call.logits = call.distinct_logits = None  # of an earlier run of the body
     if type(hidden) is Tensor and not layout.computes_every_slot and not call.policy.why_needs_padded_batch:
         call.layout, call.hidden, call.hidden_fingerprint = layout, hidden, _fingerprint(hidden)
@@ -74,7 +75,7 @@ def _writes(tensor: Tensor) -> int:
 
 
 class DistinctHead(Patch):
-    """On the output embeddings. If they get the body's output unchanged, each distinct token is projected once."""
+    """Stands in for the head's `forward`. If it gets the body's output unchanged, it projects each token once."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = current_scope()
@@ -130,7 +131,7 @@ class DistinctLoss:
 
 
 class NoCache:
-    """Stands where the caller may expect a cache, so that passing it back is an error and not a fresh start."""
+    """Takes the place of the cache that a packed call does not fill, so that passing it back is an error."""
 
     PROBLEM = "This cache is from a call that autopack packed, and is empty. Pass use_cache=True there."
 
@@ -139,7 +140,11 @@ class NoCache:
 
 
 class LazyLogits(Tensor):
-    """To autograd it is an ordinary tensor, (B, T, V). Each operator that is given it gets its `dense` copy instead."""
+    """Logits in the batch's shape, (B, T, V), which are copied from the distinct tokens only when read.
+
+    A training step that takes the model's own loss never does. The copy would be its largest tensor: 2 GB for 8,192
+    slots and a vocabulary of 128,000.
+    """
 
     distinct: Tensor  # (N, V)
     entries: Tensor  # (B * T,): the distinct token in each slot
@@ -185,6 +190,8 @@ class LazyLogits(Tensor):
 
 
 class LazyGather(torch.autograd.Function):
+    """Links a `LazyLogits` into the autograd graph of the distinct tokens' logits."""
+
     @staticmethod
     def forward(ctx: Any, distinct: Tensor, entries: Tensor, batch_shape: tuple[int, int]) -> Tensor:
         ctx.shape, ctx.index = distinct.shape, entries
@@ -212,7 +219,7 @@ _TRAINS_ON_PADDING = (
 
 
 def _loss_kind(isolation: Isolation, is_own_loss: bool = False) -> LossKind | None:
-    """None if the labels belong to whole rows. `is_own_loss` says that the caller will compute the loss."""
+    """What is known of the loss. None if the labels belong to whole rows, as a classifier's do."""
     model = isolation.model
     predicts_next, has_vocabulary = model.can_generate(), model.get_output_embeddings() is not None
     if isolation.policy and isolation.policy.why_needs_padded_batch and not predicts_next:
@@ -222,7 +229,7 @@ def _loss_kind(isolation: Isolation, is_own_loss: bool = False) -> LossKind | No
 
 
 def leave_out_stray_labels(call: Call) -> list[str]:
-    """Changes `call.inputs`. Returns the warnings that are due if the call is then packed."""
+    """Mask them in `call.inputs` (see `core/batch`). Returns the warnings that are due if the call is then packed."""
     if (loss := _loss_kind(call.isolation)) is None:
         return []
     changes, warnings = without_stray_labels(call.inputs, call.contents, call.host, loss)
@@ -240,7 +247,7 @@ def why_labels_need_padding(call: Call) -> str | None:
 
 @contextmanager
 def labels_known_ahead(isolations: list[Isolation], batches: list[Any]) -> Iterator[None]:
-    """For a step's micro-batches, whose labels a loss of the caller's own may keep from the model."""
+    """Look at a step's labels, which a loss of the caller's own may never pass to the model."""
     loss = _loss_kind(isolations[0])
     needs_padding = loss is not None and any(trains_on_padding(*each, loss) for each in _labelled(batches))
     with overridden(isolations, trains_on_padding=needs_padding):
@@ -248,7 +255,7 @@ def labels_known_ahead(isolations: list[Isolation], batches: list[Any]) -> Itera
 
 
 def before_trainer_counts(trainer: Any, batches: list[Any]) -> None:
-    """Trainer counts a step's labels before the model sees one, and keeps them from it for label smoothing."""
+    """Mask stray labels before Trainer counts them. With label smoothing, the model would never see them."""
     isolation = next(iter(isolations_in(trainer.model)), None)
     if isolation is None or isolation.removed:
         return
@@ -281,7 +288,7 @@ def _labelled(batches: list[Any]) -> Iterator[tuple[Any, BatchContents, HostCopi
 
 
 def why_masked_tokens_matter(call: Call, request: Request) -> str | None:
-    """In an encoder, a masked slot still sees the whole example. ColBERT puts [MASK] tokens there, and scores them."""
+    """In an encoder, a masked slot still sees the example. ColBERT puts [MASK] tokens there, and scores them."""
     model, ids = call.isolation.model, call.inputs.get("input_ids")
     returns_slots = request.is_body or not call.policy.why_needs_padded_batch
     if ids is None or not returns_slots or model.can_generate():
@@ -295,7 +302,7 @@ def why_masked_tokens_matter(call: Call, request: Request) -> str | None:
 
 
 def guard_padding(call: Call, output: Any, all_outputs: bool) -> None:
-    """Watch the gradient of padded logits, and in a checked call that of all padded outputs. Each look costs a wait."""
+    """Watch for a gradient on the padding of the logits, or of `all_outputs`. Each look waits for a GPU."""
     contents = call.contents
     if len(contents.slots) == contents.size or not torch.is_grad_enabled():
         return
@@ -307,6 +314,8 @@ def guard_padding(call: Call, output: Any, all_outputs: bool) -> None:
 
 
 class _PaddingGradient:
+    """A hook that refuses a loss which trains on the padding after an example."""
+
     def __init__(self, isolation: Isolation, contents: BatchContents, are_logits: bool) -> None:
         self.isolation, self.contents, self.are_logits = isolation, contents, are_logits
 

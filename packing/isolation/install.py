@@ -20,7 +20,7 @@ from .global_patches import patch_transformers, unpatch_transformers
 from .head import DistinctHead, DistinctLoss
 from .layers import NoisePerExample
 from .per_segment import set_cut
-from .probe import WrongDevice, examine, wrapper_problem
+from .probe import WrongDevice, probe_model, wrapper_problem
 from .refusals import no_packed_rows
 from .state import CUT, ISOLATION, Isolation, Options, is_isolated, isolations_in
 
@@ -81,9 +81,9 @@ def _set_up(model: nn.Module, **options: Any) -> None:
             isolation.options = replace(isolation.options, **options)
             isolation.policy, isolation.ranks_agree, isolation.kernels = None, False, {}
             _install(isolation)
-        examined = [isolation for isolation in isolations if _examine_if_it_can_run(isolation, model)]
-        for isolation in examined:  # only now, as the wrapper may call all of its models
-            _examine_wrapper(isolation, model)
+        probed = [isolation for isolation in isolations if _probe_if_it_can_run(isolation, model)]
+        for isolation in probed:  # only now, as the wrapper may call all of its models
+            _probe_wrapper(isolation, model)
     except BaseException:
         for isolation in isolations:
             _uninstall(isolation)
@@ -93,13 +93,13 @@ def _set_up(model: nn.Module, **options: Any) -> None:
             warn(f"{type(inner).__name__} is an encoder-decoder, which cannot be packed, so it is left as it is.")
 
 
-def _examine_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> bool:
-    """A model that has no weights yet, is sharded or needs a GPU is examined at its first packed call instead."""
+def _probe_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> bool:
+    """A model that has no weights yet, is sharded or needs a GPU is probed at its first packed call instead."""
     inner = isolation.model
     if all(parameter.is_meta for parameter in inner.parameters()) or sharding.is_sharded(outermost.modules()):
         return False
     try:
-        examine(isolation, inner, inner)
+        probe_model(isolation, inner, inner)
     except WrongDevice:
         if is_accelerator(pick_device()) and not is_accelerator(input_device(inner)):
             return False  # its kernels may need a GPU, and Trainer will move it there
@@ -107,7 +107,7 @@ def _examine_if_it_can_run(isolation: Isolation, outermost: nn.Module) -> bool:
     return True
 
 
-def _examine_wrapper(isolation: Isolation, outermost: nn.Module) -> None:
+def _probe_wrapper(isolation: Isolation, outermost: nn.Module) -> None:
     wrapper = _unknown_wrapper(outermost, isolation.model)
     if wrapper is not None and isolation.policy is not None:
         isolation.wrapper_problem = wrapper_problem(isolation, isolation.policy, wrapper)

@@ -136,7 +136,7 @@ def _row() -> PackedRow:
 
 
 class NoisePerExample:
-    """NEFTune's hook on the embeddings. It scales its noise by the input's length, which must be the example's."""
+    """Wraps NEFTune's hook, which scales its noise by the input's length. That must be the example's length."""
 
     def __init__(self, hook: Callable[..., Tensor]) -> None:
         self.hook = hook
@@ -210,6 +210,7 @@ def _misuse() -> UnsupportedOnPackedRow:
 
 
 def defer(request: MaskKwargs, row: PackedRow) -> DeferredMask:
+    """What transformers gets when it asks for the mask of a packed row."""
     request = {**request, "attention_mask": None, "q_offset": 0, "kv_offset": 0}
     function = request.get("mask_function")
     if function is None or function is getattr(masking_utils, "causal_mask_function", None):
@@ -227,7 +228,7 @@ def _mask_type(request: MaskKwargs) -> MaskType:
 
 @torch.compiler.disable
 def _measured_pattern(request: MaskKwargs, row: PackedRow) -> AttentionPattern:
-    """Build a few lines of one example's mask, and see which of the known patterns they match."""
+    """Build a few lines of one example's mask, and see which known pattern they match."""
     size = request.get("local_size")
     holds_row_data = any(row.tokens in tensor.shape for tensor in _captured_tensors(request["mask_function"]))
     if holds_row_data and row.has_marked_tokens:
@@ -253,7 +254,7 @@ def _measured_pattern(request: MaskKwargs, row: PackedRow) -> AttentionPattern:
 
 
 def _lines(request: MaskKwargs, first: int, count: int, length: int) -> Tensor:
-    """Some lines of one example's boolean mask."""
+    """`count` lines of the boolean mask of an example of `length` tokens, from line `first` on."""
     shape = {"batch_size": 1, "q_offset": first, "q_length": count, "kv_length": length}
     never_skip = {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
     return AttentionMaskInterface()["sdpa"](**{**request, **shape, **never_skip})

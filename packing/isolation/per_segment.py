@@ -1,6 +1,7 @@
 """Calling a module once for each segment, so that it sees each example as it would alone.
 
-This is for modules other than attention that mix tokens, such as convolutions and recurrences. They are said to be *cut*.
+This is for modules other than attention that mix tokens, such as convolutions and recurrences. They are said to be
+*cut*.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ from torch.nn import Parameter
 
 from ..core.batch import BOUNDARY_NAMES
 from ..core.segments import Segments, ramps
-from ..core.tensors import Index, Path, Reorder, leaves, map_leaves, tensors
 from ..models import internals
+from ..models.tensors import Index, Path, Reorder, leaves, map_leaves, tensors
 from .attention.sdpa import without_cudnn
 from .call import PackedRow, Passthrough, UnsupportedOnPackedRow, current_row, entered
 from .layers import DeferredMask
@@ -24,7 +25,7 @@ from .state import CUT, EACH_EXAMPLE, Cut, Patch, cut_of
 
 
 class PerSegment(Patch):
-    """On a cut module. In a packed row it runs once per segment, and otherwise as ever."""
+    """Stands in for a cut module's `forward`. Outside a packed row it changes nothing."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cut, row = cut_of(self.module), current_row()
@@ -44,7 +45,7 @@ def set_cut(module: nn.Module, cut: Cut | None) -> None:
 
 
 def set_cuts(model: nn.Module, cuts: Any) -> None:
-    """`cuts` goes by the modules' names. Every other module is marked as examined and not cut."""
+    """`cuts` goes by the modules' names. Every other module is marked as probed and not cut."""
     for name, module in model.named_modules():
         set_cut(module, cuts.get(name))
 
@@ -68,7 +69,7 @@ def run_per_segment(
     row: PackedRow,
     rounds: int | None = None,
 ) -> Any:
-    """With `rounds`, idle calls on one token bring the number of calls up to that, to keep step with other ranks."""
+    """With `rounds`, extra calls on one token bring the number of calls up to that, to keep ranks in lockstep."""
     pieces = Pieces(cut, args, kwargs, row, rounds)
     return join(cut, pieces.run(forward), row, pieces.stack)
 
@@ -187,7 +188,7 @@ def _counts_tokens(axis: int, parts: list[Tensor], groups: Groups) -> bool:
 
 
 def _usual_axis(tensor: Tensor, tokens: int) -> int | None:
-    """The token axis of an input that no trial saw."""
+    """The token axis of an input that the probe never saw."""
     if tensor.shape[:2] == (1, tokens):
         return 1
     return 2 if tensor.shape[1:] == (1, tokens) else None  # position ids with several planes
@@ -201,10 +202,10 @@ def _restarted(counter: Tensor, tokens: int, count: int, length: int) -> Tensor:
 
 
 class Splitter:
-    """A row's segments, with what every layer needs of them worked out once.
+    """Cuts a row's tensors into whole examples, and joins the results.
 
-    Pieces come from `split`, never from slicing: a slice's backward pass fills a tensor the size of the
-    whole row, which is quadratic over all segments.
+    Pieces come from `split`, never from slicing: a slice's backward pass fills a tensor the size of the whole row,
+    which is quadratic over all segments.
     """
 
     def __init__(self, segments: Segments) -> None:

@@ -24,11 +24,11 @@ from ..core.batch import HostCopies, read_contents, to_device
 from ..core.collate import collate
 from ..core.errors import PackingError, brief
 from ..core.segments import Segments
-from ..core.tensors import tensors
 from ..models import internals, sharding
 from ..models.anatomy import bodies, context_length, has_experts, ordinary_tokens
 from ..models.devices import asks_for_another_device, input_device, raise_if_out_of_memory
 from ..models.experiments import experiment, hooks_muted, preserved, set_training
+from ..models.tensors import tensors
 from ..reference import Answer, Reference, most_reruns
 from .call import Call, PackingMode, Request, UnsupportedOnPackedRow, entered
 from .cuts import CutFinder
@@ -40,7 +40,8 @@ from .verify import compare_outputs
 from .watch import RowWatch
 
 
-def examine(isolation: Isolation, start: Any, forward: Any) -> Policy:
+def probe_model(isolation: Isolation, start: Any, forward: Any) -> Policy:
+    """Probe the model, and give it the resulting policy. `forward` calls `start`, which is the model or its body."""
     with isolation.lock:  # no other thread may find the model without a policy in between
         return adopt(isolation, _find_policy(isolation, start, forward))
 
@@ -76,7 +77,7 @@ class _NotExact(Exception):
 
 
 def _find_policy(isolation: Isolation, start: nn.Module, forward: Callable[..., Any]) -> Policy:
-    """`forward` calls `start`, which is the model or its body. Raises if no policy is exact."""
+    """Raises if no policy is exact."""
     model = isolation.model
     if _has_activated_lora(model) and not isolation.options.remove_padding:
         raise PackingError(ADAPTER_BY_ROW)
@@ -116,7 +117,7 @@ def wrapper_problem(isolation: Isolation, policy: Policy, wrapper: nn.Module) ->
     except OneOutputPerRow as error:
         return str(error)
     except CannotRun as error:
-        if not isolation.options.remove_padding:  # in a padded batch its layers see the batch as it came
+        if not isolation.options.remove_padding:  # under autopack its layers see the padded batch
             isolation.warn_once(
                 f"{type(wrapper).__name__} could not be called with input_ids alone "
                 f"({brief(error.__cause__ or error)}), so only the model inside it was checked. Make sure that its "
@@ -164,6 +165,8 @@ def _in_finest_precision(model: Any, run: Callable[[], Any]) -> Any:
 
 
 class _Search:
+    """Tries policies on the probe rows, from the fastest down."""
+
     def __init__(self, isolation: Isolation, forward: Callable[..., Any]) -> None:
         self.isolation, self.model = isolation, isolation.model
         self.patterns: dict[Any, Any] = {}
@@ -253,7 +256,7 @@ class OneOutputPerRow(PackingError):
 
 
 class ProbeRows:
-    """Runs trial rows through `forward`, which is the model or a part of it. Each `find_` gives a problem, or None."""
+    """Runs made-up rows through `forward`. Each `find_` method returns a problem in words, or None."""
 
     def __init__(self, model: Any, forward: Callable[..., Any]) -> None:
         self.model = model
@@ -365,6 +368,7 @@ class ProbeRows:
         return torch.cat([reference.alone(example) for example in examples])
 
     def _find_path_between_examples(self) -> str | None:
+        """Put NaN into some examples. It spreads along any path between tokens, even one whose weight is 0 today."""
         watch = RowWatch(self.segments)
         try:
             with self._poisoned_embeddings(), watch:

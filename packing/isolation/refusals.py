@@ -1,4 +1,4 @@
-"""The calls that cannot be run exactly and have no padded form to fall back on, and what to tell the user."""
+"""What a packed row cannot do, and what to tell the user. Unlike a padded batch, it cannot just run unpacked."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,9 +12,9 @@ from ..core.batch import BOUNDARY_NAMES, PER_EXAMPLE, HostCopies, is_media, read
 from ..core.errors import PackingError
 from ..core.labels import MASKS
 from ..core.segments import IGNORE
-from ..core.tensors import leaves
 from ..models import internals
 from ..models.sharding import is_distributed
+from ..models.tensors import leaves
 from .call import _FROM_TOKENIZERS, _REBUILT, _TEXT, Call, Request
 from .head import NoCache
 
@@ -56,7 +56,7 @@ def check_packed_call(call: Call, request: Request) -> None:
 
 
 def refuse_to_transform(inputs: Mapping[str, Any]) -> None:
-    """Under `torch.func` or a trace, a padded batch runs as it came. A packed row must not."""
+    """Under `torch.func` or a trace, a padded batch runs unpacked. A packed row must not."""
     try:
         with internals.outside_transforms():
             contents = read_contents(inputs)
@@ -111,7 +111,12 @@ def unused_columns(request: Request, shape: tuple[int, int]) -> Iterator[str]:
 
 
 def without_repeated_rows(inputs: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Mask the repeated rows' labels. That is done in place, as Trainer gathers this very tensor for its metrics."""
+    """In a distributed evaluation, mask the labels of rows that would count twice.
+
+    Accelerate fills the last batch with rows from the start of the dataset, and later drops their results along the
+    batch's first axis. That fails once `collate` has joined all rows into one. The labels change in place, as Trainer
+    gathers this very tensor for its metrics.
+    """
     labels = inputs.get("labels")
     evaluating = not model.training and not torch.is_grad_enabled()
     if not (evaluating and torch.is_tensor(labels) and is_distributed()):

@@ -27,6 +27,7 @@ _OLD_PATHS: dict[str, dict[str, object]] = {
     "guard": {"_before": forward.before_call, "_after": forward.after_call},
     "patches": _by_name(dispatch.Entry, state.Isolation) | _LAYER_PATCHES,
     "policy": _STATE | {"Wishes": Outdated, "Decision": Outdated},
+    "probe": {"examine": Outdated},
     "running": {},
     "running.checkpointing": _LAYER_PATCHES,
     "running.guard": _by_name(forward.before_call, forward.after_call),
@@ -39,5 +40,4 @@ _OLD_PATHS: dict[str, dict[str, object]] = {
 def register_old_paths() -> None:
     for module, names in _OLD_PATHS.items():
         path = f"{__package__}.{module}"
-        sys.modules[path] = ModuleType(path)
-        vars(sys.modules[path]).update(names)
+        vars(sys.modules.setdefault(path, ModuleType(path))).update(names)

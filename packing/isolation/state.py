@@ -15,13 +15,13 @@ from transformers import PreTrainedConfig
 
 from ..core.batch import BatchContents
 from ..core.errors import PackingError, count, warn
-from ..core.tensors import Path
 from ..models import internals, sharding
 from ..models.experiments import Hook, code_of, is_experiment, is_users
+from ..models.tensors import Path
 from .attention.kernel import AttentionPattern
 
 ISOLATION = "_packing_isolation"  # the model's attribute that holds its `Isolation`
-CUT = "_packing_decision"  # each examined module's attribute that holds its `Cut` or False; a new module lacks it
+CUT = "_packing_decision"  # each probed module's attribute that holds its `Cut` or False; a new module lacks it
 EACH_EXAMPLE = -1  # in place of a token axis: the output has one entry for a whole example, as a pooler's does
 _PICKLE_VERSION = 4
 
@@ -42,13 +42,13 @@ class Options:
 class Cut:
     """How to call one module once for each segment: which axis of each input and output counts the tokens.
 
-    The axes are learned on a trial row whose length is no other dimension of the model. They cannot be told from
-    sizes later, when a row of 2,048 tokens may well meet a hidden size of 2,048.
+    The axes are learned on a probe row, whose length is no other dimension of the model. Sizes would not tell them
+    later, when a row of 2,048 tokens may well meet a hidden size of 2,048.
     """
 
     reason: str = ""
     can_stack: bool = False  # segments of equal length may share a call, as a batch
-    remembers_length: bool = False  # it keeps state from the longest example that it has seen, as dynamic RoPE does
+    remembers_length: bool = False  # it keeps state from the longest example so far, as dynamic RoPE does
     takes_boundaries: bool = False  # it has a kernel for boundaries, so it is cut only where they are not passed
     input_axes: Mapping[Path, int | None] = field(default_factory=dict)
     counters: frozenset[Path] = frozenset()  # inputs that count 0, 1, 2, ... along the row; each segment restarts them
@@ -57,7 +57,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Policy:
-    """How this model runs a packed row. Each `why_` field is the reason for a limit, or None if there is no limit."""
+    """How this model runs a packed row, as `probe` found. A `why_` field is the reason for a limit, or None."""
 
     device: str  # the type of device on which it was decided
     cuts: Mapping[str, Cut] = field(default_factory=dict)  # by the module's name
@@ -75,7 +75,7 @@ class Policy:
 
 @dataclass(frozen=True)
 class Candidate:
-    """While the model is being examined, calls run under this policy and these options, and not the model's own."""
+    """While the model is being probed, its calls run under this policy and these options."""
 
     policy: Policy
     options: Options
@@ -83,31 +83,31 @@ class Candidate:
 
 
 class Isolation:
-    """The state of one isolated model that outlasts a call."""
+    """All the state of one isolated model. It is stored on the model, and pickled with it."""
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.options = Options()
-        self.policy: Policy | None = None  # None until the model has been examined
+        self.policy: Policy | None = None  # None until the model has been probed
         self.wrapper_problem: str | None = None  # why the wrapper around the model cannot take a packed row
         self.last_call: LastCall | None = None
         self.totals = Totals()
         self.removed = False  # `restore` was called, so any patch that is left only passes calls on
 
         # These are not pickled.
-        self.lock = threading.RLock()  # calls wait for it while another thread examines the model
+        self.lock = threading.RLock()  # calls wait for it while another thread probes the model
         self.candidate: Candidate | None = None
         self.kernels: dict[Any, tuple[str, str]] = {}  # a kind of attention layer -> its kernel, and why
         self.threads: set[int] = set()  # those that have called the model
         self.ranks_agree = False
-        self.histories: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and way to pack it
+        self.histories: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and mode
         self.has_hidden_noise = False  # it draws random numbers even with all its dropout rates at 0
-        self.savings_reported = False  # its gain is known to the user, so its first calls need not show one
+        self.savings_reported = False  # the user gets a report, so no warning says that nothing was saved
         self.trains_on_padding = False  # the labels of this optimiser step need the outputs of padding
-        self.steps_interrupted = 0  # the whole steps in a row in whose middle the loop has used the gradients
+        self.steps_interrupted = 0  # consecutive steps in which the loop used the gradients early
         self.steps_to_wait = 0  # before a whole step is tried again
-        self.step: Any = None  # the whole optimiser step that it is in
-        self.capacity: Any = None  # that of its steps, once it has been in one
+        self.step: Any = None  # the `Step` that is open, if any
+        self.capacity: Any = None  # the `Capacity` of its steps, once it has been in one
         self._warned: set[str] = set()
 
     @property
@@ -212,7 +212,7 @@ _LEAST_GAIN = 0.02  # of the slots
 
 
 def record_unpacked(isolation: Isolation, why: str, contents: BatchContents | None = None, warns: bool = True) -> None:
-    """Without `contents`, the call is counted and its tokens are not."""
+    """Count a call that ran unpacked. Without `contents`, its tokens are not counted."""
     if warns:
         isolation.warn_once(f"A batch ran unpacked, because {why}.")
     slots, real = (0, 0) if contents is None else (contents.size, contents.segments.total)
@@ -254,12 +254,13 @@ def _warn_if_nothing_was_gained(isolation: Isolation) -> None:
 
 _SECOND_CHECK = 200  # calls after the first
 _LATER_CHECKS = 1000  # calls between them
-_FREE_FAILURES = 3  # a way that raises this often in a row is tried ever more rarely
+_MOST_INCONCLUSIVE = 3
+_FREE_FAILURES = 3  # a mode that raises this often in a row is tried ever more rarely
 
 
 @dataclass
 class CheckHistory:
-    """The record of one way of packing one kind of call."""
+    """How one packing mode has fared on one kind of call, and when it is next verified."""
 
     calls: int = 0
     checks: int = 0
@@ -277,16 +278,18 @@ class CheckHistory:
     def is_due(self) -> bool:
         return self.calls >= self.next_check
 
-    def passed_a_check(self) -> None:
-        self.next_check = self.calls + (_LATER_CHECKS if self.checks else _SECOND_CHECK)
-        self.checks += 1
+    def passed_a_check(self, is_conclusive: bool) -> None:
+        """If it was not conclusive, the next few calls are checked too."""
+        if is_conclusive or self.calls >= _MOST_INCONCLUSIVE:
+            self.next_check = self.calls + (_LATER_CHECKS if self.checks else _SECOND_CHECK)
+            self.checks += 1
 
     def gave_a_wrong_result(self) -> None:
-        """Another batch may hide the fault, so the way is never tried again."""
+        """Another batch might hide the fault, so the mode is never tried again."""
         self.next_try = math.inf
 
     def raised(self) -> None:
-        """That is never silent, and the batch may have been an odd one. So the way gets more chances."""
+        """An exception harms nobody, and the batch may have been an odd one. So the mode gets more chances."""
         self.failures += 1
         if self.failures > _FREE_FAILURES:
             self.next_try = self.calls + min(2 ** (self.failures - _FREE_FAILURES), _LATER_CHECKS)
@@ -326,7 +329,7 @@ class Patch:
 
     @classmethod
     def behind(cls: type[PatchType], forward: Any, module: nn.Module) -> PatchType | None:
-        """The module's patch of this kind that `forward` is, or that it wraps."""
+        """The module's patch of this class that `forward` is, or that it wraps."""
         while forward is not None:
             found = getattr(forward, "patch", forward)
             if isinstance(found, cls) and found.module is module:
@@ -346,7 +349,7 @@ class Patch:
                 attributes[place] = self.__wrapped__
 
     def _is_bound_as(self, value: Any) -> bool:
-        """Whether it is `__func__` bound to the module. A wrapper around that has copied its attributes."""
+        """Whether `value` is this patch's `__func__`, bound to the module, with no wrapper around it."""
         is_bare = inspect.ismethod(value) and not hasattr(value, "__wrapped__")
         return is_bare and getattr(value, "patch", None) is self
 
@@ -369,7 +372,7 @@ class Patch:
 
 
 class Scan:
-    """One walk over the model's modules. It needs no batch, so it is done while the device is still busy."""
+    """What a call needs to know about the model's modules as they are now: cuts, hooks, checkpointing and shards."""
 
     def __init__(self, model: Any) -> None:
         self.cut_modules: list[nn.Module] = []

@@ -6,7 +6,8 @@ applies it to a real call, before that call runs:
 1. The whole batch runs packed, while `watch` looks for sums along the row and sees what the user's hooks do.
 2. The untouched model gets a few of the examples at a time, so it needs no more memory than the packed call. Every
    tensor that it returns must agree with the packed one, within the noise of rounding.
-3. In training, one function of those examples' outputs goes backward through both. Every weight's gradient must agree.
+3. The first time, in training, one function of those examples' outputs goes backward through both. Every
+   weight's gradient must agree.
 """
 
 from __future__ import annotations
@@ -23,12 +24,12 @@ from torch import Tensor
 
 from ..core.batch import BOUNDARY_NAMES, LABEL_NAMES, PER_EXAMPLE, BatchContents, HostCopies, is_media, require_contents
 from ..core.segments import IGNORE, ramps
-from ..core.tensors import clone_tensors, gather, tensors
 from ..models import internals
 from ..models.devices import RandomState, accelerators_of, raise_if_out_of_memory
 from ..models.experiments import experiment, hooks_replaced, preserved, set_training
 from ..models.gradients import GradientSketches, substituted_weights
 from ..models.sharding import is_distributed
+from ..models.tensors import clone_tensors, gather, tensors
 from ..reference import Comparison, OtherRounding, compare, token_errors
 from .call import Call, Request, UnsupportedOnAllRanks
 from .forward import run_packed, run_unpacked
@@ -81,14 +82,20 @@ def compare_outputs(
 
 def verify_call(call: Call, request: Request, history: CheckHistory) -> None:
     """The self-check of `call.mode`. Raises `PackingDiffers`, or whatever the model raises."""
-    isolation, is_training = call.isolation, torch.is_grad_enabled()
+    isolation, check = call.isolation, _SelfCheck(call, request, history)
+    with_gradients = torch.is_grad_enabled() and not history.checks
     try:
         with isolation.lock, experiment(isolation.model, hooks=call.scan.hooks), torch.no_grad():
-            _SelfCheck(call, request, history).run(is_training)
+            check.run(with_gradients)
     except CannotConfirm as doubt:
         if not call.caller_packed:  # a padded batch can simply run unpacked
             raise
         isolation.warn_once(f"A packed row could not be confirmed to match a padded batch, because {doubt}.")
+
+    # A step may give one example a pass of its own, which says nothing about the passes that join several.
+    segments = call.contents.segments
+    ran_alone = call.mode.is_served and len(segments) == 1 and check.computed_tokens == segments.total
+    history.passed_a_check(is_conclusive=call.on_any_rank(not ran_alone))
 
 
 class _SelfCheck:
@@ -99,12 +106,13 @@ class _SelfCheck:
         self.call, self.request = replace(call, inputs=inputs), replace(request, compiler=None)
         self.model, self.history = call.isolation.model, history
         self.whole: Outputs = {}  # of the whole batch, packed
+        self.computed_tokens = 0  # for that
         self.noise: dict[Any, list[NDArray]] = {}
 
-    def run(self, is_training: bool) -> None:
+    def run(self, with_gradients: bool) -> None:
         call = self.call
         room = self._run_whole_batch()
-        with_gradients = is_training and self._can_take_gradients()
+        with_gradients = with_gradients and self._can_take_gradients()
         has_media = any(is_media(name, value) for name, value in call.inputs.items())
         if not call.caller_packed and call.on_any_rank(has_media or self.history.has_active_hooks):
             subset = _whole_batch(call)  # images cannot be divided, and a hook may treat each row differently
@@ -117,6 +125,8 @@ class _SelfCheck:
         except CannotConfirm:
             raise
         except PackingDiffers:  # padding may be what changes the untouched model's result, so the examples alone decide
+            if all(output.ndim == 0 for output in self.whole.values()):  # but a mere loss has no part for each example
+                raise
             self._compare_subsets(0, with_gradients, keeps_padding=False)
 
     def _run_whole_batch(self) -> int:
@@ -125,7 +135,7 @@ class _SelfCheck:
         accelerators = accelerators_of(self.model)
         random_state = RandomState(accelerators)
         with hooks_replaced(call.scan.hooks, hook_watch.call), mixing:
-            self.whole, tokens = self._packed()
+            self.whole, self.computed_tokens = self._packed()
 
         self.history.has_active_hooks = hook_watch.is_active
         why = mixing.reason
@@ -139,8 +149,10 @@ class _SelfCheck:
         if call.on_any_rank(RandomState(accelerators) != random_state):  # dropout with a rate that we could not find
             call.isolation.has_hidden_noise = True
             set_training(self.model, False)
-            self.whole, tokens = self._packed()
-        return tokens if call.step is None else min(call.contents.segments.total, tokens, call.step.capacity)
+            self.whole, self.computed_tokens = self._packed()
+        if call.step is None:
+            return self.computed_tokens
+        return min(call.contents.segments.total, self.computed_tokens, call.step.capacity)
 
     def _can_take_gradients(self) -> bool:
         """False where an extra backward pass would disturb the job, or need more memory than its own."""
@@ -162,8 +174,7 @@ class _SelfCheck:
         for index in chosen:
             self._compare_values(_subset(call, groups[index], keeps_padding))
         if with_gradients:
-            groups = _groups_that_fit(call.contents, room // 2)
-            self._compare_gradients(_subset(call, groups[(len(groups) // 2 + checks) % len(groups)], keeps_padding))
+            self._compare_gradients(_subset(call, max(groups, key=len), keeps_padding))
 
     def _compare_values(self, subset: Subset) -> None:
         call, untouched = self.call, self._untouched(subset)
@@ -305,7 +316,7 @@ def _groups_that_fit(contents: BatchContents, room: int) -> list[NDArray[np.int6
 
 
 def _whole_batch(call: Call) -> Subset:
-    """A padded batch as it came."""
+    """A padded batch, unchanged."""
     contents = call.contents
     slots = np.arange(contents.size).reshape(contents.shape)
     return Subset(np.arange(len(slots)), slots, contents.real, dict(call.inputs), None)

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..core.segments import Segments
-from ..core.tensors import tensors
+from ..models.tensors import tensors
 from .call import PackedRow, Passthrough, current_row, current_scope
 
 _REDUCTIONS = frozenset(
@@ -97,6 +97,12 @@ def _goes_along_the_row(
 
 
 class RowWatch(MixWatch):
+    """A `MixWatch` that also sees a dependence on the row's length, which only a long row would show in its outputs.
+
+    Llama 4's temperature is 1 for the first 8,191 tokens, and dynamic RoPE is plain RoPE up to the trained length. But
+    the operations show: row indices that become floats, and position ids that are reduced to one number.
+    """
+
     def __init__(self, segments: Segments) -> None:
         super().__init__()
         self._positions = torch.from_numpy(segments.position_ids)
@@ -147,7 +153,7 @@ HOOK_COMPUTES = "a hook computes in the layers, and may do so in another way for
 
 
 class HookWatch(TorchFunctionMode):
-    """Stands in for each of the user's hooks, and calls it."""
+    """Calls each of the user's hooks, and sees whether it computes with its tensors or keeps them."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -186,7 +192,7 @@ class TalksToOtherRanks(Exception):
 
 
 class NoCollectives(TorchFunctionMode):
-    """A rank that checks must not wait for the ranks that do not."""
+    """Raises if the model talks to other ranks. A rank that checks by itself must not wait for them."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (getattr(function, "__module__", None) or "").startswith("torch.distributed.distributed_c10d"):

@@ -16,66 +16,55 @@ if TYPE_CHECKING:
     from ..core.labels import Feature as Feature
     from ..core.segments import IGNORE as IGNORE
     from ..core.segments import Segments as Segments
-    from ..hardware.report import MachineReport as MachineReport
-    from ..hardware.running import run_parts as run_parts
-    from ..hardware.setup import Setup as Setup
-    from ..measure.attention_maps import Attention as Attention
+    from ..detector.report import Report as Report
+    from ..detector.report import Reports as Reports
+    from ..measure.attention import Attention as Attention
+    from ..measure.attention import Head as Head
     from ..measure.curve import Curve as Curve
-    from ..measure.edited_mask import HandMadeRow as HandMadeRow
-    from ..measure.edited_mask import MaskEdit as MaskEdit
+    from ..measure.divergence import GradientError as GradientError
+    from ..measure.divergence import HandMadeRow as HandMadeRow
+    from ..measure.divergence import MaskEdit as MaskEdit
+    from ..measure.forecast import Batching as Batching
     from ..measure.forecast import Forecast as Forecast
-    from ..measure.forecast import Job as Job
-    from ..measure.gradients import GradientError as GradientError
-    from ..measure.one_head import Head as Head
-    from ..measure.stats import Stats as Stats
-    from ..measure.timings import Race as Race
-    from ..measure.timings import Timing as Timing
+    from ..measure.forecast import Stats as Stats
+    from ..measure.machine import MachineReport as MachineReport
+    from ..measure.machine import Setup as Setup
+    from ..measure.machine import run_parts as run_parts
+    from ..measure.throughput import Race as Race
+    from ..measure.throughput import Timing as Timing
     from ..recipes import RECIPES as RECIPES
     from ..reference import Answer as Answer
     from ..steps.api import explain as explain
-    from .device import Device as Device
     from .examples import Packed as Packed
     from .examples import Reader as Reader
     from .examples import Tokenised as Tokenised
+    from .examples import TokenTable as TokenTable
     from .files import ModelFiles as ModelFiles
     from .memorising import Memorising as Memorising
+    from .model import Device as Device
     from .model import LiveModel as LiveModel
     from .model import Run as Run
-    from .reports import Reports as Reports
-    from .stopwatch import Stopwatch as Stopwatch
-    from .tokens import TokenTable as TokenTable
+    from .model import Stopwatch as Stopwatch
 
 _HOMES = {
-    "core.errors": ["Message", "PackingError", "brief", "count", "require_choice"],
-    # Examples, and how they pack.
-    "lab.examples": ["Reader", "Tokenised", "Packed"],
-    "lab.tokens": ["TokenTable"],
-    "core.segments": ["Segments", "IGNORE"],
-    "core.labels": ["Feature"],
     "core.collate": ["collate"],
-    "measure.forecast": ["Job", "Forecast"],
-    "measure.stats": ["Stats"],
-    # A model, and what it makes of a packed row.
-    "lab.files": ["ModelFiles"],
-    "lab.device": ["Device"],
-    "lab.model": ["LiveModel", "Run"],
-    "lab.memorising": ["Memorising"],
+    "core.errors": ["Message", "PackingError", "brief", "count", "require_choice"],
+    "core.labels": ["Feature"],
+    "detector.report": ["Report", "Reports"],
+    "core.segments": ["IGNORE", "Segments"],
+    "measure.attention": ["Attention", "Head"],
+    "measure.curve": ["Curve"],
+    "measure.divergence": ["GradientError", "HandMadeRow", "MaskEdit"],
+    "measure.forecast": ["Batching", "Forecast", "Stats"],
+    "measure.machine": ["MachineReport", "Setup", "run_parts"],
+    "measure.throughput": ["Race", "Timing"],
     "recipes": ["RECIPES"],
     "reference": ["Answer"],
     "steps.api": ["explain"],
-    "measure.attention_maps": ["Attention"],
-    "measure.edited_mask": ["MaskEdit", "HandMadeRow"],
-    "measure.gradients": ["GradientError"],
-    "measure.one_head": ["Head"],
-    "detector.report": ["Report"],
-    "lab.reports": ["Reports"],
-    # Speed.
-    "lab.stopwatch": ["Stopwatch"],
-    "measure.timings": ["Race", "Timing"],
-    "measure.curve": ["Curve"],
-    "hardware.report": ["MachineReport"],
-    "hardware.running": ["run_parts"],
-    "hardware.setup": ["Setup"],
+    "lab.examples": ["Packed", "Reader", "Tokenised", "TokenTable"],
+    "lab.files": ["ModelFiles"],
+    "lab.memorising": ["Memorising"],
+    "lab.model": ["Device", "LiveModel", "Run", "Stopwatch"],
 }
 NAMES = {name: home for home, names in _HOMES.items() for name in names}
 

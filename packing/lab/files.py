@@ -10,7 +10,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, TypeVar
 
-from ..models import shrinking
 from ..models.anatomy import context_length
 from ..models.checkpoints import (
     as_typed,
@@ -21,7 +20,7 @@ from ..models.checkpoints import (
     parameter_count,
     parse_hub_url,
 )
-from ..models.random_models import decoder_architectures
+from ..models.random_models import decoder_architectures, shrunk_config
 
 T = TypeVar("T")
 
@@ -71,7 +70,7 @@ class ModelFiles:
     def parameters_when_shrunk(self) -> int:
         config = load_config(self.source)
         with self.explained():
-            return parameter_count(shrinking.shrunk_config(config))
+            return parameter_count(shrunk_config(config))
 
     def lacks_weights(self) -> bool:
         """Whether it is a folder that has none."""

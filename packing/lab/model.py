@@ -1,5 +1,7 @@
 """A loaded model, and what it makes of one packed row, against each example alone."""
 
+import copy
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -15,21 +17,33 @@ from ..core.errors import PackingError, brief
 from ..core.labels import Feature
 from ..core.segments import Segments
 from ..detector.api import surveying
+from ..detector.report import Reports
 from ..isolation.install import isolate
-from ..measure import attention_maps
-from ..measure.divergence import Divergence, diverge, packed_logits
-from ..measure.edited_mask import Faults, HandMadeRow, MaskEdit
-from ..measure.gradients import GradientError, RightGradient
-from ..models import internals, shrinking
-from ..models.anatomy import context_length
+from ..measure.arms import JOB_ARMS, MAIN_ARMS, pace_of
+from ..measure.attention import Attention, ByLayer, attention, by_layer
+from ..measure.curve import Curve, curve, first_row_length
+from ..measure.divergence import (
+    Divergence,
+    Faults,
+    GradientError,
+    HandMadeRow,
+    MaskEdit,
+    RightGradient,
+    diverge,
+    packed_logits,
+)
+from ..measure.forecast import Batching
+from ..measure.throughput import Race, draw_for, fill_rows, race
+from ..models import devices, internals
+from ..models.anatomy import context_length, ordinary_tokens
 from ..models.checkpoints import explained, load_config, load_model
 from ..models.devices import device_name, dtype_name, pick_device, pick_dtype, raise_if_out_of_memory
 from ..models.experiments import copy_sharing_weights
-from ..models.random_models import small_llama, tiny_model
+from ..models.random_models import describe_shrunk, shrunk_model, small_llama, tiny_model
 from ..recipes import RECIPES
 from ..reference import Answer, Comparison, Reference
 from ..steps.api import explain
-from .reports import Reports
+from .examples import Packed, Tokenised
 
 
 @dataclass(frozen=True)
@@ -74,8 +88,8 @@ class LiveModel:
         """Made from the config alone, on the CPU."""
         config = load_config(source)
         with explained(source):
-            model = shrinking.shrunk_model(config)
-        return cls(model, shrinking.describe(model.config))
+            model = shrunk_model(config)
+        return cls(model, describe_shrunk(model.config))
 
     @classmethod
     def tiny(cls, architecture: str, device: str) -> "LiveModel":
@@ -179,18 +193,18 @@ class LiveModel:
 
         return right.loss, error_of
 
-    def attention(self, features: Sequence[Feature], way: str, **choice: Any) -> attention_maps.Attention:
-        return attention_maps.attention(self.model, features, RECIPES[way], **choice)
+    def attention(self, features: Sequence[Feature], way: str, **choice: Any) -> Attention:
+        return attention(self.model, features, RECIPES[way], **choice)
 
-    def leak_by_layer(self, features: Sequence[Feature]) -> attention_maps.ByLayer:
-        return attention_maps.by_layer(self.model, features)
+    def leak_by_layer(self, features: Sequence[Feature]) -> ByLayer:
+        return by_layer(self.model, features)
 
     def survey(self, recipes: Sequence[str], features: Sequence[Feature] | None, tokenizer: Any) -> Iterator[Reports]:
         """The reports so far, after each recipe. The last have the fixes."""
         for reports in surveying(self.model, recipes, features, None, lambda _: None, tokenizer):
             if any(found.code == "out_of_memory" for report in reports.values() for found in report.findings):
                 raise MemoryError
-            yield Reports({name: replace(report, stand_in=self.stand_in) for name, report in reports.items()})
+            yield Reports(reports).with_stand_in(self.stand_in)
 
 
 @contextmanager
@@ -201,3 +215,111 @@ def _if_it_refuses_this_way() -> Iterator[None]:
     except (ValueError, TypeError, IndexError, RuntimeError) as error:
         raise_if_out_of_memory(error)
         raise PackingError(brief(error)) from error
+
+
+_ROUND_COST = 10  # one round of all arms, in passes over the same tokens without padding
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12  # fewer give no range by which to judge the noise
+_LONGEST_SECONDS = 300
+_MOST_EXAMPLES = 2048  # in a round; more would keep the host busy making batches
+
+TokenLists = list[np.ndarray]  # their token ids
+
+
+class Stopwatch:
+    """Each method yields its result so far, as a copy."""
+
+    def __init__(self, live: LiveModel, seconds: float) -> None:
+        self._live, self._model, self._seconds = live, live.model, seconds
+        self._pace = pace_of(live.model)
+
+    @staticmethod
+    def draw(tokenised: Tokenised, packed: Packed) -> TokenLists:
+        """The examples to fill rows from, in their order."""
+        segments = np.sort(np.random.default_rng(0).permutation(len(packed.lengths))[:_MOST_EXAMPLES])
+        if tokenised.sides:  # a draw would part the two sides of a pair
+            fitting = int((np.cumsum(packed.lengths) <= packed.plan.capacity).sum())
+            segments = np.arange(len(packed.lengths))[: max(2, fitting)]
+        return [packed.feature(tokenised, segment)["input_ids"] for segment in segments]
+
+    @staticmethod
+    def draw_a_step(tokenised: Tokenised, job: Batching) -> tuple[TokenLists, Batching]:
+        """The job's first step, and the job with its batch size in examples."""
+        numbers = np.array(tokenised.numbers)
+        too_long = numbers[tokenised.lengths > (job.max_length or np.inf)]
+        kept = np.flatnonzero(~np.isin(numbers, too_long)).tolist()
+        features = [{**tokenised.features[n], "chosen": tokenised.sides.get(n) != "rejected"} for n in kept]
+        drawn, job = draw_for(job, features, steps=1)
+        return [feature["input_ids"] for feature in drawn], job
+
+    def rows(
+        self, examples: TokenLists, capacity: int, arms: Sequence[str] = (*MAIN_ARMS, "autopack")
+    ) -> Iterator[Race]:
+        self._require_context(capacity, "A row", "Lower the capacity to {context:,}.")
+        pace, lengths = self._pace, [len(ids) for ids in examples]
+        most_rows = max(int(_MOST_EXAMPLES * np.mean(lengths)) // capacity, 1)
+        rows_per_step = min(pace.rows_in_a_step(lengths, capacity), most_rows)
+        one_step = _ROUND_COST * rows_per_step * capacity / pace.rate  # seconds, in all arms
+        steps = max(min(int(self._seconds / one_step / 6), 32, most_rows // rows_per_step), 1)
+        rounds = self._rounds(steps * one_step, "Lower the capacity")
+        features = self._fill(examples, capacity, steps * rows_per_step)
+        races = race(self._model, features, capacity, arms=arms, rounds=rounds, rows_per_step=rows_per_step, pace=pace)
+        return map(copy.deepcopy, races)
+
+    def job(self, examples: TokenLists, job: Batching) -> Iterator[Race]:
+        pace, longest = self._pace, max(map(len, examples))
+        self._require_context(longest, "An example", "Choose another model.")
+        one_batch = max(job.batch_size * longest / pace.rate, pace.launch_seconds)  # in seconds, at most
+        one_round = len(JOB_ARMS) * len(examples) / job.batch_size * one_batch
+        rounds = self._rounds(one_round, "Lower the batch size or the accumulation")
+        features = [{"input_ids": ordinary_tokens(self._model).take(ids, mode="wrap")} for ids in examples]
+        return map(
+            copy.deepcopy, race(self._model, features, longest, arms=JOB_ARMS, rounds=rounds, job=job, pace=pace)
+        )
+
+    def curve(self, examples: TokenLists) -> Iterator[Curve]:
+        longest = max(map(len, examples))
+        self._require_context(longest, "An example", "Lower the capacity to {context:,}.")
+        shortest_row = first_row_length(self._model, longest)
+        self._rounds(_ROUND_COST * shortest_row / self._pace.rate, "Lower the capacity")
+        fill_a_row = partial(self._fill, examples, rows=1)
+        return map(copy.deepcopy, curve(self._model, fill_a_row, shortest_row, self._pace, self._seconds))
+
+    def _fill(self, examples: TokenLists, capacity: int, rows: int) -> list[Feature]:
+        """The rows' examples, in this model's vocabulary. A repeat gets other tokens, or it would be shared whole."""
+        vocabulary = ordinary_tokens(self._model)
+        times = Counter(fill_rows([len(ids) for ids in examples], capacity, rows))
+        repeats = sorted((repeat, index) for index, number in times.items() for repeat in range(number))
+        return [{"input_ids": vocabulary[(examples[index] + repeat) % len(vocabulary)]} for repeat, index in repeats]
+
+    def _rounds(self, one_round: float, remedy: str) -> int:
+        """One more is spent on warming up."""
+        if (least := (_FEWEST_ROUNDS + 1) * one_round) > _LONGEST_SECONDS:
+            smaller = "" if self._live.stand_in else " time the small Llama,"
+            raise PackingError(
+                f"Here this would take about {least / 60:.0f} minutes. {remedy},{smaller} "
+                "or run `packing bench` on a faster machine."
+            )
+        return min(max(int(self._seconds / one_round) - 1, _FEWEST_ROUNDS), _MOST_ROUNDS)
+
+    def _require_context(self, tokens: int, what: str, remedy: str) -> None:
+        if (context := self._live.context) and tokens > context:
+            said = f"{what} of {tokens:,} tokens is past the model's context."
+            raise PackingError(f"{said} {remedy.format(context=context)}")
+
+
+class Device:
+    is_out_of_memory = staticmethod(devices.is_out_of_memory)
+    release_memory = staticmethod(devices.release_memory)
+    hide_accelerators = staticmethod(devices.hide_accelerators)
+
+    def __init__(self, name: str = "auto") -> None:
+        self.place = devices.pick_device(name)
+        self.is_accelerator = devices.is_accelerator(self.place)
+        self.training_dtype = devices.dtype_name(devices.pick_dtype("auto", self.place))
+
+    def bytes_for(self, parameters: int) -> int:
+        """Of their weights, as this device would train them."""
+        return parameters * devices.DTYPES[self.training_dtype].itemsize
+
+    def free_bytes(self) -> int:
+        return devices.free_memory(self.place)

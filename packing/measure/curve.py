@@ -21,9 +21,18 @@ from ..models.devices import (
     release_memory,
 )
 from ..models.experiments import copy_sharing_weights
-from .arms import ARMS, batches_of, kernel_of, set_up
-from .pace import SHARE_OF_MEMORY, Pace
-from .steps import OUT_OF_MEMORY, seconds_for, what_the_peak_is, why_it_failed
+from .arms import (
+    ARMS,
+    OUT_OF_MEMORY,
+    SHARE_OF_MEMORY,
+    Pace,
+    batches_of,
+    kernel_of,
+    seconds_for,
+    set_up,
+    what_the_peak_is,
+    why_it_failed,
+)
 
 CURVE_ARMS = {"padded_to_longest": "Padding", "dense_mask": "Dense mask", "isolate": "cu_seqlens"}
 _LONGEST_ROW = 65_536

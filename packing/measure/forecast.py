@@ -1,7 +1,6 @@
-"""The tokens that a job computes at its batch size and accumulation, from the planner that will run it.
+"""What packing would gain on a dataset, counted by the planners that would run it. No model is needed."""
 
-`Forecast.gain` is the one figure for a job. The app, `packing stats` and the take-home script all give it.
-"""
+from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -13,11 +12,169 @@ from numpy.typing import NDArray
 
 from ..core.errors import PackingError, count
 from ..core.segments import IGNORE
-from ..dataset.source import Source
-from ..planning.steps import Held, StepTree
-from ..planning.waste import WORTH_SHARING
+from ..dataset.rows import PackSettings, Rows, Tally
+from ..dataset.source import ExampleColumn, Source, sides_of
+from ..planning.optimal import divide_up
+from ..planning.plan import Plan
+from ..planning.steps import StepTree, TrunkMemory
 
-Step = list[list[NDArray]]  # the tokens of each example of each micro-batch
+
+@dataclass(frozen=True)
+class Stats:
+    lengths: NDArray[np.int64]
+    is_chosen: NDArray[np.bool_]
+    outlooks: list[Outlook]  # for each capacity that holds anything
+    sharings: list[Sharing]
+    job: Forecast
+    strategy: str
+    overflow: str
+
+    def to_dict(self, read: str, tokenizer: str) -> dict[str, Any]:
+        """The stored format `packing-lab/stats`."""
+        stored = summary(self.lengths, self.outlooks, self.job.job.batch_size, read, tokenizer, self.sharings)
+        sides = {} if self.is_chosen.all() else {"chosen": self.is_chosen, "rejected": ~self.is_chosen}
+        by_side = {name: sizes(self.lengths[side]) for name, side in sides.items() if side.any()}
+        return stored | {
+            "sides": by_side,
+            "job": self.job.to_dict(),
+            "strategy": self.strategy,
+            "overflow": self.overflow,
+        }
+
+
+def stats_of(source: Source, capacities: Sequence[int], job: Batching, strategy: str, overflow: str) -> Stats:
+    """It counts the rows that `packing pack --seed none` writes."""
+    lengths = source.lengths.astype(np.int64)
+    if not lengths.any():
+        raise PackingError("No example has any token. Check the data, and which answers are taken.")
+    outlooks, sharings, is_chosen = [], [], chosen_in(source)
+    for capacity in capacities:
+        plan, examples, _, kept = Rows(source, PackSettings(capacity, strategy, None, overflow), Tally()).as_written()
+        if not len(plan):
+            raise PackingError(
+                f"No example has a token to train on that fits a capacity of {capacity:,}. "
+                f"They have up to {lengths.max():,} tokens."
+            )
+        padded = int(job.padded_widths(kept, sides_of(is_chosen[examples])).sum())
+        outlooks.append(outlook(kept, plan, int((lengths > capacity).sum()), job.batch_size, padded))
+        sharings.append(_sharing(source, capacity, overflow))
+    return Stats(lengths, is_chosen, outlooks, sharings, forecast_for(source, job), strategy, overflow)
+
+
+def _sharing(source: Source, capacity: int, overflow: str) -> Sharing:
+    settings, tally = PackSettings(capacity, seed=None, overflow=overflow, share_prefixes=True), Tally()
+    plan, _, _, kept = Rows(source, settings, tally).as_written()
+    return Sharing(capacity, len(plan), tally.distinct_tokens, int(kept.sum()) / tally.distinct_tokens)
+
+
+def forecast_for(source: Source, job: Batching) -> Forecast:
+    return forecast(source, job, sides_of(chosen_in(source)))
+
+
+def chosen_in(source: Source) -> NDArray[np.bool_]:
+    column, examples = source.columns.get("chosen"), np.arange(len(source.lengths))
+    if not isinstance(column, ExampleColumn):
+        return np.ones(len(examples), bool)
+    return column.take(examples).to_numpy(zero_copy_only=False)
+
+
+# How many token slots each way of batching spends.
+
+
+WORTH_SHARING = 1.05  # a smaller gain from shared prefixes counts as none
+
+
+@dataclass(frozen=True)
+class Outlook:
+    """What packing at one capacity would do. Examples over capacity are counted and left out of the rest."""
+
+    capacity: int
+    over_capacity: int
+    rows: int
+    lower_bound: int
+    waste_padded_to_capacity: float
+    waste_padded_to_longest: float  # shuffled batches of `batch_size`
+    waste_packed: float
+    gain_over_capacity: float  # padded slots / real tokens; `collate` does not pad the unused room of a row
+    gain_over_longest: float
+    steps_padded: int  # per epoch, at `batch_size` examples or rows a step
+    steps_packed: int
+    examples_per_step: float  # when packed
+
+
+def outlook(lengths: NDArray[np.integer], plan: Plan, over_capacity: int, batch_size: int, to_longest: int) -> Outlook:
+    """`plan` packs `lengths`, which take `to_longest` slots in padded batches."""
+    capacity = plan.capacity
+    tokens = int(lengths.sum())
+    to_capacity = len(lengths) * capacity
+    steps = divide_up(len(plan), batch_size)
+    return Outlook(
+        capacity=capacity,
+        over_capacity=over_capacity,
+        rows=len(plan),
+        lower_bound=plan.lower_bound,
+        waste_padded_to_capacity=1 - tokens / to_capacity,
+        waste_padded_to_longest=1 - tokens / to_longest,
+        waste_packed=1 - plan.efficiency,
+        gain_over_capacity=to_capacity / tokens,
+        gain_over_longest=to_longest / tokens,
+        steps_padded=divide_up(len(lengths), batch_size),
+        steps_packed=steps,
+        examples_per_step=len(lengths) / steps,
+    )
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """What `share_prefixes=True` would do at one capacity. Examples over capacity are left out."""
+
+    capacity: int
+    rows: int
+    distinct_tokens: int  # in all rows together: what `autopack` computes
+    gain: float  # tokens / distinct tokens
+
+    @property
+    def is_worth_it(self) -> bool:
+        return self.gain >= WORTH_SHARING
+
+
+def summary(
+    lengths: NDArray,
+    outlooks: list[Outlook],
+    batch_size: int,
+    read: str,
+    tokenizer: str,
+    sharings: Sequence[Sharing] = (),
+) -> dict[str, Any]:
+    """A stored format: add fields freely, and never change or remove one."""
+    return {
+        "format": "packing-lab/stats",
+        "version": 1,
+        "read": read,
+        "tokenizer": tokenizer,
+        **sizes(lengths),
+        "batch_size": batch_size,
+        "capacities": [asdict(each) for each in outlooks],
+        "sharing": [asdict(each) for each in sharings],
+    }
+
+
+def sizes(lengths: NDArray) -> dict[str, Any]:
+    percentiles = {"min": 0, "median": 50, "p90": 90, "p99": 99, "max": 100}
+    spread = {name: int(np.percentile(lengths, share, method="nearest")) for name, share in percentiles.items()}
+    return {"examples": len(lengths), "tokens": int(lengths.sum()), "lengths": spread}
+
+
+def usual_capacities(longest: int) -> list[int]:
+    """Four powers of two, from the first that holds the longest example."""
+    first = 1 << max(int(longest) - 1, 1).bit_length()
+    return [first << step for step in range(4)]
+
+
+# The tokens that a job computes at its batch size and accumulation.
+
+
+StepTokens = list[list[NDArray]]  # the tokens of each example of each micro-batch
 _TRAINER_SEED = 42
 _MOST_TOKENS = 2_000_000  # a larger epoch is forecast from its first steps, which are a random sample of it
 _BUSY = 2048  # tokens in a pass; fewer leave a GPU idle
@@ -26,7 +183,7 @@ _GRPO_ANSWERS = 8  # to each prompt, by default
 
 
 @dataclass(frozen=True)
-class Job:
+class Batching:
     batch_size: int = 1
     accumulation: int = 1
     capacity: int | None = None  # as for `autopack(trainer)`
@@ -40,7 +197,7 @@ class Job:
     def steps(self, records: int) -> list[list[list[int]]]:
         """The records of each micro-batch of each step.
 
-        >>> Job(batch_size=2, accumulation=2).steps(5)
+        >>> Batching(batch_size=2, accumulation=2).steps(5)
         [[[2, 4], [3, 0]], [[1]]]
         """
         return in_groups(in_groups(self.order(records).tolist(), self.batch_size), self.accumulation)
@@ -48,7 +205,7 @@ class Job:
     def padded_widths(self, lengths: NDArray[np.integer], sides: int = 1) -> NDArray[np.int64]:
         """Each example's slots when its batch is padded to the longest. A record has `sides` examples.
 
-        >>> Job(batch_size=3).padded_widths(np.array([2, 5, 3]))
+        >>> Batching(batch_size=3).padded_widths(np.array([2, 5, 3]))
         array([5, 5, 5])
         """
         by_record = lengths.reshape(-1, sides).max(1)
@@ -57,7 +214,7 @@ class Job:
         widths[order] = np.repeat(np.maximum.reduceat(by_record[order], starts), np.diff(starts, append=len(order)))
         return widths.repeat(sides)
 
-    def for_grpo(self) -> "Job":
+    def for_grpo(self) -> Batching:
         """With as many answers to each prompt as divide its step, up to GRPO's default."""
         size = self.batch_size * self.accumulation
         for answers in range(_GRPO_ANSWERS, 1, -1):
@@ -73,7 +230,7 @@ class Job:
 class Forecast:
     """Tokens that go through the layers of one model in one epoch, on one process."""
 
-    job: Job
+    job: Batching
     steps: int
     padded: int
     packed: int  # the real tokens
@@ -132,7 +289,7 @@ def in_groups(items: Sequence[Any], size: int) -> list[list[Any]]:
     return [list(items[start : start + size]) for start in range(0, len(items), size)]
 
 
-def forecast(source: Source, job: Job, sides: int = 1) -> Forecast:
+def forecast(source: Source, job: Batching, sides: int = 1) -> Forecast:
     """For a shuffled epoch. A record has `sides` examples."""
     lengths = source.lengths.astype(np.int64).reshape(-1, sides)
     records = np.flatnonzero(lengths.max(1) <= (job.max_length or np.inf))
@@ -142,12 +299,12 @@ def forecast(source: Source, job: Job, sides: int = 1) -> Forecast:
     steps = _grpo_steps(source, examples[:, 0], job) if job.generations > 1 else _steps(source, examples, job)
     sample, tokens = _first_steps(steps)
     scale = 1.0 if next(steps, None) is None else job.generations * int(lengths[records].sum()) / tokens
-    found = forecast_of(sample, job, Held(), scale)
+    found = forecast_of(sample, job, TrunkMemory(), scale)
     is_estimate = found.is_estimate or job.generations > 1
     return replace(found, examples=examples.size, left_out=lengths.size - examples.size, is_estimate=is_estimate)
 
 
-def _steps(source: Source, examples: NDArray, job: Job) -> Iterator[Step]:
+def _steps(source: Source, examples: NDArray, job: Batching) -> Iterator[StepTokens]:
     """`examples` has a line for each record."""
     for step in job.steps(len(examples)):
         batches = (examples[batch].T.ravel() for batch in step)  # the chosen sides first, as DPOTrainer has them
@@ -156,7 +313,7 @@ def _steps(source: Source, examples: NDArray, job: Job) -> Iterator[Step]:
             yield [batch for batch in tokens if batch]
 
 
-def _grpo_steps(source: Source, examples: NDArray, job: Job) -> Iterator[Step]:
+def _grpo_steps(source: Source, examples: NDArray, job: Batching) -> Iterator[StepTokens]:
     """Each answer is the example's own with another first token, so that only prompts are shared."""
 
     def with_answers(example: int) -> Iterator[NDArray]:
@@ -178,7 +335,7 @@ def _grpo_steps(source: Source, examples: NDArray, job: Job) -> Iterator[Step]:
         yield in_groups([tokens for example in step for tokens in with_answers(example)], job.batch_size)
 
 
-def _first_steps(steps: Iterable[Step]) -> tuple[list[Step], int]:
+def _first_steps(steps: Iterable[StepTokens]) -> tuple[list[StepTokens], int]:
     """And their tokens."""
     sample, tokens = [], 0
     for step in steps:
@@ -189,7 +346,7 @@ def _first_steps(steps: Iterable[Step]) -> tuple[list[Step], int]:
     return sample, tokens
 
 
-def forecast_of(steps: list[Step], job: Job, held: Held | None, scale: float = 1.0) -> Forecast:
+def forecast_of(steps: list[StepTokens], job: Batching, held: TrunkMemory | None, scale: float = 1.0) -> Forecast:
     """For these very steps. `held` is as for `StepTree.plan`."""
     trees = [StepTree(step) for step in steps]
     slots = [[len(batch) * max(map(len, batch)) for batch in step] for step in steps]

@@ -55,13 +55,13 @@ def text_models(model: Any) -> list[nn.Module]:
 
 
 def bodies(model: Any) -> list[nn.Module]:
-    """The *body* is the model without its head. A vision-language model has two: its text decoder is the last."""
+    """The model without its head. A vision-language model has two such levels, and its text decoder is the last."""
     head, candidates = model.get_output_embeddings(), text_models(model)
     return [module for module in candidates[1:] if head not in module.modules()] or candidates[-1:]
 
 
 def model_inside(given: Any) -> Any:
-    """The model to judge: the transformers or PEFT model in any wrapper, or else a module that embeds tokens."""
+    """For the detector: the transformers or PEFT model in any wrapper, or else a plain model."""
     if not isinstance(given, nn.Module):
         raise PackingError(f"Expected a model, a torch.nn.Module; got {type(given).__name__}.")
     found = outermost_text_models(given)
@@ -112,7 +112,7 @@ def vocabulary_size(model: Any) -> int:
 
 
 def context_of(model: Any) -> int | None:
-    """A plain module's other tables may hold positions, so no row may be longer than they are."""
+    """The most tokens that it takes. In a plain model, any table besides the tokens' may hold positions."""
     if not is_plain(model):
         return context_length(model.config)
     return min((table.num_embeddings for table in _tables(model) if table is not embeddings_of(model)), default=None)
@@ -160,6 +160,8 @@ def context_length(config: Any) -> int | None:
 
 
 class Vocabulary:
+    """Which token ids are special to a model, and ordinary ones to make probes from."""
+
     def __init__(self, model: Any, tokenizer: Any = None, eos: int | None = None) -> None:
         self.size = vocabulary_size(model)
         tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # a processor holds one

@@ -72,14 +72,14 @@ def copy_sharing_weights(model: Any) -> Any:
 
 
 def set_training(model: nn.Module, training: bool) -> None:
-    """Flip the flags alone: some modules override `train()` to merge weights or drop state."""
+    """Set only the `training` flags. Some modules override `train()` to merge weights or drop state."""
     for module in model.modules():
         # In eval mode, bitsandbytes rewrites a 4-bit weight on the CPU for good, into a form with no backward pass.
         module.training = training or type(module).__module__.startswith("bitsandbytes.")
 
 
 def _may_change(buffer: torch.Tensor, module: nn.Module) -> bool:
-    """Running statistics are small. A large buffer is a quantised weight or a table, or in training a queue."""
+    """Whether a forward pass may write to it. Running statistics are small; a large buffer is usually a table."""
     return buffer.numel() <= _SMALL_BUFFER or (module.training and buffer.is_floating_point())
 
 
@@ -89,7 +89,7 @@ def _copy(buffer: torch.Tensor) -> torch.Tensor:
 
 @contextmanager
 def preserved(model: nn.Module) -> Iterator[None]:
-    """Restore each module's mode and running state: batch statistics, dynamic RoPE's frequencies."""
+    """Afterwards each module has its mode and buffers back, such as batch statistics and dynamic RoPE's frequencies."""
     saved = [_ModuleState(module) for module in model.modules()]
     try:
         yield
@@ -125,7 +125,7 @@ class _ModuleState:
 
 @contextmanager
 def overridden(owners: Iterable[Any], **values: Any) -> Iterator[None]:
-    """Set these attributes on each owner. Afterwards one that came from the class comes from the class again."""
+    """Set these attributes on each owner for the length of the block."""
     tables = [vars(owner) for owner in owners]
     before = [{name: table[name] for name in values if name in table} for table in tables]
     for table in tables:
@@ -190,7 +190,7 @@ def is_users(function: Any) -> bool:
 
 
 def code_of(function: Any) -> Any:
-    """What stays the same when a hook or a wrapper is made anew for each call."""
+    """What identifies a hook or a wrapper, even if a new function object is made for each call."""
     function = _innermost(function)
     return getattr(function, "__code__", type(function))
 
@@ -203,7 +203,7 @@ def _innermost(function: Any) -> Any:
 
 @contextmanager
 def hooks_replaced(hooks: Iterable[Hook], stand_in: Callable[..., Any]) -> Iterator[None]:
-    """Each hook's place is taken by `stand_in(hook, *its arguments)`."""
+    """Within it, `stand_in(hook, *its arguments)` is called in place of each hook."""
     hooks = [hook for hook in hooks if hook.key in hook.table]
     for hook in hooks:
         hook.table[hook.key] = partial(stand_in, hook.function)
@@ -211,7 +211,7 @@ def hooks_replaced(hooks: Iterable[Hook], stand_in: Callable[..., Any]) -> Itera
         yield
     finally:
         for hook in hooks:
-            hook.table[hook.key] = hook.function  # also one that has removed itself: its real call is still to come
+            hook.table[hook.key] = hook.function  # even if it removed itself: its real call is still to come
 
 
 def hooks_muted(hooks: Iterable[Hook]) -> Any:
@@ -231,7 +231,7 @@ def _hook_state_restored(hooks: Iterable[Hook]) -> Iterator[None]:
 
 
 def _holders(function: Any) -> list[Any]:
-    """What a hook reaches through its closure, its arguments, its globals and its object."""
+    """The containers and variables that a hook can reach through its closure, arguments, globals and `self`."""
     named: list[Any] = []
     while isinstance(function, partial):
         named += [*function.args, *function.keywords.values()]

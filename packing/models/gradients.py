@@ -20,7 +20,7 @@ _SKETCH_CHUNK = 1 << 22  # values of a gradient that are widened to fp32 at a ti
 
 
 class GradientSketches:
-    """Those whose gradients are compared. A frozen model has none, so its norms and biases get some."""
+    """Sketches the gradients of the trained weights. A frozen model has none, so its norms and biases stand in."""
 
     def __init__(self, model: nn.Module, only_small: bool = False) -> None:
         floats = {name: weight for name, weight in model.named_parameters() if weight.is_floating_point()}
@@ -32,7 +32,10 @@ class GradientSketches:
         self._signs = cache(_random_signs)
 
     def sketch_backward(self, loss: Tensor, retain_graph: bool = False) -> Tensor:
-        """One row for each weight. This is the real `backward()`, as reentrant checkpointing works with no other."""
+        """Run the backward pass of `loss`, within `substituted_weights`. Returns a sketch for each weight.
+
+        It is a real `backward()`, because reentrant checkpointing does not work with `autograd.grad`.
+        """
         self._sketches = [torch.zeros(_SKETCH_SIDE**2)] * len(self.watched)
 
         def take(weight: Any) -> None:
@@ -71,7 +74,7 @@ def _random_signs(size: int, seed: int) -> Tensor:
 
 @contextmanager
 def gradients_set_aside(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Also suspends the hooks on finished gradients, which may be an optimiser that steps in the backward pass."""
+    """Afterwards each `.grad` is as it was. Meanwhile, hooks such as a fused optimiser's do not run."""
     distinct = {id(tensor): tensor for tensor in tensors}.values()
     saved = [(tensor, tensor.grad, dict(internals.accumulation_hooks(tensor))) for tensor in distinct]
     for tensor in distinct:
@@ -152,7 +155,7 @@ def substituted_weights(
 
 
 class _WeightTable(dict):
-    """A module's table of weights. Only looking one up by name gives what is lent; FSDP's writes reach the real one."""
+    """A module's table of weights, in which a lookup by name gives the stand-in. Writes reach the real table."""
 
     def __init__(self, real: dict[str, Any], substitute: Callable[[str, Any], Any]) -> None:
         super().__init__(real)

@@ -1,8 +1,7 @@
-"""Models that are spread over several processes.
+"""Models that are spread over several processes, or *ranks*.
 
-FSDP and ZeRO-3 gather a layer's weights each time the layer is called, and every rank must take part. Ranks hold
-unequal numbers of examples, so a module that runs once per example, with such a layer inside, runs in *lockstep*: as
-often on each rank as on the rank with the most.
+FSDP and ZeRO-3 gather a layer's weights each time the layer is called, and every rank must take part. So the ranks must
+work in *lockstep*: make the same decisions, and call each layer equally often, although they hold different examples.
 """
 
 import sys
@@ -15,8 +14,8 @@ from torch import Tensor, distributed, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..core.errors import PackingError
-from ..core.tensors import map_leaves
 from . import internals
+from .tensors import map_leaves
 
 
 def is_distributed() -> bool:
@@ -34,8 +33,7 @@ def is_fsdp_unit(module: nn.Module) -> bool:
 def units_shared_with_the_head(body: nn.Module) -> list[Any]:
     """FSDP2's units with modules both in the body and outside it. Accelerate makes one of the last norm and the head.
 
-    Such a unit is gathered when its first module runs, and for the backward pass when its last one is reached. So where
-    the body or the head runs without the other, it must be gathered by hand.
+    FSDP gathers such a unit when its first module runs. If the body runs without the head, we must gather it ourselves.
     """
     inside = set(body.modules())
     return [module for module in body.modules() if not inside.issuperset(internals.modules_of_unit(module))]
@@ -92,7 +90,7 @@ def from_all_ranks(own: Any, model: nn.Module) -> list[Any]:
 
 
 def first_offer(offer: Any, model: nn.Module) -> Any:
-    """The offer of the lowest rank that has one, or None if all offer None."""
+    """The value of the lowest rank that passes one, or None if all pass None."""
     return next((each for each in from_all_ranks(offer, model) if each is not None), None)
 
 
@@ -115,7 +113,7 @@ TensorGradients = list[tuple[Tensor, Tensor]]  # tensors in a graph, each with i
 
 
 class ExtraBackward:
-    """For the model as the training loop calls it, with its wrappers."""
+    """Runs extra backward passes on the model as the training loop calls it, inside its wrappers."""
 
     def __init__(self, wrapper: nn.Module) -> None:
         self.wrapper = wrapper
@@ -131,7 +129,7 @@ class ExtraBackward:
 
     @contextmanager
     def not_the_last(self) -> Iterator[None]:
-        """Around a forward and a backward pass that must not end the step."""
+        """Around a forward and a backward pass that must not end the step. For DDP that is `no_sync`."""
         if self.ddp is None:
             yield
         else:
@@ -139,7 +137,7 @@ class ExtraBackward:
                 yield
 
     def run(self, gradients: Callable[[], TensorGradients], body: nn.Module | None, ends_the_step: bool) -> None:
-        """`gradients` may run `body` again to make its graph."""
+        """Send the gradients that `gradients()` returns backward. It may run `body` again to make their graph."""
 
         def scalar(*_: Any) -> Tensor:
             pairs = gradients()
@@ -174,6 +172,7 @@ class ExtraBackward:
         return [(weight, weight.new_zeros(()).expand_as(weight)) for weight in outside]
 
     def _through_the_wrapper(self, scalar: Callable[..., Tensor]) -> Tensor:
+        """Call the wrapper with `scalar` in place of the model's `forward`, so that it prepares for a backward pass."""
         if not self.is_spread:
             return scalar()
         attributes = vars(beneath_wrappers(self.wrapper))

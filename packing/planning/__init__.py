@@ -1,5 +1,5 @@
-"""Lengths -> rows, and the bound that says how good the plan is. Nothing here loads torch."""
+"""Deciding which examples go together. Nothing here loads torch.
 
-from .plan import STRATEGIES, Plan, plan_rows
-
-__all__ = ["STRATEGIES", "Plan", "plan_rows"]
+`plan` packs lengths into rows, with `placements` and `optimal`. `sharing` does so for examples with common prefixes.
+`steps` plans the passes of one optimiser step.
+"""

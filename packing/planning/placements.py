@@ -1,9 +1,10 @@
-"""A plan in terms of lengths alone, and the step that turns it into example indices.
+"""Placing examples in rows by their lengths alone, with two quick heuristics.
 
-Planners work on the length histogram and move runs of identical rows at once, so their cost follows the
-number of distinct lengths. Only `hand_out` touches every example.
+Planners work on the histogram of lengths, and move runs of identical rows at once. So their cost follows the number of
+distinct lengths. Only `hand_out` touches every example.
 """
 
+from bisect import bisect_left, insort
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -89,3 +90,134 @@ def take(pattern: Pattern, counts: Counts, most: int | None = None) -> int:
     for length, each in pattern.items():
         counts[length] -= rows * each
     return rows
+
+
+# Best-fit decreasing: longest first, each example into the fullest row that has room for it.
+
+
+def best_fit(counts: Counts, capacity: int, start: Placements | None = None) -> Placements:
+    """Place `counts` in new rows, after those of `start`."""
+    result = start.copy() if start else Placements()
+    entries, opened = result.entries, result.rows
+    lengths = np.flatnonzero(counts)[::-1]
+    shortest = lengths.item(-1) if len(lengths) else 0
+    runs: dict[int, list[tuple[int, int, int]]] = {}  # room left -> runs of rows: (first, how many, slots used)
+    rooms: list[int] = []  # the keys of `runs`, sorted
+
+    for length, left in zip(lengths.tolist(), counts[lengths].tolist(), strict=True):
+        while left:
+            at = bisect_left(rooms, length)
+            # The best row stays the best until it is full, so it takes all of this length that it can.
+            room = rooms[at] if at < len(rooms) else capacity
+            each = min(room // length, left)
+            rows = left // each
+            if at == len(rooms):
+                first, slot = opened, 0
+                opened += rows
+            else:
+                stack = runs[room]
+                first, available, slot = stack.pop()
+                if available > rows:
+                    stack.append((first + rows, available - rows, slot))
+                else:
+                    rows = available
+                    if not stack:
+                        del runs[room], rooms[at]
+            entries += (length, first, rows, each, slot)
+            left -= rows * each
+            room -= each * length
+            if room in runs:
+                runs[room].append((first, rows, slot + each))
+            elif room >= shortest:
+                runs[room] = [(first, rows, slot + each)]
+                insort(rooms, room)
+    result.rows = opened
+    return result
+
+
+# Exact fill. Best fit spends the short examples that close gaps early, and is left with ones that fit badly. Here each
+# row takes the longest example, then the most plentiful lengths, and ends on a pair that fills it exactly.
+
+
+_ROW_COST = 20_000  # a pattern's fixed cost, in array elements
+_SMALL = 1 << 23  # examples left x capacity, below which a row that no pair completes gets a full search
+
+
+def exact_fill(counts: Counts, capacity: int, work: int, start: Placements | None = None) -> tuple[Placements, Counts]:
+    """Add rows to `start` until `work` is spent. Returns them and the examples still to be placed."""
+    result = start.copy() if start else Placements()
+    stock: np.ndarray = counts.astype(np.int32 if counts.max() < 2**31 else np.int64)
+    lengths = np.flatnonzero(stock).tolist()
+    examples, tokens = int(counts.sum()), int((counts * np.arange(len(counts))).sum())
+    low, high = 0, len(lengths) - 1
+    while examples and work > 0:
+        while not stock[lengths[low]]:
+            low += 1
+        while not stock[lengths[high]]:
+            high -= 1
+        pattern = _one_row(stock, capacity, lengths[low], lengths[high], tokens // examples)
+        if sum(length * each for length, each in pattern.items()) < capacity and examples * capacity < _SMALL:
+            pattern, effort = _fullest_row(stock, capacity, lengths[high])
+            work -= effort
+        rows = take(pattern, stock)
+        result.add(pattern, rows)
+        examples -= rows * sum(pattern.values())
+        tokens -= rows * sum(length * each for length, each in pattern.items())
+        work -= len(pattern) * (_ROW_COST + lengths[high] - lengths[low])
+    return result, stock.astype(np.int64)
+
+
+def _one_row(stock: np.ndarray, capacity: int, shortest: int, longest: int, typical: int) -> dict[int, int]:
+    pattern: dict[int, int] = {}
+    room = capacity
+
+    def put(length: int, each: int = 1) -> None:
+        nonlocal room
+        pattern[length] = pattern.get(length, 0) + each
+        stock[length] -= each
+        room -= length * each
+
+    put(longest)
+    while room >= shortest:
+        if room >= 2.5 * typical:  # leave what two typical examples would fill
+            choices = stock[shortest : min(longest, room - 3 * typical // 2) + 1]
+            if choices.size and choices[best := int(choices.argmax())]:
+                length = shortest + best
+                put(length, max(1, min(int(choices[best]), (room - 2 * typical) // length)))
+                continue
+        if room <= longest and stock[room]:
+            put(room)
+            break
+        a, b = max(shortest, room - longest), room // 2
+        if a <= b:
+            pairs = np.minimum(stock[a : b + 1], stock[room - b : room - a + 1][::-1])
+            pairs[-1] //= 2 - room % 2  # the middle length is paired with itself
+            if pairs[best := int(pairs.argmax())]:
+                put(room - a - best)
+                put(a + best)
+                break
+        fitting = np.flatnonzero(stock[shortest : min(longest, room) + 1])
+        if not len(fitting):
+            break
+        put(shortest + int(fitting[-1]))
+    for length, each in pattern.items():
+        stock[length] += each
+    return pattern
+
+
+def _fullest_row(stock: np.ndarray, capacity: int, longest: int) -> tuple[dict[int, int], int]:
+    """The fullest row that holds the longest example, by subset sum on the bits of an integer; and the work."""
+    room = capacity - longest
+    reachable, trail = 1, []
+    for length in np.flatnonzero(stock[: room + 1])[::-1].tolist():
+        for _ in range(min(stock.item(length) - (length == longest), room // length)):
+            trail.append((length, reachable))
+            reachable |= (reachable << length) & ((2 << room) - 1)
+        if reachable >> room:
+            break
+    pattern, total = {longest: 1}, reachable.bit_length() - 1
+    for length, before in reversed(trail):
+        if not before >> total & 1:
+            pattern[length] = pattern.get(length, 0) + 1
+            total -= length
+    return pattern, len(trail) * (400 + room // 4)

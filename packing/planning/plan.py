@@ -1,6 +1,8 @@
 """`plan_rows` and its result."""
 
+import random
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -10,10 +12,8 @@ from numpy.typing import ArrayLike, NDArray
 from ..core import display
 from ..core.errors import PackingError, count, require_choice
 from ..core.segments import ramps, valid_capacity
-from .best_fit import best_fit
-from .bounds import martello_toth
-from .mixing import mixed
-from .optimal import optimal
+from .optimal import martello_toth, optimal
+from .placements import best_fit
 
 STRATEGIES = ("optimal", "bfd", "sequential")
 MAX_CAPACITY = 1 << 24
@@ -76,7 +76,7 @@ class Plan(Sequence[NDArray[np.integer]]):
         return display.element("div", display.element("b", repr(self)), display.table(lines), more)
 
 
-def flat(plan: Plan, rows: slice = slice(None)) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
+def flat_rows(plan: Plan, rows: slice = slice(None)) -> tuple[NDArray[np.integer], NDArray[np.integer]]:
     """The indices of some rows end to end, and how many each row has."""
     order = plan._order[rows]
     widths = plan._ends[order] - plan._starts[order]
@@ -148,3 +148,56 @@ def _in_order(sizes: NDArray[np.integer], capacity: int) -> NDArray[np.int64]:
     while offsets[-1] < len(sizes):
         offsets.append(next_start.item(offsets[-1]))
     return np.array(offsets)
+
+
+# Other rows for another seed. In a small plan most lengths occur once, so shuffling equal lengths changes nothing.
+# There the examples of two rows are pooled and divided anew, in any way that fits. The number of rows stays.
+
+
+_FEW = 4  # examples of each length
+_ROUNDS = 16
+_MIXING_WORK = 20_000_000_000  # in bits shifted; a second or two
+_EXAMPLE_COST = 50_000
+
+
+def mixed(
+    rows: tuple[NDArray, NDArray], sizes: NDArray, distinct_lengths: int, capacity: int, seed: int
+) -> tuple[NDArray, NDArray]:
+    """`rows` are the examples' indices end to end, and where each row starts."""
+    indices, offsets = rows
+    rounds = min(_ROUNDS, _MIXING_WORK // (len(sizes) * (capacity + _EXAMPLE_COST)))
+    if len(sizes) > _FEW * distinct_lengths or not rounds:
+        return rows
+    lengths, chance = sizes.tolist(), random.Random(seed)
+    members = [row.tolist() for row in np.split(indices, offsets[1:-1])]
+    for _ in range(rounds):
+        chance.shuffle(members)
+        for at in range(0, len(members) - 1, 2):
+            members[at : at + 2] = _divided(members[at], members[at + 1], lengths, capacity, chance)
+    ends = np.cumsum([len(row) for row in members])
+    return np.fromiter(chain(*members), indices.dtype), np.append(0, ends).astype(offsets.dtype)
+
+
+def _divided(
+    one: list[int], other: list[int], lengths: list[int], capacity: int, chance: random.Random
+) -> list[list[int]]:
+    """A random division of two rows' examples that fits, found by subset sum on the bits of an integer."""
+    pool = one + other
+    if len(pool) * capacity > _MIXING_WORK // 50:  # the table below would be too large
+        return [one, other]
+    chance.shuffle(pool)
+    # Bit n of `rooms[i]`: with n tokens in the first row, the examples from i on can be placed so that both rows fit.
+    least = max(sum(lengths[example] for example in pool) - capacity, 1)
+    rooms = [(1 << capacity + 1) - (1 << least)]
+    for example in reversed(pool):
+        rooms.append(rooms[-1] | rooms[-1] >> lengths[example])
+    rooms.reverse()
+    first, second, used = [], [], 0
+    for example, after in zip(pool, rooms[1:], strict=True):
+        can_take, can_leave = after >> used + lengths[example] & 1, after >> used & 1
+        if can_take and (not can_leave or chance.random() < 0.5):
+            first.append(example)
+            used += lengths[example]
+        else:
+            second.append(example)
+    return [first, second] if second else [one, other]

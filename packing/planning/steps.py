@@ -1,14 +1,15 @@
 """Planning one optimiser step: which tokens go through the layers together, so that each distinct one goes once.
 
 A *pass* is one run of the model's body. A *window* is a run of micro-batches whose own tokens are computed together.
-The *trunk* holds the prefixes that several windows need. It is computed first, the windows read its keys and values,
-and its backward pass runs last, once.
+The *trunk* holds the prefixes that several windows need. It is computed first, the windows read its keys and values
+from a KV cache, and its backward pass runs last, once.
 
     examples of three micro-batches      trunk    windows
     [a b c d]  [a b c e]  [a b f]        [a b]    [c d e]  [f]
 
-A *live* pass keeps its graph until its backward pass. Together, live passes hold no more than one pass of `capacity`
-tokens would. A pass that finds no room is *rerun*: it runs without a graph first, and again for its backward pass.
+A *live* pass keeps its activations until its backward pass. Together, live passes hold no more than one pass of
+`capacity` tokens would. If its activations do not fit, a pass is a *rerun* one: it runs under `no_grad`, and is
+recomputed for the backward pass.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -40,7 +41,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    parts: tuple[Part, ...]  # none in a pass that only keeps step with other ranks
+    parts: tuple[Part, ...]  # none in a pass that only keeps ranks in lockstep
     tokens: int  # distinct ones
 
 
@@ -111,18 +112,18 @@ class Widths(NamedTuple):
         return (layers + 3) * 2 * self.hidden / self.needed(checkpointing)
 
 
-class Held(NamedTuple):
-    """The memory that a token of the trunk holds while the windows run, as a share of what one in a window needs."""
+class TrunkMemory(NamedTuple):
+    """What a token of the trunk holds while the windows run, as a share of what a token in a window needs."""
 
     live: float = 1.0
     rerun: float = 0.0
 
     @classmethod
-    def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_what_is_kept: bool) -> "Held":
+    def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_cache: bool) -> "TrunkMemory":
         """From a transformers config. What is kept are a token's keys, values and output, with gradients in fp32."""
         widths = Widths.of(config)
         saved, needed = widths.saved(checkpointing), widths.needed(checkpointing)
-        kept = (2 * widths.layers * widths.keys + widths.hidden) * (1 + 4 / value_bytes) * counts_what_is_kept
+        kept = (2 * widths.layers * widths.keys + widths.hidden) * (1 + 4 / value_bytes) * counts_cache
         return cls(min((saved + kept) / needed, 1.0), min(kept / needed, 1.0))
 
 
@@ -163,9 +164,9 @@ class StepTree:
         both = zip(self.real_in_each, self.distinct_in_each, strict=True)
         return sum(distinct if distinct <= (1 - LEAST_SHARE) * total else total for total, distinct in both)
 
-    def computed(self, capacity: int, held: Held | None) -> int:
+    def computed(self, capacity: int, memory: TrunkMemory | None) -> int:
         """The tokens that are computed in training, whether or not the step is regrouped."""
-        plan = self.plan(capacity, held)
+        plan = self.plan(capacity, memory)
         return plan.computed_tokens if self.is_worth_it(plan, capacity) else self.computed_by_themselves
 
     def is_worth_it(self, plan: StepPlan, capacity: int) -> bool:
@@ -173,18 +174,22 @@ class StepTree:
         by_themselves = sum(tokens + self._pass_cost for tokens in self.distinct_in_each)
         return max(self.distinct_in_each) > capacity or plan.cost(self._pass_cost) < (1 - _LEAST_GAIN) * by_themselves
 
-    def plan(self, capacity: int, held: Held | None, breaks: Collection[int] = (), copy: float = 0.0) -> StepPlan:
+    def plan(
+        self, capacity: int, memory: TrunkMemory | None, breaks: Collection[int] = (), copy: float = 0.0
+    ) -> StepPlan:
         """The cheapest of a few plans with different trunks. One that computes each token about once goes first.
 
         Args:
-            held: None if the model cannot read kept keys and values, and so can have no trunk.
+            memory: None if the model cannot read a KV cache, and so can have no trunk.
             breaks: micro-batches that must start a window.
             copy: the room that a shared token takes again in each example that reads it, as a share of a token's.
         """
         in_one_pass = _room_for(self.distinct, sum(self.lengths), copy)
-        needs_no_trunk = held is None or (in_one_pass <= capacity and not breaks)
+        needs_no_trunk = memory is None or (in_one_pass <= capacity and not breaks)
         trunks = [[]] if needs_no_trunk else self._trunks()
-        plans = [plan for trunk in trunks for plan in self._plans(trunk, capacity, held or Held(), breaks, copy)]
+        plans = [
+            plan for trunk in trunks for plan in self._plans(trunk, capacity, memory or TrunkMemory(), breaks, copy)
+        ]
         each_token_once = [plan for plan in plans if plan.computed_tokens <= _ABOUT_ONCE * self.distinct]
         return min(each_token_once or plans, key=lambda plan: plan.cost(self._pass_cost))
 
@@ -201,17 +206,17 @@ class StepTree:
         return [order[:end].tolist() for end in sorted({0, int((batches > 1).sum()), *spread.tolist()})]
 
     def _plans(
-        self, trunk: list[int], capacity: int, held: Held, breaks: Collection[int], copy: float
+        self, trunk: list[int], capacity: int, memory: TrunkMemory, breaks: Collection[int], copy: float
     ) -> Iterator[StepPlan]:
         """With all of the trunk live, nearly all, as much as fits beside the largest micro-batch, and none."""
         size, in_trunk = self.size(trunk), set(trunk)
         own_nodes = [nodes - in_trunk for nodes in self.nodes_of]
         largest = max(1, *map(partial(_room_for, copy=copy), map(self.size, own_nodes), self.real_in_each))
-        fitting = (capacity - largest - held.rerun * size) / max(held.live - held.rerun, 1e-9)
+        fitting = (capacity - largest - memory.rerun * size) / max(memory.live - memory.rerun, 1e-9)
         most = int(min(max(fitting, 0), size))
         nearly_all = size - int((_ABOUT_ONCE - 1) * self.distinct)
         for live in {most, min(max(nearly_all, 0), most), 0}:
-            room = capacity - int(held.live * live + held.rerun * (size - live))
+            room = capacity - int(memory.live * live + memory.rerun * (size - live))
             if room >= min(largest, capacity):
                 ranges = self._windows(own_nodes, room, breaks, copy)
                 windows = [self._window(each, in_trunk, room) for each in ranges]

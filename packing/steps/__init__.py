@@ -1,7 +1,8 @@
 """Whole optimiser steps: computing each distinct token once, across all the micro-batches of a step.
 
 Only examples that go through the layers together can share a prefix. So a step reads its micro-batches ahead, and runs
-the model's body in *passes* of its own. The model's head, the loss and `backward()` still run once for each micro-batch.
+the model's body in *passes* of its own. The model's head, the loss and `backward()` still run once for each
+micro-batch.
 
 1. `loop` (for `packing.step`) or `trainer` (for `autopack(trainer)`) opens a `Step`.
 2. `plans` reads the micro-batches, chooses a capacity, and asks `planning/steps` which tokens go into which pass.

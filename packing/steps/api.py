@@ -1,14 +1,23 @@
-"""`autopack`, `restore` and `explain`, which take either a model or a trainer."""
+"""The public functions: `autopack`, `restore` and `explain`, which take a model or a trainer, and `step`."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from ..core.errors import PackingError
+from ..core.errors import PackingError, warn
 from ..core.segments import valid_capacity
 from ..isolation.explain import Explanation, explain_model
+from ..isolation.head import labels_known_ahead
 from ..isolation.install import autopack_model, restore_model
+from ..isolation.state import isolations_in
+from ..models import internals
+from ..models.sharding import ExtraBackward
+from .plans import Capacity, read_ahead
+from .step import Step
 from .trainer import autopack_trainer, is_trainer, models_of, restore_trainer, savings_of
 
 Either = TypeVar("Either")
@@ -26,7 +35,7 @@ def autopack(
 
     A batch runs as one row without its padding, a prefix that its examples share is computed once, and each real
     token gets what its example gets alone. Outputs come back in the padded shape, so heads and losses need no change.
-    `generate` and calls with a cache are untouched. A call that cannot be packed rightly runs as it came, with a
+    `generate` and calls with a cache are untouched. A call that cannot be packed exactly runs unpacked, with a
     warning. `explain` tells what was saved, and `restore` undoes it.
 
     A trainer has all of its models packed, and a prefix is then computed once for all the micro-batches of a step.
@@ -78,3 +87,96 @@ def explain(model: Any) -> Explanation:
     how, savings = explain_model(nn.ModuleList(models_of(model))), savings_of(model)
     advice = savings.advice() if savings else ""
     return replace(how, notes=(*how.notes, advice)) if advice else how
+
+
+@contextmanager
+def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) -> Iterator[None]:
+    """Compute each distinct token of these micro-batches once, in a loop that runs them inside the block.
+
+        with packing.step(model, batches):
+            for batch in batches:
+                model(**batch).loss.backward()
+        optimizer.step()
+
+    Gradients must be taken with `backward()`. Using them before the last one ends the sharing in that step. A call
+    that is none of `batches` runs as under `autopack_model(model)`.
+
+    Args:
+        model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.
+        batches: a list of the step's micro-batches, each a mapping with `input_ids` and its mask or boundaries.
+        capacity: the most distinct tokens in a pass. By default the slots of the largest micro-batch, and on an
+            accelerator more after the first optimiser step, if there is memory to spare.
+    """
+    capacity = None if capacity is None else valid_capacity(capacity)
+    if isinstance(batches, Iterator) or hasattr(batches, "keys"):
+        raise PackingError(
+            "packing.step needs a list of micro-batches, which it reads before your loop does. "
+            "Pass list(batches), or [batch] for a single one."
+        )
+    if not isolations_in(model) or not all(each.options.remove_padding for each in isolations_in(model)):
+        autopack_model(model)
+    backward = ExtraBackward(model)
+    if backward.is_deepspeed:
+        warn("packing.step cannot drive a DeepSpeed engine, so each micro-batch is packed by itself. Use a Trainer.")
+        batches = []
+
+    loop = _Loop(model, batches := list(batches), backward, capacity)
+    try:
+        with register_optimizer_step_pre_hook(loop.before_optimizer), labels_known_ahead(isolations_in(model), batches):
+            yield
+        loop.finish()
+    except BaseException as error:
+        loop.fail(error)
+        raise
+
+
+class _Loop:
+    """Runs a pass's backward as soon as the user's own backward passes have completed its gradients."""
+
+    def __init__(self, model: nn.Module, batches: Iterable[Any], backward: ExtraBackward, capacity: int | None) -> None:
+        self._model, self._backward_pass = model, -1
+        isolations, batch_sets = isolations_in(model), read_ahead(batches)
+        of_job = isolations[0].capacity
+        if of_job is None or of_job.asked != capacity:
+            of_job = Capacity(capacity)
+        tokens = of_job.begin_step(isolations, backward, batch_sets)
+        self._step = Step(isolations, batch_sets, backward, tokens, capacity is None, self._settle_soon, self.finish)
+        self._held = ExitStack()
+        if self._step.joins_batches:
+            self._held.enter_context(backward.not_the_last())
+
+    def finish(self) -> None:
+        if not self._step.is_over:
+            self._held.close()
+            self._step.settle(is_final=True, ends_the_step=True)
+            self._step.end()
+
+    def fail(self, error: BaseException) -> None:
+        """A loop may catch the error and go on, so the micro-batches that did finish get their whole gradients."""
+        self._held.close()
+        is_complete = not self._step.owes_gradients
+        # Other ranks would not take part, and an interrupt should not wait.
+        if not is_complete and not self._step.backward.is_spread and isinstance(error, Exception):
+            with suppress(Exception):
+                self._step.settle(is_final=True)
+                is_complete = True
+        if not is_complete:
+            error.add_note("packing.step: the gradients of this step are incomplete. Zero them before you go on.")
+        self._step.end(has_failed=True)
+
+    def _settle_soon(self) -> None:
+        if internals.backward_pass_id() != self._backward_pass:
+            self._backward_pass = internals.backward_pass_id()
+            internals.after_this_backward(self._settle)
+
+    def _settle(self) -> None:
+        is_late = self._step.is_over  # the user's backward pass comes after the block
+        self._step.settle(is_final=is_late, ends_the_step=is_late)
+        if is_late:
+            self._step.end()
+
+    def before_optimizer(self, optimizer: Any, *_: Any) -> None:
+        own = set(self._model.parameters())
+        if self._step.is_over or not any(each in own for group in optimizer.param_groups for each in group["params"]):
+            return
+        self.finish()

@@ -19,7 +19,6 @@ from torch import Tensor, nn
 
 from ..core.batch import HostCopies
 from ..core.segments import Segments
-from ..core.tensors import Index, Path, map_leaves, tensors
 from ..isolation.call import Call, PackedRow, Request, UnsupportedOnPackedRow
 from ..isolation.forward import run_row
 from ..models import internals, sharding
@@ -32,13 +31,17 @@ from ..models.devices import (
     random_state_kept,
     send,
 )
+from ..models.tensors import Index, Path, map_leaves, tensors
 from ..planning.steps import Pass, Stage, StepPlan, StepTree
 
 Served = tuple[Any, int, "PassRun"]  # the output for a micro-batch, how many tokens that took, and the last pass
 
 
 class StepRun:
-    """Passes run when a call first needs them. Each micro-batch is served once: a second call needs its own dropout."""
+    """One model's progress through a step's plan.
+
+    A pass runs when a call first needs it. Each micro-batch is served once, as a second call needs its own dropout.
+    """
 
     def __init__(self, body: SavedBody, plan: StepPlan, tree: StepTree, examples: Sequence[NDArray]) -> None:
         self.body, self.plan = body, plan
@@ -55,7 +58,10 @@ class StepRun:
     # Forward.
 
     def serve(self, place: int, segments: Segments, on_gradient: Callable[[], None]) -> Served | None:
-        """None if the micro-batch's passes are not finite. They would spoil the gradient of its neighbours."""
+        """The body's output for micro-batch number `place`, running any passes that it needs.
+
+        None if those are not finite: NaN would spoil the gradient of the other micro-batches in them.
+        """
         number = self._window_of(place)
         is_new = number not in self._stages
         self.is_open = False  # until it is known that the passes did not fail halfway
@@ -118,10 +124,12 @@ class StepRun:
 
     @property
     def owes_gradients(self) -> bool:
+        """Whether it holds gradients that have not gone through the body yet."""
         return bool(self._owing)
 
     @property
     def awaits_gradients(self) -> bool:
+        """Whether a micro-batch that was served has not had its backward pass yet."""
         return self.body.trains and self._answered != self.served
 
     @property
@@ -148,7 +156,7 @@ class StepRun:
 
 
 class SavedBody:
-    """The body as the first call of a step_run found it, so that a pass can run in the same way at any later time."""
+    """The model's body and the arguments of its first call, saved so that later passes can repeat them."""
 
     def __init__(
         self,
@@ -189,7 +197,7 @@ class SavedBody:
 
 
 class PassRun:
-    """`places[example]` says for each token which pass computes it, and where. A new run fills in its own tokens."""
+    """One pass through the body: its tokens, its outputs and, if there is room for them, its activations."""
 
     def __init__(
         self,
@@ -199,6 +207,7 @@ class PassRun:
         earlier: Sequence[PassRun],
         is_trunk: bool,
     ) -> None:
+        """`places[example]` holds each token's pass, and its index there. This fills in the tokens of this pass."""
         # The prefixes that it reads come first in the row's tree, as examples of their own.
         reads = [part for part in planned.parts if part.start]
         spans = [(part.example, part.start) for part in reads] + [(part.example, part.end) for part in planned.parts]
@@ -237,6 +246,7 @@ class PassRun:
         return all(bool(value.isfinite().all()) for value in values)
 
     def forward(self, body: SavedBody, is_live: bool) -> None:
+        """If `is_live` the activations are kept. Otherwise it runs under `no_grad`, and again for the backward pass."""
         if body.trains:
             self._random_state = RandomState(body.accelerators)
         output, by_token = self._run(body, with_graph=is_live and body.trains)
@@ -247,7 +257,7 @@ class PassRun:
         self._graph = by_token if is_live and body.trains else None
 
     def with_gradients(self, body: SavedBody) -> list[tuple[Tensor, Tensor]]:
-        """Its outputs in a graph, each with the gradient that its readers have left. The graph is handed over."""
+        """Its outputs, in an autograd graph, each with the gradient that its readers have left."""
         graph, self._graph = self._graph, None
         if graph is None:
             with random_state_kept(body.accelerators):
@@ -271,7 +281,7 @@ class PassRun:
             kept.value = None
 
     def drop_everything(self) -> None:
-        """A loss that the user still holds leads here, and must not hold a prefix's keys and values with it."""
+        """Free its tensors. A loss that the user still holds refers to this object, and must not keep them alive."""
         self.drop_graph()
         self.drop_outputs()
         for kept in self.outputs.values():
@@ -300,7 +310,7 @@ _PLAIN = (bool, int, float, str)
 
 
 class ModuleSettings:
-    """Each module's mode, adapters and plain attributes, which weights train, and how often buffers were written."""
+    """What a loop may change between a pass and its backward: modes, adapters and plain attributes."""
 
     def __init__(self, model: nn.Module, is_sharded: bool) -> None:
         self._model, self._is_sharded = model, is_sharded
@@ -323,7 +333,7 @@ class ModuleSettings:
 
     @contextmanager
     def in_force(self) -> Iterator[None]:
-        """For a pass's backward, which comes after the call that it served."""
+        """Put these settings back for a while, so that a pass is recomputed as it first ran."""
         now = ModuleSettings(self._model, self._is_sharded)
         self._apply()
         try:
@@ -344,7 +354,7 @@ class ModuleSettings:
 
 
 class CachedTensor:
-    """One tensor of a pass, with the tokens on axis 0."""
+    """One tensor of a pass, with the tokens on axis 0, and the sum of the gradients that its readers have sent."""
 
     def __init__(self, value: Tensor) -> None:
         self.value: Tensor | None = value.detach()
@@ -363,13 +373,13 @@ class CachedTensor:
         return None if gradient is None else gradient.to(self.dtype)
 
     def pass_on(self, gradient: Tensor) -> Tensor:
-        """A hook for the tensor in the graph of its pass, which adds what the readers have left."""
+        """A gradient hook for the original tensor, which adds what the readers have sent."""
         own = self.take_gradient()
         return gradient if own is None else gradient + own
 
 
 class CacheReader:
-    """Some tokens of several passes. `passes` and `tokens` say for each one where it is."""
+    """Picks tokens from the results of several passes. `passes` and `tokens` say where each one is."""
 
     def __init__(self, passes: NDArray[np.integer], tokens: NDArray[np.integer]) -> None:
         self.passes: list[int] = np.unique(passes).tolist()
@@ -380,7 +390,7 @@ class CacheReader:
     def read(
         self, kept: Sequence[CachedTensor], with_gradient: bool, on_gradient: Callable[[], None] | None = None
     ) -> Tensor:
-        """`kept` has the same tensor of each of `self.passes`."""
+        """`kept` holds the same tensor, such as one layer's keys, of each of `self.passes`."""
         anchor = torch.empty(0, requires_grad=with_gradient)  # gives the result a place in the reader's graph
         parts = [_Read.apply(anchor, own, index, on_gradient) for own, index in zip(kept, self.indices, strict=True)]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
@@ -413,7 +423,7 @@ class AttendsTwice(Exception):
 
 
 class PrefixKVCache:
-    """What attention does in one pass of a step: keep its keys and values for later passes, and read earlier ones."""
+    """One pass's use of the KV cache: attention stores its keys and values there, and reads those of earlier passes."""
 
     def __init__(
         self, prefixes: int, reading: CacheReader | None, earlier: Sequence[KeysAndValues], keeps: bool
@@ -424,7 +434,7 @@ class PrefixKVCache:
         self._reading, self._earlier, self._keeps = reading, earlier, keeps
 
     def __call__(self, module: nn.Module, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """The row's own keys and values, (T, H, D), followed by those that are read."""
+        """Returns the row's own keys and values, (T, H, D), followed by the cached ones."""
         if self.seen is not None:
             if module in self.seen:
                 raise AttendsTwice

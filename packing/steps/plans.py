@@ -31,14 +31,14 @@ from ..models.devices import (
     is_accelerator,
 )
 from ..models.sharding import ExtraBackward
-from ..planning.steps import IDLE, Held, StepPlan, StepTree, Widths
+from ..planning.steps import IDLE, StepPlan, StepTree, TrunkMemory, Widths
 
 _IDS = "input_ids"
 _LAYOUT_INPUTS = (_IDS, "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", "seq_lengths")
 
 
 class MicroBatches:
-    """The calls that one input of the batches leads to, such as `input_ids` or KTO's `KL_input_ids`."""
+    """A step's micro-batches, by one of their inputs: `input_ids`, or another such as KTO's `KL_input_ids`."""
 
     def __init__(self, calls: list[tuple[BatchContents, NDArray]]) -> None:
         """Each call's examples, and its token ids."""
@@ -53,11 +53,11 @@ class MicroBatches:
         self._trees: dict[bool, tuple[StepTree, list[NDArray]]] = {}
 
     def places_of(self, contents: BatchContents, ids: NDArray) -> list[int]:
-        """The micro-batches that have just these examples."""
+        """The numbers of the micro-batches that hold just these examples."""
         return self._places.get(_signature(contents, ids), [])
 
     def tree(self, own_draws: bool) -> tuple[StepTree, list[NDArray]]:
-        """And each example as the tree compares it. With `own_draws`, a repeat shares nothing with its original."""
+        """Their prefix tree, and the examples as it compares them. With `own_draws`, repeats share nothing."""
         if own_draws not in self._trees:
             examples = marked_by_repeat(self.examples) if own_draws else self.examples
             rest = iter(examples)
@@ -74,20 +74,20 @@ def _signature(contents: BatchContents, ids: NDArray) -> bytes:
 
 
 def read_ahead(batches: Iterable[Any]) -> list[MicroBatches]:
-    """A batch is a mapping with `input_ids`, or those ids alone. Whatever else it is, it gives no hint."""
-    by_column = defaultdict(list)
+    """One `MicroBatches` for each input that holds token ids. A batch is a mapping, or the ids alone."""
+    by_input = defaultdict(list)
     for batch in batches:
         batch = {_IDS: batch} if isinstance(batch, Tensor) else batch
         if not isinstance(batch, Mapping) or any(is_media(name, value) for name, value in batch.items()):
             continue
         for prefix in (name.removesuffix(_IDS) for name in batch if str(name).endswith(_IDS)):
-            by_column[prefix].append({name: batch.get(prefix + name) for name in _LAYOUT_INPUTS})
+            by_input[prefix].append({name: batch.get(prefix + name) for name in _LAYOUT_INPUTS})
 
     host = HostCopies()
-    everything = [value for calls in by_column.values() for inputs in calls for value in inputs.values()]
+    everything = [value for calls in by_input.values() for inputs in calls for value in inputs.values()]
     host.fetch(*(value for value in everything if torch.is_tensor(value) and value.ndim <= 3))  # one wait for all
-    columns = [[found for inputs in calls if (found := _read_call(inputs, host))] for calls in by_column.values()]
-    return [MicroBatches(calls) for calls in columns if calls]
+    batch_sets = [[found for inputs in calls if (found := _read_call(inputs, host))] for calls in by_input.values()]
+    return [MicroBatches(calls) for calls in batch_sets if calls]
 
 
 def _read_call(inputs: dict[str, Any], host: HostCopies) -> tuple[BatchContents, NDArray] | None:
@@ -116,18 +116,18 @@ class Planned:
 
 
 def can_have_trunk(isolation: Isolation) -> bool:
-    """Only attention can read what an earlier pass has kept. A model that is not examined yet may be able to."""
+    """Only attention can read a KV cache, so a model with cut modules cannot. One that is not probed yet may."""
     policy = isolation.policy
     return policy is None or (not policy.cuts and policy.passes_positions)
 
 
-def memory_costs(model: Any, cache_counts_toward_capacity: bool) -> Held:
+def memory_costs(model: Any, cache_counts_toward_capacity: bool) -> TrunkMemory:
     config, checkpointing = model.config.get_text_config(), bool(Scan(model).checkpointed)
-    return Held.estimated(config, model.dtype.itemsize, checkpointing, cache_counts_toward_capacity)
+    return TrunkMemory.estimated(config, model.dtype.itemsize, checkpointing, cache_counts_toward_capacity)
 
 
 def _room_of_a_copy(isolation: Isolation) -> float:
-    """On an accelerator, attention gives each example a copy of its prefix. A cut module even computes it again."""
+    """The memory of a shared token's copy, as a share of a token's. On a GPU, each example copies its prefix's keys."""
     model = isolation.model
     if not is_accelerator(input_device(model)):
         return 0.0
@@ -137,31 +137,33 @@ def _room_of_a_copy(isolation: Isolation) -> float:
 
 
 class Plans:
+    """The plans of one step. Models of the same kind, such as a policy and its reference, share theirs."""
+
     def __init__(self, capacity: int, cache_counts_toward_capacity: bool) -> None:
-        """With `cache_counts_toward_capacity`, what is kept for later passes, or copied, counts against the capacity too."""
+        """With `cache_counts_toward_capacity`, cached and copied keys and values count as tokens of a pass too."""
         self.capacity, self._cache_counts_toward_capacity = capacity, cache_counts_toward_capacity
         self._made: dict[tuple, Planned] = {}
-        self._facts: dict[tuple, tuple[bool, Held, float]] = {}
+        self._facts: dict[tuple, tuple[bool, TrunkMemory, float]] = {}
 
     def of(
-        self, column: MicroBatches, isolation: Isolation, with_trunk: bool, breaks: frozenset[int] = frozenset()
+        self, batches: MicroBatches, isolation: Isolation, with_trunk: bool, breaks: frozenset[int] = frozenset()
     ) -> Planned:
-        own_draws, held, copy = self._about(column, isolation)
-        key = (column, own_draws, held if with_trunk else None, breaks, copy)
+        own_draws, held, copy = self._about(batches, isolation)
+        key = (batches, own_draws, held if with_trunk else None, breaks, copy)
         if key not in self._made:
-            tree, examples = column.tree(own_draws)
+            tree, examples = batches.tree(own_draws)
             plan = tree.plan(self.capacity, held if with_trunk else None, breaks, copy)
             self._made[key] = Planned(plan, tree, examples, tree.is_worth_it(plan, self.capacity))
         return self._made[key]
 
-    def in_lockstep(self, column: MicroBatches, isolation: Isolation, with_trunk: bool) -> Planned:
+    def in_lockstep(self, batches: MicroBatches, isolation: Isolation, with_trunk: bool) -> Planned:
         """A plan with the same windows, and as many passes in each, on every rank."""
-        model, own = isolation.model, self.of(column, isolation, with_trunk)
+        model, own = isolation.model, self.of(batches, isolation, with_trunk)
         starts = sharding.from_all_ranks([window.micro_batches.start for window in own.plan.windows], model)
         breaks = frozenset(start for each in starts for start in each)
         # More breaks may favour another trunk, and so need still more. Each round adds one, so this ends.
         while True:
-            own = self.of(column, isolation, with_trunk, breaks)
+            own = self.of(batches, isolation, with_trunk, breaks)
             shape = [(stage.micro_batches.start, len(stage.live), len(stage.rerun)) for stage in own.plan.stages]
             shapes = sharding.from_all_ranks(shape, model)
             needed = frozenset(start for each in shapes for start, _, _ in each)
@@ -173,20 +175,21 @@ class Plans:
             stage.rerun += [IDLE] * (max(rerun for _, _, rerun in on_each_rank) - len(stage.rerun))
         return own
 
-    def _about(self, column: MicroBatches, isolation: Isolation) -> tuple[bool, Held, float]:
-        """Whether repeats need their own draws, what the trunk holds, and the room of a shared token's copy."""
+    def _about(self, batches: MicroBatches, isolation: Isolation) -> tuple[bool, TrunkMemory, float]:
+        """Whether repeats need their own dropout, the trunk's memory, and the memory of a shared token's copy."""
         model = isolation.model
-        key = (column, isolation, model.training, isolation.has_hidden_noise)
+        key = (batches, isolation, model.training, isolation.has_hidden_noise)
         if key not in self._facts:
-            is_noisy = column.has_repeats and draws_noise(isolation)
+            is_noisy = batches.has_repeats and draws_noise(isolation)
             copy = _room_of_a_copy(isolation) if self._cache_counts_toward_capacity else 0.0
             self._facts[key] = is_noisy, memory_costs(model, self._cache_counts_toward_capacity), copy
         return self._facts[key]
 
 
 # The capacity: the most distinct tokens in one pass. By default it is the size of the largest micro-batch, which needs
-# no more memory than the plain job. Such passes leave an accelerator idle, so there the first optimiser step is measured,
-# and the capacity is raised once. Trial and error would not do: Windows and macOS swap where Linux raises an error.
+# no more memory than the plain job. Such passes leave an accelerator idle, so there the first optimiser step is
+# measured, and the capacity is raised once. Trial and error would not do: Windows and macOS swap where Linux raises an
+# error.
 
 
 _MOST_TOKENS = 16_384  # a pass of this size keeps an accelerator busy
@@ -196,7 +199,7 @@ _DEFAULT = "that of the largest micro-batch"
 
 
 class Capacity:
-    """It lasts from step to step. `tokens` and `reason` are those of the latest one."""
+    """A job's capacity, which lasts from step to step. `tokens` and `reason` are those of the latest step."""
 
     def __init__(self, asked: int | None, never_shrinks: bool = False) -> None:
         """With `never_shrinks`, the default is the largest micro-batch so far, and not that of each step."""
@@ -219,7 +222,7 @@ class Capacity:
             return f"raised to take at most a third of {spare}"
         return f"{_DEFAULT}, as a larger one would take over a third of {spare}"
 
-    def begin_step(self, isolations: list[Isolation], backward: ExtraBackward, columns: list[MicroBatches]) -> int:
+    def begin_step(self, isolations: list[Isolation], backward: ExtraBackward, batch_sets: list[MicroBatches]) -> int:
         """The capacity of a training step. Every rank must call this."""
         for isolation in isolations:
             if isolation.capacity not in (None, self):
@@ -230,18 +233,18 @@ class Capacity:
         if job != self._job:
             self.stop_measuring()
             self._job, self._raised, self._largest = job, 0, 0
-            self.meter = MemoryMeter(devices, len(columns)) if devices else None
+            self.meter = MemoryMeter(devices, len(batch_sets)) if devices else None
         elif self.meter is not None:
             self._raise_if_due(self.meter, backward)
         for isolation in isolations if self.meter else []:
             isolation.savings_reported = True  # its gain is still to come
         if self._never_shrinks:
-            self._largest = max([self._largest, *(column.largest for column in columns)])
-        self.tokens = self.of(columns)
+            self._largest = max([self._largest, *(batches.largest for batches in batch_sets)])
+        self.tokens = self.of(batch_sets)
         return self.tokens
 
-    def of(self, columns: list[MicroBatches]) -> int:
-        return self.asked or max([1, self._largest, self._raised, *(column.largest for column in columns)])
+    def of(self, batch_sets: list[MicroBatches]) -> int:
+        return self.asked or max([1, self._largest, self._raised, *(batches.largest for batches in batch_sets)])
 
     def stop_measuring(self) -> None:
         if self.meter is not None:
@@ -275,8 +278,10 @@ class _CallMemory(NamedTuple):
 
 
 class MemoryMeter:
-    def __init__(self, devices: list[torch.device], columns: int) -> None:
-        self.devices, self._columns = devices, max(columns, 1)
+    """Measures what a token takes in a job's first optimiser step. It only reads the allocator's counters."""
+
+    def __init__(self, devices: list[torch.device], batch_sets: int) -> None:
+        self.devices, self._batch_sets = devices, max(batch_sets, 1)
         self._at_start = self._allocated()
         self._highest = dict(self._at_start)
         self._largest_calls: dict[Isolation, _CallMemory] = {}
@@ -305,7 +310,7 @@ class MemoryMeter:
             self._largest_calls[isolation] = _CallMemory(tokens, held)
 
     def tokens_that_fit(self) -> int:
-        """In one pass. What the job needs anyway is left to it, so these come on top."""
+        """How many tokens a pass has memory for, on top of what the job needs anyway."""
         return min(int(_SHARE_OF_SPARE * self.spare_bytes(each) / self._bytes_a_token(each)) for each in self.devices)
 
     def spare_bytes(self, device: torch.device) -> int:
@@ -318,10 +323,10 @@ class MemoryMeter:
         return {device: allocated_memory(device) for device in self.devices}
 
     def _bytes_a_token(self, device: torch.device) -> float:
-        """Each model may hold one pass for each column at the same time."""
+        """Each model may hold one pass for each `MicroBatches` at the same time."""
         calls = self._largest_calls.items()
         each_model = [call.held[device] / call.tokens + self._unseen_bytes(isolation) for isolation, call in calls]
-        return sum(each_model) * self._columns
+        return sum(each_model) * self._batch_sets
 
     def _unseen_bytes(self, isolation: Isolation) -> float:
         """What a token takes that the end of a call does not show, estimated from the config."""

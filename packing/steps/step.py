@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from ..core.batch import LABEL_NAMES, PER_EXAMPLE
 from ..core.errors import PackingError
 from ..core.segments import Segments
-from ..core.tensors import tensors
 from ..isolation.call import BodyInputs, Call, PackingMode, Request, entered_scope
 from ..isolation.forward import why_no_sharing
 from ..isolation.state import Isolation, LastCall, Scan, Totals
@@ -35,10 +34,11 @@ from ..models.experiments import (
 )
 from ..models.internals import Capability
 from ..models.sharding import ExtraBackward, TensorGradients
+from ..models.tensors import tensors
 from .passes import ModuleSettings, PassRun, SavedBody, StepRun
 from .plans import MicroBatches, Plans, can_have_trunk
 
-_MOST_RUNS = 4  # of one model and column; beyond that its mode changes so often that passes would be wasted
+_MOST_RUNS = 4  # for one model; beyond that its settings change so often that passes would be wasted
 _FOR_THE_LOSS = ("num_items_in_batch", "ignore_index", PER_EXAMPLE, *LABEL_NAMES)
 _BY_MICRO_BATCH = "pack each micro-batch by itself, with packing.autopack(model) alone"
 _TOO_LATE = (
@@ -61,12 +61,12 @@ _USES_SPREAD_GRADIENTS = (
 
 
 class Step:
-    """While it is attached to its models, it serves the calls that it has foreseen. `settle` completes their gradients.
+    """While it is open, it serves the model's calls on its micro-batches. `settle` completes their gradients.
 
     Args:
-        columns: from `read_ahead`.
+        batch_sets: from `read_ahead`.
         capacity: the most distinct tokens in a pass.
-        cache_counts_toward_capacity: what is kept for later passes counts against the capacity too.
+        cache_counts_toward_capacity: the KV cache counts as tokens of a pass.
         on_gradient: is called in each backward pass that leaves gradients here.
         finish: ends the step. It is called if the loop wants the gradients after its last micro-batch.
     """
@@ -74,7 +74,7 @@ class Step:
     def __init__(
         self,
         isolations: list[Isolation],
-        columns: list[MicroBatches],
+        batch_sets: list[MicroBatches],
         backward: ExtraBackward,
         capacity: int,
         cache_counts_toward_capacity: bool,
@@ -83,7 +83,7 @@ class Step:
     ) -> None:
         self.isolations = [each for each in isolations if each.options.share_prefixes]
         self.backward, self._on_gradient, self._finish = backward, on_gradient, finish
-        self.columns, self.capacity = columns, capacity
+        self.batch_sets, self.capacity = batch_sets, capacity
         self.plans = Plans(capacity, cache_counts_toward_capacity)
         self.in_lockstep = backward.is_deepspeed  # ZeRO-2 reduces gradients in each backward pass
         self._runs: dict[tuple, StepRun] = {}
@@ -95,24 +95,24 @@ class Step:
         self._guards = ExitStack()
         self._is_stopped = self._is_settling = self._has_gradients = self._mutes_hooks = False
 
-        plans = (self.plans.of(each, own, can_have_trunk(own)) for own in self.isolations for each in self.columns)
-        self.regroups = any(planned.is_worth_it for planned in plans)
+        plans = (self.plans.of(each, own, can_have_trunk(own)) for own in self.isolations for each in self.batch_sets)
+        self.joins_batches = any(planned.is_worth_it for planned in plans)
         if backward.is_spread:
-            self.regroups = bool(sharding.largest_on_any_rank(self.regroups, backward.wrapper))
-        if self.regroups and (why := self._why_not_regrouped()):
-            self.regroups = False
+            self.joins_batches = bool(sharding.largest_on_any_rank(self.joins_batches, backward.wrapper))
+        if self.joins_batches and (why := self._why_not_joined()):
+            self.joins_batches = False
             self._stop(why)
         for isolation in self.isolations:
-            isolation.step = self if self.regroups else None
-        if self.regroups:
+            isolation.step = self if self.joins_batches else None
+        if self.joins_batches:
             guarded = {
                 name: partial(self._refuse_pruning, name, vars(torch.autograd)[name]) for name in ("backward", "grad")
             }
             self._guards.enter_context(overridden([torch.autograd], **guarded))
-        if self.regroups and not backward.is_deepspeed:  # which keeps the gradients to itself
+        if self.joins_batches and not backward.is_deepspeed:  # which keeps the gradients to itself
             self._guards.enter_context(before_each_use_of_grad(backward.wrapper.parameters(), self._complete_gradients))
 
-    def _why_not_regrouped(self) -> str | None:
+    def _why_not_joined(self) -> str | None:
         if why := internals.why_missing(Capability.STEPS):
             return why
         if any(has_gradient_hooks(each.model) for each in self.isolations):
@@ -131,37 +131,37 @@ class Step:
     # Forward.
 
     def modes(self, call: Call) -> list[PackingMode]:
-        """The modes in which this step can serve the call."""
+        """The packing modes in which this step can serve the call."""
         if self._is_stopped:
             return []
-        column, _ = self._find(call)
+        batches, _ = self._find(call)
         why = why_no_sharing(call)
         self.why_not_served = why or self.why_not_served
-        can_serve = column is not None and not why and not self._has_changed(call.isolation)
-        if call.on_any_rank(not can_serve) or column is None:
+        can_serve = batches is not None and not why and not self._has_changed(call.isolation)
+        if call.on_any_rank(not can_serve) or batches is None:
             return []
         modes = []
         if can_have_trunk(call.isolation):
-            planned = self.plans.of(column, call.isolation, with_trunk=True)
+            planned = self.plans.of(batches, call.isolation, with_trunk=True)
             if call.on_any_rank(planned.has_trunk and planned.is_worth_it):
                 modes.append(PackingMode.STEP_WITH_TRUNK)
-        if call.on_any_rank(self.plans.of(column, call.isolation, with_trunk=False).is_worth_it):
+        if call.on_any_rank(self.plans.of(batches, call.isolation, with_trunk=False).is_worth_it):
             modes.append(PackingMode.STEP)
         return modes
 
     def serve(self, call: Call, request: Request, inputs: BodyInputs, segments: Segments) -> Any:
-        """The body's output for the distinct tokens of `segments`, or None if the call must compute them itself."""
-        column, places = self._find(call)
+        """The body's output for the call, from the step's passes. None if the call must compute it itself."""
+        batches, places = self._find(call)
         options = _options_of(call, request, inputs)
         settings = ModuleSettings(request.module, call.scan.is_sharded)
-        key = (call.isolation, column, _conditions_of(call, request, options or {}), settings.key)
+        key = (call.isolation, batches, _conditions_of(call, request, options or {}), settings.key)
         step_run = self._runs.get(key)
         places = [place for place in places if step_run is None or place not in step_run.served]
         others = sum(own[:2] == key[:2] for own in self._runs)
         can_serve = places and options is not None and (step_run.is_open if step_run else others < _MOST_RUNS)
         place = places[0] if can_serve else -1
         is_agreed = call.largest_on_any_rank(place) == -call.largest_on_any_rank(-place)
-        if place < 0 or not is_agreed or column is None or options is None:
+        if place < 0 or not is_agreed or batches is None or options is None:
             return None
 
         zeros = {name: inputs.per_token[name].dtype for name in inputs.token_marks}
@@ -173,7 +173,7 @@ class Step:
             return None
         if step_run is None:
             plan_of = self.plans.in_lockstep if call.in_lockstep else self.plans.of
-            planned = plan_of(column, call.isolation, call.mode is PackingMode.STEP_WITH_TRUNK)
+            planned = plan_of(batches, call.isolation, call.mode is PackingMode.STEP_WITH_TRUNK)
             step_run = StepRun(body, planned.plan, planned.tree, planned.examples)
             if not is_self_check:
                 self._runs[key] = step_run
@@ -188,13 +188,13 @@ class Step:
     def _find(self, call: Call) -> tuple[MicroBatches | None, list[int]]:
         ids = call.inputs.get("input_ids")
         if ids is not None and not call.contents.own_positions and tuple(ids.shape) == call.contents.shape:
-            for column in self.columns:
-                if places := column.places_of(call.contents, call.host[ids]):
-                    return column, places
+            for batches in self.batch_sets:
+                if places := batches.places_of(call.contents, call.host[ids]):
+                    return batches, places
         return None, []
 
     def _has_changed(self, isolation: Isolation) -> bool:
-        """The weights of a model that FSDP or DeepSpeed holds move all the time, and change only in their own step."""
+        """Whether the weights changed during the step. Under FSDP or DeepSpeed that cannot be told."""
         if isolation in self._changed:
             return True
         if self.backward.is_spread and self.backward.ddp is None:
@@ -214,7 +214,7 @@ class Step:
         self._on_gradient()
 
     def _complete_gradients(self) -> None:
-        """The loop is about to use a gradient, and must find what the plain loop would."""
+        """The loop is about to use `.grad`, which must hold what it would without packing."""
         is_in_the_loop = internals.backward_pass_id() == -1 and entered_scope() is None and not is_experiment()
         if self._is_settling or not is_in_the_loop or not self._has_gradients:
             return
@@ -231,7 +231,7 @@ class Step:
         self.settle(is_final=True)
 
     def _refuse_pruning(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        """Asked for the gradients of some weights, autograd would silently skip the step's passes."""
+        """If autograd is asked for the gradients of only some weights, it silently skips the step's passes."""
         asked = kwargs.get("inputs", args[1] if name == "grad" and len(args) > 1 else None)
         if wanted := {id(tensor) for tensor in tensors(asked).values()}:
             for body in (step_run.body.request.module for step_run in self._runs.values() if step_run.body.trains):
@@ -249,20 +249,20 @@ class Step:
         return any(step_run.owes_gradients for step_run in self._runs.values())
 
     def settle(self, is_final: bool, ends_the_step: bool = False) -> None:
-        """Send the gradients that are complete through the body. With `is_final`, all that have come."""
+        """Run the backward pass of each pass whose gradients are complete. With `is_final`, of all that have any."""
         due = [(step_run, run) for step_run in self._runs.values() for run in step_run.take_due(is_final)]
-        if due or (ends_the_step and self.regroups):
+        if due or (ends_the_step and self.joins_batches):
             with overridden([self], _is_settling=True), hooks_muted(self._hooks_that_woke()):
                 self._send_back(due, ends_the_step)
 
     def _hooks_that_woke(self) -> list[Hook]:
-        """They did nothing when the passes first ran, so they must do nothing when those are recomputed."""
+        """Hooks that began to compute during the step. They did nothing in the passes, so must not when those rerun."""
         return [hook for each in self.isolations for hook in Scan(each.model).hooks] if self._mutes_hooks else []
 
     def _send_back(self, due: list[tuple[StepRun, PassRun]], ends_the_step: bool) -> None:
         if any(map(self._has_changed, dict.fromkeys(step_run.body.call.isolation for step_run, _ in due))):
             raise PackingError(_WEIGHTS_CHANGED)
-        ends_the_step &= self.regroups and self.backward.must_end_the_step
+        ends_the_step &= self.joins_batches and self.backward.must_end_the_step
         for number, (step_run, run) in enumerate(due, 1):
             is_last = ends_the_step and number == len(due)
             with step_run.body.settings.in_force():
@@ -351,7 +351,7 @@ _SAMPLE = 8  # values of each weight
 
 
 class WeightsSnapshot:
-    """The weights as they are now. A write through `.data` is not counted by torch, so a few values are kept too."""
+    """Tells whether weights have changed. torch misses a write through `.data`, so a few values are kept too."""
 
     def __init__(self, model: nn.Module) -> None:
         self._weights = [weight for weight in model.parameters() if not (weight.is_inference() or weight.is_meta)]
@@ -381,6 +381,10 @@ _TORCHS_OWN: Any = Tensor.grad
 
 @contextmanager
 def before_each_use_of_grad(weights: Iterable[Tensor], callback: Callable[[], None]) -> Iterator[None]:
+    """Call `callback` before anyone reads or writes the `.grad` of these weights, as clipping and `zero_grad` do.
+
+    torch has no hook for that, so within the block `grad` is a property of the weights' class.
+    """
     weights = list(weights)
     watch = ({id(weight) for weight in weights}, callback)
     with _lock:

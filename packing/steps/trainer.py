@@ -90,7 +90,7 @@ def _with_whole_steps(kind: type) -> type:
 
 
 class _WholeSteps:
-    """Each method does what the trainer's does, inside what the job needs around it."""
+    """A mixin for the trainer. Each method does what the trainer's does, and tells `_Training` of it."""
 
     _packing_job: _Training
 
@@ -186,7 +186,7 @@ def _why_missing(trainer: Any, *names: str) -> str | None:
 
 
 class _TrainerBackward(ExtraBackward):
-    """DeepSpeed must run each backward pass itself, and updates the weights after the one that Accelerate marks."""
+    """DeepSpeed must run each backward pass itself, and updates the weights after the one that is marked as last."""
 
     def __init__(self, wrapper: nn.Module, accelerator: Any) -> None:
         super().__init__(wrapper)
@@ -207,7 +207,7 @@ class _TrainerBackward(ExtraBackward):
 
 
 class _Training:
-    """The state of one trainer's training."""
+    """The state of one trainer's `train()`: the open step, and the micro-batches that are still to come."""
 
     def __init__(self, capacity: int | None, options: dict[str, Any]) -> None:
         self._capacity, self._options = Capacity(capacity), options
@@ -271,24 +271,27 @@ class _Training:
             self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
 
     def look_ahead(self, trainer: Any) -> None:
+        """Open a `Step` for the micro-batches that are known by now."""
         if self._current is None or self._foreseen > 0 or self.savings.why_not_whole_steps:
             return
         batches = _generated_ahead(trainer, len(self._batches)) if _generates(trainer) else self._batches
-        isolations, columns = self.savings.isolations, read_ahead(batches)
+        isolations, batch_sets = self.savings.isolations, read_ahead(batches)
         backward = _TrainerBackward(self._current[0], trainer.accelerator)
-        tokens = self._capacity.begin_step(isolations, backward, columns)
-        self._step = Step(isolations, columns, backward, tokens, self._capacity.asked is None)
+        tokens = self._capacity.begin_step(isolations, backward, batch_sets)
+        self._step = Step(isolations, batch_sets, backward, tokens, self._capacity.asked is None)
         self._foreseen = max(len(batches), 1)
         self._hold_back()
 
     def scoring_step(self, trainer: Any, model: Any, batches: list[Any]) -> Step:
         """For calls without gradients. It has the room of the training steps, and tells nothing about their memory."""
-        backward, columns = _TrainerBackward(model, trainer.accelerator), read_ahead(batches)
-        return Step(isolations_in(model), columns, backward, self._capacity.of(columns), self._capacity.asked is None)
+        backward, batch_sets = _TrainerBackward(model, trainer.accelerator), read_ahead(batches)
+        return Step(
+            isolations_in(model), batch_sets, backward, self._capacity.of(batch_sets), self._capacity.asked is None
+        )
 
     def _hold_back(self) -> None:
-        """The step's own passes have their backward pass after this micro-batch's."""
-        if self._current is not None and self._step is not None and self._step.regroups:
+        """Keep DDP and DeepSpeed from ending the step with this micro-batch, as the passes' backward comes after it."""
+        if self._current is not None and self._step is not None and self._step.joins_batches:
             self._current[1].enter_context(self._step.backward.not_the_last())
 
     def _after_micro_batch(self, trainer: Any) -> None:
@@ -315,6 +318,8 @@ _LEAST_RATIO = 1.02
 
 
 class Savings:
+    """What packing has saved a trainer so far, for its logs and for the line that ends its training."""
+
     def __init__(self, isolations: list[Isolation], capacity: Capacity, why_not_whole_steps: str | None = None) -> None:
         self.isolations, self.why_not_whole_steps = isolations, why_not_whole_steps
         self._capacity = capacity
@@ -327,13 +332,13 @@ class Savings:
 
     def add_plans(self, step: Step) -> None:
         """Of a step that is over."""
-        if not (step.columns and step.isolations):
+        if not (step.batch_sets and step.isolations):
             return
         policy = step.isolations[0]
-        if (policy.policy and policy.policy.why_no_sharing) or (step.regroups and not step.has_served):
+        if (policy.policy and policy.policy.why_no_sharing) or (step.joins_batches and not step.has_served):
             self._why_not_served = (policy.policy and policy.policy.why_no_sharing) or step.why_not_served
             return
-        planned = step.plans.of(step.columns[0], policy, can_have_trunk(policy))
+        planned = step.plans.of(step.batch_sets[0], policy, can_have_trunk(policy))
         by_themselves = planned.tree.distinct_in_each
         self._planned_tokens += planned.plan.computed_tokens if planned.is_worth_it else sum(by_themselves)
         self._planned_passes += planned.plan.passes if planned.is_worth_it else len(by_themselves)

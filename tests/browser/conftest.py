@@ -4,9 +4,9 @@ from contextlib import ExitStack
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.serving import free_port, serving
 from tests.browser.proxy import ROOT_PATH, proxying
 from tests.browser.support import keep_screenshot, ready
+from tests.harness.serving import free_port, serving
 
 OFFLINE = "--disable-background-networking --disable-component-update --disable-sync --disable-quic --no-first-run"
 WAIT_MS = 300_000  # a Speed run on a busy machine

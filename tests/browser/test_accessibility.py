@@ -3,10 +3,10 @@ from urllib.parse import urlencode
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.serving import ROOT
 from demos.page import tabs
 from tests.browser.support import current, keep_screenshot
 from tests.demos.support import leaking_report
+from tests.harness.serving import ROOT
 
 pytestmark = pytest.mark.xdist_group("browser")
 AXE = (ROOT / "node_modules/axe-core/axe.min.js").read_text()

@@ -6,7 +6,7 @@ import pytest
 from marionette_driver import By, Wait
 from marionette_driver.marionette import Marionette
 
-from benchmarks.serving import free_port
+from tests.harness.serving import free_port
 
 FIREFOX = shutil.which("firefox-esr") or shutil.which("firefox")
 pytestmark = [pytest.mark.xdist_group("browser"), pytest.mark.skipif(not FIREFOX, reason="needs Firefox")]

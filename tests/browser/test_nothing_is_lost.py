@@ -6,8 +6,8 @@ import random
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.serving import ROOT
 from tests.browser.support import current, lead, link_of, press, ready, reloaded, upload
+from tests.harness.serving import ROOT
 
 pytestmark = pytest.mark.xdist_group("browser")
 LARGE = "a line of text\n" * 8000

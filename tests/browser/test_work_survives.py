@@ -5,7 +5,6 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from benchmarks.serving import ROOT
 from tests.browser.support import (
     chosen_source,
     current,
@@ -19,6 +18,7 @@ from tests.browser.support import (
     upload,
 )
 from tests.demos.test_links import RELEASED_LINK
+from tests.harness.serving import ROOT
 
 pytestmark = pytest.mark.xdist_group("browser")
 MINE = "mine\nalone"

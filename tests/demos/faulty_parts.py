@@ -2,7 +2,7 @@
 
 import os
 
-from packing.hardware.running import Skipped
+from packing.measure.machine import Skipped
 
 
 def skipped():

@@ -9,10 +9,9 @@ import peft
 import pytest
 import torch
 
-from demos.checkpoints import admitting, checkpoint, holding, tokenizing
+from demos.checkpoints import admitting, checkpoint, holding, tokenizing, worker
 from demos.checkpoints.admitting import on_disk
 from demos.checkpoints.safe_copy import Files, make_safe_copy
-from demos.server import worker
 from demos.server.hosting import is_public
 from demos.state.settings import Settings
 from packing import PackingError

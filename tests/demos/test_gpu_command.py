@@ -5,14 +5,12 @@ import sys
 import pytest
 import torch
 
-from benchmarks.serving import ROOT
 from packing import PackingError
-from packing.hardware import kernels
-from packing.hardware.report import Check, MachineReport
-from packing.hardware.running import run_parts
-from packing.hardware.setup import Setup
+from packing.measure import machine_checks
+from packing.measure.machine import Check, MachineReport, Setup, run_parts
 from tests import stand_ins
 from tests.demos.support import in_browser, shown, words
+from tests.harness.serving import ROOT
 
 CPU = torch.device("cpu")
 
@@ -43,7 +41,7 @@ def test_a_rehearsal(tmp_path, monkeypatch):
 
 @pytest.mark.system
 def test_a_part_that_fails_or_crashes_keeps_its_results_and_stops_no_other(tmp_path):
-    parts = {"first": "tests.demos.faulty_parts", "second": "no.such.module", "third": "unused"}
+    parts = {"first": "tests.demos.faulty_parts:checks", "second": "no.such.module:checks", "third": "unused"}
     report = run_parts(parts, ["first", "second"], tmp_path, Setup(CPU, "", "none"))
     assert report.has_failed and "ended with code 9" in str(report) and "there is no such kernel" in str(report)
     assert statuses(tmp_path) == {
@@ -76,7 +74,7 @@ def test_the_kernel_check_passes_a_right_kernel_and_fails_one_whose_window_is_of
     monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", kernel)
     if window_error:
         with pytest.raises(PackingError, match="differs from that of plain attention"):
-            kernels.check("torch_varlen", torch.bfloat16, CPU)
-        monkeypatch.setattr(kernels.choosing, "fault_of", lambda *_: None)  # the check has a measure of its own
-    passed, _, _ = kernels.check("torch_varlen", torch.bfloat16, CPU)
+            machine_checks.check_kernel("torch_varlen", torch.bfloat16, CPU)
+        monkeypatch.setattr(machine_checks.choosing, "fault_of", lambda *_: None)  # the check has a measure of its own
+    passed, _, _ = machine_checks.check_kernel("torch_varlen", torch.bfloat16, CPU)
     assert passed == (window_error == 0)

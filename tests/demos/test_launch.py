@@ -5,9 +5,9 @@ import os
 import gradio as gr
 import pytest
 
-from benchmarks.serving import free_port
 from demos import launch
 from demos.page import serving
+from tests.harness.serving import free_port
 
 NOTEBOOKS = {"Colab": "colab_check", "Kaggle and SageMaker": "is_hosted_notebook"}
 

@@ -10,10 +10,10 @@ import pytest
 from gradio_client import Client
 from gradio_client.exceptions import AppError
 
-from benchmarks.load import Visitor
-from benchmarks.serving import ROOT, serving
 from packing.models.random_models import tiny_model
 from tests.demos.space.scheduler import scheduling
+from tests.harness.serving import ROOT, serving
+from tests.harness.visitor import Visitor
 from tests.test_docs import blocks
 
 pytestmark = [pytest.mark.system, pytest.mark.xdist_group("space")]

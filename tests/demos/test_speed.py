@@ -8,7 +8,7 @@ import pytest
 
 from demos.views import speed, speed_results
 from packing.measure.arms import ARMS
-from packing.measure.timings import Race, Timing
+from packing.measure.throughput import Race, Timing
 from tests.demos.support import NASTY, in_browser, problem, shown, words
 
 

@@ -17,13 +17,13 @@ import transformers
 from markupsafe import Markup
 
 import packing
-from benchmarks.serving import ROOT
 from demos.home.archive import REQUIREMENTS
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from packing.cli import main
 from packing.models.random_models import tiny_model
 from tests.demos.support import NASTY, in_browser, problem, shown, unpacked, uploaded, words
+from tests.harness.serving import ROOT
 from tests.packing.detector.support import check, llama, naive
 
 NAME = "-a'b\"$(c) {x}.csv"

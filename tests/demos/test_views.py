@@ -15,7 +15,7 @@ from demos.views import SECTIONS, challenges, leak, speed_results
 from packing import PackingError
 from packing.core.segments import Segments
 from packing.lab import LiveModel, Memorising, Stopwatch
-from packing.measure.timings import Race, Timing
+from packing.measure.throughput import Race, Timing
 from packing.models.random_models import tiny_model
 from tests.demos.support import LOCAL, NASTY, PUBLIC, in_browser, on_server, problem, shown, words
 

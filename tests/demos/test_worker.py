@@ -1,7 +1,7 @@
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from demos.server.worker import model_work
+from demos.checkpoints.worker import model_work
 
 
 def test_steps_of_different_jobs_never_overlap():

@@ -13,13 +13,13 @@ from demos.launch import main
 from demos.server.hosting import Hosting
 from demos.state.samples import samples
 from demos.views import speed
-from packing.hardware.setup import save_random_checkpoint
+from packing.measure.machine import save_random_checkpoint
 from packing.models.random_models import tiny_model
 from tests.browser import test_lessons
 from tests.browser.conftest import Server, browser, place, visit  # noqa: F401
 from tests.browser.support import current, lead
 from tests.demos.support import in_browser, problem, shown, unpacked, words
-from tests.packing.training.runs import weights
+from tests.packing.steps.runs import weights
 
 in_the_browser = pytest.mark.xdist_group("browser")
 DEVICE = "Simulated accelerator"

@@ -14,8 +14,8 @@ from packing.core.collate import pad
 from packing.measure.forecast import in_groups
 from packing.measure.throughput import made_up_features
 from packing.models.random_models import tiny_model
-from tests.packing.training.runs import weights
-from tests.packing.training.test_step import loop, passes_of
+from tests.packing.steps.runs import weights
+from tests.packing.steps.test_step import loop, passes_of
 from tests.support import error, on_two_ranks
 
 pytestmark = pytest.mark.filterwarnings("error::packing.PackingWarning")

@@ -7,7 +7,7 @@ import packing
 from packing.cli import main
 from packing.core.batch import to_device
 from packing.core.collate import pad
-from packing.measure import steps
+from packing.measure import arms
 from packing.models import devices
 from packing.models.random_models import tiny_model
 from packing.reference import other_order
@@ -43,10 +43,10 @@ def test_a_device_that_is_not_here_is_refused_with_those_that_are(name, capsys):
 
 def test_the_clock_times_the_work_and_not_its_launch(sim, either_kind, monkeypatch):
     model, batch = tiny_model("llama").to(SIM), to_device(pad(make_features([5, 9])), SIM)
-    monkeypatch.setattr(steps.time, "perf_counter", lambda: sim.done)  # a second for each operator
+    monkeypatch.setattr(arms.time, "perf_counter", lambda: sim.done)  # a second for each operator
     torch.ones(3, device=SIM).exp()  # earlier work, which is still in the queue
     before = sim.launched
-    assert steps.seconds_for(model, [batch]) == sim.launched - before
+    assert arms.seconds_for(model, [batch]) == sim.launched - before
 
 
 def test_free_and_peak_memory(sim, either_kind):

@@ -13,7 +13,7 @@ import packing
 from packing.core.batch import to_device
 from packing.measure.throughput import made_up_features
 from packing.models.random_models import tiny_model
-from tests.packing.training.test_step import loop, micro_batches, plain, stepped
+from tests.packing.steps.test_step import loop, micro_batches, plain, stepped
 from tests.support import (
     distinct_tokens,
     error,

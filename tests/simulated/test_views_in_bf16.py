@@ -4,12 +4,11 @@ import json
 
 import pytest
 
-from demos.checkpoints import holding
+from demos.checkpoints import holding, worker
 from demos.lessons.course import course
-from demos.server import worker
 from demos.views import SECTIONS, speed
 from packing import PackingError
-from packing.lab import stopwatch
+from packing.lab import model
 from packing.models import checkpoints
 from packing.models.random_models import tiny_model
 from tests.demos.space.scheduler import DAILY_SECONDS
@@ -25,7 +24,7 @@ def gpu(sim, monkeypatch, quick_bf16):
     sim.has_bf16 = True
     monkeypatch.setattr(holding, "_held", {})
     monkeypatch.setitem(speed.SECONDS["accelerator"], "quick", 3)
-    monkeypatch.setattr(stopwatch, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
+    monkeypatch.setattr(model, "_LONGEST_SECONDS", float("inf"))  # the stand-in kernel is slow
     pretend_gpu(monkeypatch, (9, 0), "flash_attention_2")
 
 

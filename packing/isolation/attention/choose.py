@@ -90,8 +90,8 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 def fault_of(kernel: Kernel, layer: LayerFacts, device: torch.device) -> str | None:
     """What is wrong with the kernel for this layer, or None.
 
-    The caller is in the middle of a model's forward pass. A new thread is free of its autocast, its `no_grad`, its
-    gradient checkpointing and its compiler.
+    The caller is in the middle of a forward pass. The test runs in a new thread, which is free of that pass's autocast,
+    `no_grad`, checkpointing and compiler.
     """
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(_find_fault, kernel, layer, device).result()

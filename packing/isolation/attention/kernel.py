@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...core.segments import Segments, ramps
-from ...core.tensors import Index, gather
+from ...models.tensors import Index, gather
 
 
 class AttentionPattern(NamedTuple):

@@ -1,7 +1,7 @@
 """Packed attention as one registered operator, for `torch.compile`. Code that is not compiled never calls it.
 
 The compiler does not look inside, so a loop over segments neither breaks its graph nor ties it to one row. The price
-is that the backward pass computes the attention again, except where `two_part` can run.
+is that the backward pass computes the attention again, except for plain causal attention on the CPU.
 """
 
 from collections.abc import Iterator
@@ -33,7 +33,7 @@ def attend(kernel: str, query: Tensor, key: Tensor, value: Tensor, row: Tensor, 
 
 @torch.library.custom_op("packing::attention", mutates_args=(), tags=_NOT_IN_CUDA_GRAPHS)
 def _forward(inputs: list[Tensor], row: Tensor, seed: Tensor | None, kernel: str, numbers: list[float]) -> list[Tensor]:
-    """From the query, the key, the value and any sinks: the output, and a second result that `two_part` needs."""
+    """From the query, the key, the value and any sinks: the output, and what `prefix_backward` needs besides."""
     query, key, value = inputs[:3]
     spans, options = _decode(inputs, row, numbers)
     if kernel == "sdpa" and can_split_prefix(query, value, spans, options):

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ...core.tensors import Index, Reorder
 from ...models import internals
 from ...models.devices import is_accelerator
 from ...models.internals import Capability
+from ...models.tensors import Index, Reorder
 from .kernel import AttentionOptions, AttentionPattern, Kernel, LayerFacts, Spans
 
 

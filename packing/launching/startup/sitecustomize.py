@@ -73,8 +73,11 @@ class AfterImports:
         if name == "torch" and importlib.util.find_spec("transformers") is None:
             refuse(folder, "The job's environment has no transformers, which this needs. Install it there.")
         if name != "transformers":
-            ours = importlib.import_module(f"{library_name()}.launching.{self.request['mode']}")
-            ours.attach(self.request) if name == "torch" else ours.attach_to_trainer(module.Trainer, self.request)
+            ours, mode = importlib.import_module(f"{library_name()}.launching.attach"), self.request["mode"]
+            if name == "torch":
+                getattr(ours, f"{mode}_a_loop")(self.request)
+            else:
+                getattr(ours, f"{mode}_a_trainer")(module.Trainer, self.request)
 
 
 def run_the_hidden_one() -> None:

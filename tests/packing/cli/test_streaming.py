@@ -22,7 +22,7 @@ PACK = f"pack data.jsonl --tokenizer {INSTRUCT}"
 def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")  # the command sets it, and this puts it back afterwards
-    monkeypatch.setattr("packing.cli.streaming._PART_BYTES", 500)
+    monkeypatch.setattr("packing.cli.inputs._PART_BYTES", 500)
 
     def command(line, records=None):
         if records is not None:
@@ -57,9 +57,9 @@ def test_a_workers_error_names_its_line_and_leaves_nothing(run, tmp_path):
 
 @pytest.mark.slow
 def test_memory_does_not_grow_with_the_file(run, monkeypatch):
-    monkeypatch.setattr("packing.cli.streaming._PART_BYTES", 20_000)
+    monkeypatch.setattr("packing.cli.inputs._PART_BYTES", 20_000)
     monkeypatch.setattr("packing.dataset.rows._TOKENS_PER_BATCH", 10_000)
-    for name in ("formats._HEAD", "json_records._BLOCK", "decoding._BLOCK"):
+    for name in ("formats._HEAD", "json_records._BLOCK", "binary._BLOCK"):
         monkeypatch.setattr(f"packing.examples.{name}", 20_000)
     peaks = []
     for number in (20, 100, 500):  # the first run only loads modules

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import packing
 from packing import PackingError, PackingWarning, pack_dataset
-from packing.dataset.columns import token_column
+from packing.dataset.source import token_column
 from packing.models.random_models import tiny_model
 from tests.support import error, make_features, run_alone, run_packed
 

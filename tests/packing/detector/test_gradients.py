@@ -7,9 +7,9 @@ from torch.nn import functional
 from transformers.integrations.neftune import activate_neftune
 
 import packing
-from benchmarks.memory import peak_bytes
 from packing.core.collate import pad
 from packing.models.random_models import tiny_config, tiny_model
+from tests.harness.memory import peak_bytes
 from tests.packing.detector.support import check, codes, llama
 from tests.support import make_features
 

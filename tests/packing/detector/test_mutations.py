@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.detector import outcome
-from benchmarks.mutations.faults import MUTATIONS
+from tests.harness.mutations.faults import MUTATIONS
+from tests.harness.outcomes import outcome
 
 FAMILIES = [mutation.family for mutation in MUTATIONS.values()]
 SAMPLE = [("faulty", 0, FAMILIES.index(family)) for family in dict.fromkeys(FAMILIES)]

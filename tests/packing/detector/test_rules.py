@@ -8,11 +8,11 @@ import transformers
 from torch.nn import functional
 
 import packing
-from benchmarks.memory import peak_bytes
-from benchmarks.mutations import other_kinds
 from packing.core.collate import pad
 from packing.detector.report import MeasuredMask, as_html
 from packing.models.random_models import tiny_model
+from tests.harness.memory import peak_bytes
+from tests.harness.mutations import other_kinds
 from tests.packing.detector.support import block, changed, check, codes, llama, naive
 from tests.packing.detector.test_trainer import check_trainer, plain
 from tests.support import make_features

@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from packing import PackingError, PackingWarning, read_examples
-from packing.cli.column_names import parse_columns
 from packing.examples.columns import UnknownColumns
-from packing.examples.formats import Options
+from packing.examples.formats import ReadOptions
 from packing.examples.reading import read_bytes, read_paste
+from packing.examples.recognising import parse_columns
 from packing.examples.schemas import FIELDS
 
 PAIRS = [{"prompt": "Café, or\ntea?", "completion": "007"}, {"prompt": 'Say "NA"', "completion": "1.50"}]
@@ -157,7 +157,7 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(tmp_path):
 def test_compressed_data_is_limited_by_its_unpacked_size():
     for data in (gzip.compress(b"x" * 2**22), as_parquet([{"text": "x" * 2**16}] * 64)):
         with pytest.raises(PackingError, match="larger than 1 MB"):
-            read_bytes(data, "a", Options(max_bytes=2**20))
+            read_bytes(data, "a", ReadOptions(max_bytes=2**20))
 
 
 @pytest.mark.parametrize(
@@ -211,10 +211,10 @@ VALUES = st.recursive(
 @given(VALUES.map(json.dumps) | st.dictionaries(WORDS, VALUES).map(json.dumps) | st.text())
 def test_any_paste_gives_a_clear_error_or_examples_that_read_as_themselves(text):
     try:
-        examples = read_paste(text, Options())
+        examples = read_paste(text, ReadOptions())
     except PackingError:
         return
-    again = read_paste(json.dumps(examples), Options(format="json"))
+    again = read_paste(json.dumps(examples), ReadOptions(format="json"))
     assert json.dumps(again, sort_keys=True) == json.dumps(examples, sort_keys=True)
 
 
@@ -225,7 +225,7 @@ def test_any_damaged_file_gives_examples_or_a_clear_error(name, at, cut, junk):
     at %= len(data)
     damaged = data[:at] + junk + data[at + cut :]
     try:
-        examples = read_bytes(damaged, name, Options(max_bytes=2**20))
+        examples = read_bytes(damaged, name, ReadOptions(max_bytes=2**20))
     except PackingError:
         assert damaged != data
     else:
@@ -235,8 +235,8 @@ def test_any_damaged_file_gives_examples_or_a_clear_error(name, at, cut, junk):
 
 def test_json_under_a_comment_is_refused_and_not_read_as_plain_text():
     with pytest.raises(PackingError, match="Line 1, column 1: broken JSON"):
-        read_paste("// exported\n" + json.dumps(PAIRS, indent=2), Options())
-    assert len(read_paste("# A title\nSome text", Options())) == 2
+        read_paste("// exported\n" + json.dumps(PAIRS, indent=2), ReadOptions())
+    assert len(read_paste("# A title\nSome text", ReadOptions())) == 2
 
 
 def test_files_of_a_folder_that_are_not_read_are_named(tmp_path):
@@ -259,7 +259,7 @@ def test_files_of_a_folder_that_are_not_read_are_named(tmp_path):
 )
 def test_prose_is_not_taken_for_a_table_or_for_json(read, text):
     wanted = [{"text": line} for line in text.splitlines()]
-    assert read("a.txt", text) == read_paste(text, Options()) == wanted
+    assert read("a.txt", text) == read_paste(text, ReadOptions()) == wanted
 
 
 @pytest.mark.parametrize(
@@ -316,7 +316,7 @@ def test_a_mapping_takes_quotes_any_case_and_commas(read, typed):
 @pytest.mark.parametrize("content", ["query,reply\na,b\n", '{"query": "a", "reply": "b"}'])
 def test_a_mapping_says_what_is_missing(typed, message, content):
     with pytest.raises(PackingError, match=message):
-        read_paste(content, Options(parse_columns([typed])))
+        read_paste(content, ReadOptions(parse_columns([typed])))
 
 
 @pytest.mark.parametrize("name", FILES)
@@ -324,7 +324,7 @@ def test_the_size_of_the_blocks_makes_no_difference(read, name, monkeypatch):
     monkeypatch.setattr("packing.examples.formats._HEAD", 45)
     for block in (1, 7):
         monkeypatch.setattr("packing.examples.json_records._BLOCK", block)
-        monkeypatch.setattr("packing.examples.decoding._BLOCK", block)
+        monkeypatch.setattr("packing.examples.binary._BLOCK", block)
         assert read(name, FILES[name]) == PAIRS
         with pytest.raises(PackingError, match="Line 3, column 10: broken JSON"):
             read("a.jsonl", LINES + '{"text": oops}\n' + LINES)

@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from pyarrow import parquet
 
 from packing import PackingError, PackingWarning, tokenize
-from packing.examples.formats import Options
+from packing.examples.formats import ReadOptions
 from packing.examples.reading import read_bytes, read_paste
 from packing.examples.tokenizing import Tokenizing
 
@@ -140,7 +140,7 @@ PAIRS = {
 
 
 def read(*records):
-    return read_paste("\n".join(map(json.dumps, records)), Options())
+    return read_paste("\n".join(map(json.dumps, records)), ReadOptions())
 
 
 def trained(features, tokenizer):
@@ -273,7 +273,7 @@ TABULAR = [each for each in ALL if not re.search("instances|Instruction|preferre
 def test_however_a_table_was_saved_it_reads_like_the_json(record, separator, encoding, title, case):
     cells = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]
     csv.writer(text := io.StringIO(), delimiter=separator).writerows([map(case, record), [], cells])
-    assert read_bytes((title + text.getvalue()).encode(encoding), "a.csv", Options()) == read(record)
+    assert read_bytes((title + text.getvalue()).encode(encoding), "a.csv", ReadOptions()) == read(record)
 
 
 def test_chosen_columns_are_kept(tokenizer):
@@ -297,5 +297,5 @@ def test_a_prompt_that_runs_into_its_completion_is_counted(tokenizer):
 def test_parquet_which_fills_absent_keys_with_null_reads_like_the_json(name):
     record = PAIRS.get(name) or RECORDS[name][0]
     parquet.write_table(pa.Table.from_pylist([record]), file := io.BytesIO())
-    examples = read_bytes(file.getvalue(), "a.parquet", Options())
+    examples = read_bytes(file.getvalue(), "a.parquet", ReadOptions())
     assert examples == read(record) and not examples.notes

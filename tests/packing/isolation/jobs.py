@@ -234,8 +234,8 @@ def outcome(job):
     untouched, packed = (prepared(job, model) for model in base_models(job.architecture, job.head))
     examples = examples_of(job, rare_token=job.mode == "rare token later")
     batch = batch_of(job, examples, job.side)
-    as_it_came = attempt(run, job, untouched, batch)
-    right = [] if job.side == "packed" else [as_it_came]
+    unpacked = attempt(run, job, untouched, batch)
+    right = [] if job.side == "packed" else [unpacked]
     if job.hook in SAME_FOR_EACH_TOKEN or job.side == "packed":
         right.append(attempt(run_alone, job, untouched, examples))
 
@@ -248,8 +248,8 @@ def outcome(job):
 
     if isinstance(found, packing.PackingError):
         return "refused" if job.side == "packed" else f"a padded batch was refused: {found}"
-    if any("as it came" in message for message in said) and job.mode != "rare token later":
-        return "warned" if agree(found, as_it_came) else f"it did not run as it came: {said}"
+    if any("A batch ran unpacked" in message for message in said) and job.mode != "rare token later":
+        return "warned" if agree(found, unpacked) else f"it did not run unpacked: {said}"
     if any(agree(found, wanted) for wanted in right):
         return "right"
     if any(words in message for message in said for words in WARNINGS_OF_ANOTHER_RESULT):

@@ -20,6 +20,7 @@ FINE = ("right", "refused", "warned")
 def test_random_jobs(first_seed):
     outcomes = {job: outcome(job) for job in map(Job.drawn, range(first_seed, first_seed + 60))}
     assert {job: result for job, result in outcomes.items() if result not in FINE} == {}
+    print("RIGHT", first_seed, Counter(outcomes.values()))
     assert Counter(outcomes.values())["right"] > 20  # stepping aside everywhere would be fine too, and useless
 
 
@@ -30,7 +31,8 @@ def test_the_same_jobs_find_faults_in_an_earlier_release(tmp_path):
         pytest.skip("needs the git history")
     with tarfile.open(tmp_path / "old.tar") as old:
         old.extractall(tmp_path, filter="data")
-    (tmp_path / "jobs.py").write_text(Path(__file__).with_name("jobs.py").read_text())
+    jobs = Path(__file__).with_name("jobs.py").read_text()
+    (tmp_path / "jobs.py").write_text(jobs.replace("random_models", "tiny").replace("ran unpacked", "ran as it came"))
     code = f"from jobs import *; print(sum(outcome(Job.drawn(seed)) not in {FINE} for seed in range(60)))"
     done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert int(done.stdout.split()[-1]) >= 10

@@ -11,10 +11,10 @@ from torch._dynamo.utils import counters
 
 import packing
 from packing.core.batch import to_device
-from packing.hardware import kernels
-from packing.hardware.running import Skipped
 from packing.isolation.attention import choose
 from packing.isolation.attention.kernel import LayerFacts
+from packing.measure import machine_checks
+from packing.measure.machine import Skipped
 from packing.models.random_models import small_llama, tiny_model
 from tests.support import (
     distinct_tokens,
@@ -57,7 +57,7 @@ def test_fp32_is_exact(architecture):
 @pytest.mark.parametrize("kernel", choose.KERNEL_NAMES)
 def test_each_kernel_with_and_without_shared_prefixes_windows_and_grouped_heads(kernel, dtype):
     try:
-        passed, _, figures = kernels.check(kernel, dtype, torch.device("cuda"))
+        passed, _, figures = machine_checks.check_kernel(kernel, dtype, torch.device("cuda"))
     except Skipped as reason:
         pytest.skip(str(reason))
     assert passed, figures

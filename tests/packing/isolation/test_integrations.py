@@ -4,8 +4,8 @@ import pytest
 import transformers
 
 import packing
-from benchmarks import integrations
 from packing.models.random_models import tiny_model
+from tests.harness import programs
 from tests.support import error, make_features, tiny_encoder
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::packing.PackingWarning")]
@@ -27,15 +27,15 @@ def test_sentence_transformers(tmp_path, fresh_accelerate):
     encoder.resize_token_embeddings(384)
     encoder.save_pretrained(tmp_path)
     transformers.ByT5Tokenizer().save_pretrained(tmp_path)
-    assert_same_from_fewer_tokens(lambda each: integrations.sentence_transformers_job(each, str(tmp_path), PROBLEMS))
+    assert_same_from_fewer_tokens(lambda each: programs.sentence_transformers_job(each, str(tmp_path), PROBLEMS))
 
 
 def test_lm_evaluation_harness(tokenizer):
     assert_same_from_fewer_tokens(
-        lambda each: integrations.harness_job(each, tiny_model("llama", vocab_size=49152), tokenizer, PROBLEMS)
+        lambda each: programs.harness_job(each, tiny_model("llama", vocab_size=49152), tokenizer, PROBLEMS)
     )
 
 
-@pytest.mark.parametrize("job", [integrations.lightning_job, integrations.accelerate_job])
+@pytest.mark.parametrize("job", [programs.lightning_job, programs.accelerate_job])
 def test_training_loops(job, fresh_accelerate):
     assert_same_from_fewer_tokens(lambda each: job(each, tiny_model("llama"), FEATURES))

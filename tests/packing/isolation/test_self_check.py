@@ -1,4 +1,4 @@
-"""Real calls are compared with the untouched model, and one that cannot be packed rightly runs as it came."""
+"""Real calls are compared with the untouched model, and one that cannot be packed exactly runs unpacked."""
 
 import copy
 import random
@@ -13,10 +13,10 @@ from torch import nn
 from torch.nn import functional
 
 import packing
-from benchmarks.memory import peak_bytes
 from packing.isolation import dispatch
 from packing.isolation.verify import verify_call
 from packing.models.random_models import tiny_config, tiny_model
+from tests.harness.memory import peak_bytes
 from tests.support import (
     distinct_tokens,
     error,

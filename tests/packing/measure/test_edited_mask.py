@@ -1,6 +1,6 @@
 from packing import collate
-from packing.measure.attention_maps import attention
-from packing.measure.edited_mask import Faults, MaskEdit
+from packing.measure.attention import attention
+from packing.measure.divergence import Faults, MaskEdit
 from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES
 from tests.support import error, make_features, run_alone

@@ -12,9 +12,8 @@ from torch.nn.functional import cosine_similarity, scaled_dot_product_attention
 
 import packing
 from packing.core.segments import Segments
-from packing.measure.attention_maps import by_layer
-from packing.measure.gradients import RightGradient
-from packing.measure.one_head import Head
+from packing.measure.attention import Head, by_layer
+from packing.measure.divergence import RightGradient
 from packing.models.experiments import copy_sharing_weights
 from packing.models.random_models import tiny_model
 from packing.recipes import RECIPES

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from packing import PackingError, plan_rows
-from packing.measure.distributions import read_histogram
-from packing.planning import STRATEGIES
+from packing.measure.arms import read_histogram
+from packing.planning.plan import STRATEGIES
 
 
 def problems(most):

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 import packing
 from packing import PackingError, plan_rows
-from packing.planning.prefixes import PrefixTree
-from packing.planning.sharing import plan_sharing
+from packing.planning.sharing import PrefixTree, plan_sharing
 
 
 def distinct(examples):
