@@ -1,4 +1,14 @@
-"""The views. To add one, write a module that has a `VIEW`, and name it below."""
+"""The views. To add one, write a module like `gradient.py`, and name it below.
+
+Its tab, its controls, its place in links and in storage, and the tests that visit every view all follow from:
+
+- `Options`: a subclass of `Settings`, with one `setting(...)` for each setting of its own.
+- `show(settings, hosting)`: yields a `Panel` whenever there is more to see.
+- `SECTION`: `show`, and the shared settings that it reads.
+- `VIEW`: its title, controls and sections, and a script in `assets/scripts/` if it needs one.
+
+`ui.formulas.formula` typesets LaTeX as MathML. It fills in only numbers, never a visitor's text.
+"""
 
 from importlib import import_module
 

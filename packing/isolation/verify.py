@@ -92,10 +92,8 @@ def verify_call(call: Call, request: Request, history: CheckHistory) -> None:
             raise
         isolation.warn_once(f"A packed row could not be confirmed to match a padded batch, because {doubt}.")
 
-    # A step may give one example a pass of its own, which says nothing about the passes that join several.
-    segments = call.contents.segments
-    ran_alone = call.mode.is_served and len(segments) == 1 and check.computed_tokens == segments.total
-    history.passed_a_check(is_conclusive=call.on_any_rank(not ran_alone))
+    # A pass that holds one micro-batch says nothing about the passes that join several.
+    history.passed_a_check(is_conclusive=call.on_any_rank(not check.had_own_pass))
 
 
 class _SelfCheck:
@@ -106,7 +104,7 @@ class _SelfCheck:
         self.call, self.request = replace(call, inputs=inputs), replace(request, compiler=None)
         self.model, self.history = call.isolation.model, history
         self.whole: Outputs = {}  # of the whole batch, packed
-        self.computed_tokens = 0  # for that
+        self.had_own_pass = False
         self.noise: dict[Any, list[NDArray]] = {}
 
     def run(self, with_gradients: bool) -> None:
@@ -135,7 +133,7 @@ class _SelfCheck:
         accelerators = accelerators_of(self.model)
         random_state = RandomState(accelerators)
         with hooks_replaced(call.scan.hooks, hook_watch.call), mixing:
-            self.whole, self.computed_tokens = self._packed()
+            self.whole, finished = self._packed()
 
         self.history.has_active_hooks = hook_watch.is_active
         why = mixing.reason
@@ -149,10 +147,10 @@ class _SelfCheck:
         if call.on_any_rank(RandomState(accelerators) != random_state):  # dropout with a rate that we could not find
             call.isolation.has_hidden_noise = True
             set_training(self.model, False)
-            self.whole, self.computed_tokens = self._packed()
-        if call.step is None:
-            return self.computed_tokens
-        return min(call.contents.segments.total, self.computed_tokens, call.step.capacity)
+            self.whole, _ = self._packed()
+        assert finished.outcome is not None
+        tokens, self.had_own_pass = finished.outcome.computed_tokens, finished.had_own_pass
+        return tokens if call.step is None else min(call.contents.segments.total, tokens, call.step.capacity)
 
     def _can_take_gradients(self) -> bool:
         """False where an extra backward pass would disturb the job, or need more memory than its own."""
@@ -250,15 +248,15 @@ class _SelfCheck:
         matches = {name: _match(self.whole[name], untouched[name], contents, subset, keep) for name in untouched}
         return {name: match for name, match in matches.items() if match is not None}
 
-    def _packed(self, inputs: dict[str, Any] | None = None) -> tuple[Outputs, int]:
-        """The outputs for these inputs, by default those of the whole call, and how many tokens were computed."""
+    def _packed(self, inputs: dict[str, Any] | None = None) -> tuple[Outputs, Call]:
+        """The outputs for these inputs, by default those of the whole call, and the finished call."""
         call = replace(self.call, inputs=clone_tensors(inputs or self.call.inputs), trees={})
         if inputs is not None:
             call.host, call.contents = HostCopies(), require_contents(inputs)
         with self._one_run():
             output = run_packed(call, self.request)
-        assert call.outcome is not None
-        return _outputs(output, call.contents.shape, call.distinct_logits), call.outcome.computed_tokens
+        outputs = _outputs(output, call.contents.shape, call.distinct_logits)
+        return outputs, replace(call, hidden=None, logits=None, distinct_logits=None)
 
     def _untouched(self, subset: Subset) -> Outputs:
         call, request, inputs = self.call, self.request, clone_tensors(subset.inputs)

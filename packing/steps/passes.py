@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,7 +34,11 @@ from ..models.devices import (
 from ..models.tensors import Index, Path, map_leaves, tensors
 from ..planning.steps import Pass, Stage, StepPlan, StepTree
 
-Served = tuple[Any, int, "PassRun"]  # the output for a micro-batch, how many tokens that took, and the last pass
+
+class Served(NamedTuple):
+    output: Any  # of the body, for one micro-batch
+    computed_tokens: int  # by the passes that had to run for it
+    passes: list[PassRun]  # those that it reads
 
 
 class StepRun:
@@ -94,7 +98,7 @@ class StepRun:
         output = map_leaves(served, runs[0].template)
         self.served.add(place)
         self._drop_what_is_served(number)
-        return output, computed, self._runs[-1]
+        return Served(output, computed, runs)
 
     def _window_of(self, place: int) -> int:
         return next(number for number, each in enumerate(self.plan.windows, 1) if place in each.micro_batches)

@@ -11,17 +11,17 @@ import pytest
 from tests.packing.isolation.jobs import Job, outcome
 
 ROOT = Path(__file__).parents[3]
+PACKED = dict(zip(range(0, 600, 60), [32, 28, 32, 30, 32, 29, 35, 22, 24, 28], strict=True))  # jobs of each 60
 FINE = ("right", "refused", "warned")
 
 
 @pytest.mark.xdist_group("jobs")
 @pytest.mark.sample("0")
-@pytest.mark.parametrize("first_seed", range(0, 600, 60))
+@pytest.mark.parametrize("first_seed", PACKED)
 def test_random_jobs(first_seed):
     outcomes = {job: outcome(job) for job in map(Job.drawn, range(first_seed, first_seed + 60))}
     assert {job: result for job, result in outcomes.items() if result not in FINE} == {}
-    print("RIGHT", first_seed, Counter(outcomes.values()))
-    assert Counter(outcomes.values())["right"] > 20  # stepping aside everywhere would be fine too, and useless
+    assert Counter(outcomes.values())["right"] >= PACKED[first_seed]  # running everything unpacked would be "fine" too
 
 
 @pytest.mark.slow

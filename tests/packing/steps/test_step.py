@@ -30,6 +30,7 @@ def shuffled_groups(prompt=30, groups=2, answers=4):
 
 
 ATTEND_TWICE = ("diffllama", "dory", "hrm_text")
+SHARE_NOTHING = ("bloom", "inkling2_loop_text", "inkling2_text", "kolibri1_1", "phimoe")
 FEATURES = shuffled_groups()
 DISTINCT, LONGEST = distinct_tokens(FEATURES), max(len(each["input_ids"]) for each in FEATURES)
 
@@ -125,8 +126,14 @@ def test_each_architecture(architecture):
     if architecture in ATTEND_TWICE:
         assert any("runs twice" in str(warning.message) for warning in said)
         return
-    shares = how.totals.computed_tokens < 0.9 * how.totals.real_tokens
-    print("SHARES", architecture, shares, bool(how.per_segment), how.shares_prefixes)
+    if not how.per_segment:
+        assert how.totals.computed_tokens < 0.9 * how.totals.real_tokens
+        return
+    # A module that is cut cannot read a KV cache, so such a model shares only within one pass.
+    with warnings.catch_warnings(action="ignore"):
+        assert max(map(error, stepped(model, batches, 1000), wanted)) < 3e-4
+    in_one_pass = (packing.explain(model).totals - how.totals).computed_tokens
+    assert in_one_pass == (how.totals.real_tokens if architecture in SHARE_NOTHING else distinct_tokens(FEATURES[:5]))
 
 
 @pytest.mark.parametrize("capacity", [1000, 60])

@@ -193,8 +193,8 @@ def test_the_manuals_move_from_trls_packing_keeps_the_objective_in_training_and_
 
 @pytest.mark.parametrize("name", ["_buffered_inputs", "_step", "_get_per_token_logps_and_entropies"])
 def test_a_private_name_that_grpo_no_longer_has_is_reported_with_the_versions(tmp_path, name, monkeypatch):
-    trainer = grpo("llama", tmp_path, False, **sizes(2, 2))
+    trainer = grpo("llama", tmp_path, False, **COMMON | sizes(2, 2))
     monkeypatch.delattr(trainer if name in vars(trainer) else trl.GRPOTrainer, name)
-    with pytest.warns(packing.PackingWarning, match=f"Less is shared.*{name} is missing.*trl {trl.__version__}"):
-        with training(packing.autopack(trainer)):
-            pass
+    says = f"Less is shared.*{name} is missing.*trl {trl.__version__}"
+    with pytest.warns(packing.PackingWarning, match=says), training(packing.autopack(trainer)):
+        pass
