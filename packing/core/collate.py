@@ -165,9 +165,8 @@ def read_columns(feature: Feature, index: int) -> Columns:
 
     lengths = _example_lengths(feature.get("seq_lengths"), known, who)
     positions = known["position_ids"] if "position_ids" in known else ramps(lengths)
-    others = {
-        name: value for name, value in feature.items() if name not in PER_TOKEN or name == "loss_mask"
-    }  # a loss may weigh by it
+    # `loss_mask` is passed on too, as a loss may weigh tokens by it.
+    others = {name: value for name, value in feature.items() if name not in PER_TOKEN or name == "loss_mask"}
     numbers = {name: _token_values(value, len(kept)) for name, value in others.items() if name != "seq_lengths"}
     per_token = {name: values[kept] for name, values in numbers.items() if values is not None}
     return Columns(input_ids, labels, positions, lengths, per_token, others)

@@ -9,5 +9,5 @@ in the job's own precision. A check goes through these files:
 4. If a check fails, `causes` finds out why, and `fixes` tries remedies.
 5. The `findings` make the verdict, and the `report` shows it.
 
-`stand_in` copies a Trainer, `calls` serves losses such as DPO's, and `fp32` keeps a call out of half precision.
+`stand_in` copies a Trainer, and `calls` serves losses such as DPO's.
 """

@@ -386,13 +386,10 @@ class Evidence:
     def _unreached(self) -> list[str]:
         longest = self.reach["example_tokens"]
         unreached = [str(limit) for limit in thresholds(config_of(self.model)) if limit.length >= longest]
+        unreached += dict.fromkeys(self.unreached)
         if 0 < self.reach["tokens"] < self.wanted_row:
-            return [
-                *unreached,
-                *dict.fromkeys(self.unreached),
-                f"rows of more than {self.reach['row_tokens']:,} tokens",
-            ]
-        return [*unreached, *dict.fromkeys(self.unreached)]
+            unreached.append(f"rows of more than {self.reach['row_tokens']:,} tokens")
+        return unreached
 
     def _environment(self) -> dict[str, str]:
         model, config = self.model, config_of(self.model)

@@ -12,7 +12,7 @@ WORST_FIRST = ("leaks", "differs", "inconclusive")
 
 @dataclass
 class Finding:
-    code: str  # stable; a key of `catalogue.CAUSES`
+    code: str  # stable; a key of `CAUSES`
     verdict: str  # what it alone would make of the report
     cause: str
     evidence: str

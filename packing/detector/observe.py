@@ -87,11 +87,9 @@ class Graph:
         except RuntimeError as error:  # a head under reentrant checkpointing allows no partial backward pass
             raise_if_out_of_memory(error)
             return None
-        return (
-            None
-            if any(gradient is None for gradient in gradients)
-            else torch.cat([gradient.flatten(0, -2) for gradient in gradients])
-        )
+        if any(gradient is None for gradient in gradients):
+            return None
+        return torch.cat([gradient.flatten(0, -2) for gradient in gradients])
 
 
 def observe(

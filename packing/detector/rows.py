@@ -60,9 +60,8 @@ class RowReader:
     shifted: bool = False  # its labels are the next tokens
     ends_examples: int | None = None  # a token that does, in rows that join examples and mark no boundary
     width: int | None = None  # to which all its rows are padded
-    labels_of: Callable[[Any, TokenisedExample], TokenisedExample] | None = (
-        None  # for rows that do not say what to train on
-    )
+    # Gives an example its labels, if its row does not say what to train on.
+    labels_of: Callable[[Any, TokenisedExample], TokenisedExample] | None = None
 
     def read(self, columns: Any) -> "DatasetRow":
         """

@@ -103,9 +103,8 @@ _AT_ONCE = 256 << 20  # bytes that any part of a file may unpack to
 _MOST_RATIO = 200  # a larger part may unpack to this many times its size. Text stays under a tenth of that.
 _LARGEST_ROW = 4 * LARGEST_EXAMPLE  # bytes; no example within the limit takes more
 _ROWS_AT_ONCE = 256
-_COMPRESSED_BUFFER = re.compile(
-    rb"(.{8})(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)", re.DOTALL
-)  # its size, then zstd or LZ4
+# In an Arrow file: a buffer's size, and then the first bytes of zstd or of LZ4.
+_COMPRESSED_BUFFER = re.compile(rb"(.{8})(?:\x28\xb5\x2f\xfd|\x04\x22\x4d\x18)", re.DOTALL)
 
 
 def _require_unpackable(packed: int, unpacked: int) -> None:
@@ -147,9 +146,8 @@ def _is_too_large(row: Any) -> bool:
     """By the characters that it would take in JSON."""
     if not LARGEST_EXAMPLE // 8 < row.nbytes <= _LARGEST_ROW:
         return row.nbytes > _LARGEST_ROW
-    return (
-        len(json.dumps(row.to_pylist(), ensure_ascii=False, separators=(",", ":"), default=str)) > LARGEST_EXAMPLE + 2
-    )
+    as_json = json.dumps(row.to_pylist(), ensure_ascii=False, separators=(",", ":"), default=str)
+    return len(as_json) > LARGEST_EXAMPLE + len("[]")
 
 
 def _parquet_batches(source: IO[bytes], limit: int | None) -> Iterator[Any]:

@@ -17,6 +17,7 @@ from .columns import is_blank, is_metadata
 from .messages import REASONING_KEYS, ChatMessage, is_trained, reasoning_of
 from .templates import ANSWER, ARGUMENT, CALL, CALL_ID, FUNCTION, QUESTION, RESULT, SYSTEM, Template, without_reasoning
 
+GUARD = "\ufdd0"  # see `tokenizing.Controls`; Unicode keeps this character for the internal use of programs
 _DETAILS = ("train_detail", "training_detail")  # Axolotl's marks on ranges of a turn's characters
 _KNOWN_KEYS = {*_DETAILS, "role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _HISTORY_REWRITTEN = Note(
@@ -52,10 +53,8 @@ class ChatRenderer:
         messages, tools = template.adapted(example["messages"], example.get("tools"), on_note)
         found = finder.find(messages, tools)
         for mark in found.dropped:
-            if (
-                mark.message not in found.shown
-                and _note_on_dropped(mark, message := messages[mark.message]) is _TEXT_DROPPED
-            ):
+            message = messages[mark.message]
+            if mark.message not in found.shown and _note_on_dropped(mark, message) is _TEXT_DROPPED:
                 cause = f"the chat template leaves out message {mark.message + 1} ({message['role']})"
                 raise PackingError(f"{cause}. Use a template that knows this role, or merge it into another turn")
         _note_unused_keys(template, found.text, messages, tools, on_note)
@@ -429,6 +428,3 @@ def _marked(messages: list[ChatMessage], marks: list[Mark], stem: str) -> list[C
             message = message | {"content": content[:at] + label + content[at:]}
         result[mark.message] = message
     return result
-
-
-GUARD = "\ufdd0"  # Unicode keeps it for the internal use of programs

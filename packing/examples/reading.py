@@ -167,13 +167,8 @@ class LeftOut:
     def require_none_is_an_input(self) -> None:
         for name in (name for name, seen in self.seen.items() if _is_an_input(name, seen)):
             used = next((each for each in self.columns if tidy(each) in FIELDS and each not in self.seen), "MY_COLUMN")
-            places = [
-                own
-                for each in SCHEMAS
-                if each.name == self.schema
-                for own in ("context", "input")
-                if own in each.optional
-            ]
+            schema = next(each for each in SCHEMAS if each.name == self.schema)
+            places = [own for own in ("context", "input") if own in schema.optional]
             in_the_prompt = {places[0]: name} if places else ANY_PAIR | {"context": name}
             message = Message(
                 f"The column {name!r:.60} reads like a part of the prompt, but no field takes it",

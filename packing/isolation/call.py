@@ -151,7 +151,7 @@ class Call:
 
     # The body leaves these for the head.
     outcome: LastCall | None = None  # None until the body has run
-    had_own_pass: bool = False  # a step served it, but from a pass that held just its tokens
+    led_its_passes: bool = False  # a step served it, from passes in which its tokens came first
     layout: Layout | None = None
     hidden: Tensor | None = None  # the body's output, kept so that no other tensor can get its address
     hidden_fingerprint: tuple | None = None

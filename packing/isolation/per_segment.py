@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import Parameter
 
 from ..core.batch import BOUNDARY_NAMES
 from ..core.segments import Segments, ramps
 from ..models import internals
+from ..models.gradients import is_weight
 from ..models.tensors import Index, Path, Reorder, leaves, map_leaves, tensors
 from .attention.sdpa import without_cudnn
 from .call import PackedRow, Passthrough, UnsupportedOnPackedRow, current_row, entered
@@ -146,7 +146,7 @@ def join(cut: Cut, outputs: list[Any], row: PackedRow, stack: bool) -> Any:
         everything: list[Any] = [output.get(path) for output in by_path]
         parts, idle = everything[: len(groups)], everything[len(groups) :]
         present = [isinstance(part, Tensor) for part in parts]
-        if not any(present) or isinstance(first, Parameter):
+        if not any(present) or is_weight(first):  # a layer may hand its bias on
             return first
         was_learned, axis = path in cut.output_axes, None
         if all(present):

@@ -57,7 +57,7 @@ def adopt(isolation: Isolation, policy: Policy) -> Policy:
 def agree_on_policy(isolation: Isolation, entry: Patch) -> None:
     """Give every rank the policy of the first rank that has one. Often only rank 0 had weights before sharding.
 
-    If none has one, all ranks _find_policy together, because the experiments call the sharded layers.
+    If none has one, all ranks probe together, because the experiments call the sharded layers.
     """
     model, own = isolation.model, isolation.policy
     if own is not None:  # wrappers may have renamed the modules since
@@ -69,7 +69,7 @@ def agree_on_policy(isolation: Isolation, entry: Patch) -> None:
     isolation.ranks_agree = True
 
 
-_ON_SDPA = Options("sdpa")  # the finder use NaN, which a fused kernel may let across a boundary
+_ON_SDPA = Options("sdpa")  # the tests use NaN, which a fused kernel may let across a boundary
 
 
 class _NotExact(Exception):
@@ -273,6 +273,7 @@ class ProbeRows:
         self._poison_ids, self._clean_ids = np.array_split(pool, 2)
         ids = np.where(self.poisoned, np.resize(self._poison_ids, total), np.resize(self._clean_ids, total))
         self.examples = [ids[place] for place in self.segments.slices]
+        self._long = np.resize(self._clean_ids, min(_LONG, (context_length(model.config) or _LONG + 4) - 4))
 
         # The reference must not refer to `self`: a cycle would keep its logits in memory during training.
         self._scores = scores = partial(_scores, forward, total)
@@ -329,11 +330,10 @@ class ProbeRows:
 
     def find_problem_in_rows(self) -> str | None:
         short = [self.examples[index] for index in (0, 1, 4, 3)]
-        long = np.resize(self._clean_ids, min(_LONG, (context_length(self.model.config) or _LONG + 4) - 4))
         problem = (
             self.find_problem_in_row()
             or self.find_problem_in_row(short, rows=2)
-            or self.find_problem_in_row([self.examples[0], long])
+            or self.find_problem_in_row([self.examples[0], self._long])
         )
         if problem is None and self.experts and self.find_problem_in_row([self.examples[0]] * _CROWD):
             problem = "its experts have a capacity, for which the examples of a row compete"
@@ -343,7 +343,10 @@ class ProbeRows:
         """On examples that part early and late, one that is a prefix, one that repeats, and one that shares nothing."""
         long, other = self.examples[2], self._poison_ids
         late = np.append(long[:11], other[:5])
-        return self.find_problem_in_row([long, late, long[:5], np.append(late[:13], other[5]), self.examples[3], long])
+        short = [long, late, long[:5], np.append(late[:13], other[5]), self.examples[3], long]
+        # Repeated tokens tie in a top-k, as Doge's attention takes, and ties break differently at another length.
+        repetitive = np.resize(long[:5], len(self._long))
+        return self.find_problem_in_row(short) or self.find_problem_in_row([repetitive, repetitive[: _LONG // 3]])
 
     def find_problem_in_row(self, examples: Sequence[np.ndarray] | None = None, rows: int = 1) -> str | None:
         try:

@@ -92,8 +92,8 @@ def verify_call(call: Call, request: Request, history: CheckHistory) -> None:
             raise
         isolation.warn_once(f"A packed row could not be confirmed to match a padded batch, because {doubt}.")
 
-    # A pass that holds one micro-batch says nothing about the passes that join several.
-    history.passed_a_check(is_conclusive=call.on_any_rank(not check.had_own_pass))
+    # No other micro-batch can leak into the first tokens of a pass, so those prove little about a step.
+    history.passed_a_check(is_conclusive=call.on_any_rank(not check.led_its_passes))
 
 
 class _SelfCheck:
@@ -104,7 +104,7 @@ class _SelfCheck:
         self.call, self.request = replace(call, inputs=inputs), replace(request, compiler=None)
         self.model, self.history = call.isolation.model, history
         self.whole: Outputs = {}  # of the whole batch, packed
-        self.had_own_pass = False
+        self.led_its_passes = False
         self.noise: dict[Any, list[NDArray]] = {}
 
     def run(self, with_gradients: bool) -> None:
@@ -149,7 +149,7 @@ class _SelfCheck:
             set_training(self.model, False)
             self.whole, _ = self._packed()
         assert finished.outcome is not None
-        tokens, self.had_own_pass = finished.outcome.computed_tokens, finished.had_own_pass
+        tokens, self.led_its_passes = finished.outcome.computed_tokens, finished.led_its_passes
         return tokens if call.step is None else min(call.contents.segments.total, tokens, call.step.capacity)
 
     def _can_take_gradients(self) -> bool:

@@ -23,7 +23,8 @@ from transformers import modeling_utils
 from ..core.batch import Batch, to_device
 from ..core.collate import pad
 from ..core.segments import Segments
-from ..isolation.attention.choose import KERNEL_NAMES, KERNELS, gpu_capability
+from ..isolation.attention import choose
+from ..isolation.attention.choose import KERNEL_NAMES
 from ..isolation.attention.kernel import LayerFacts
 from ..isolation.attention.sdpa import without_cudnn
 from ..models.devices import CPU, is_accelerator, pick_dtype, release_memory, wait
@@ -47,14 +48,14 @@ _WINDOW = 40
 
 
 def kernel_checks(setup: Setup) -> Checks:
-    for kernel, precision in product([*KERNEL_NAMES, *ON_THE_HUB], HALF_DTYPES):
+    for kernel, precision in product([*choose.KERNEL_NAMES, *ON_THE_HUB], HALF_DTYPES):
         name = f"{kernel.replace('kernels-community', 'Hub')}, {precision}"
         yield name, partial(check_kernel, kernel, HALF_DTYPES[precision], setup.device)
 
 
 def check_kernel(kernel: str, dtype: torch.dtype, device: torch.device) -> Outcome:
-    layer = LayerFacts(gpu_capability(device), dtype, _HEAD_SIZE, _HEAD_SIZE)
-    if obstacle := KERNELS.get(kernel, KERNELS["torch_varlen"]).obstacle(layer):
+    layer = LayerFacts(choose.gpu_capability(device), dtype, _HEAD_SIZE, _HEAD_SIZE)
+    if obstacle := choose.KERNELS.get(kernel, choose.KERNELS["torch_varlen"]).obstacle(layer):
         raise Skipped(obstacle)
     if dtype == torch.bfloat16 and is_accelerator(device) and pick_dtype("auto", device) != dtype:
         raise Skipped("bf16 is not known to be native on this device")

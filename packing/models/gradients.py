@@ -104,10 +104,15 @@ def _leaves(loss: Tensor) -> Iterator[Tensor]:
 # Giving the modules stand-ins for their weights.
 
 
-_ORIGINAL = "packing_original"  # on a wide copy
+_IS_STAND_IN = "packing_is_stand_in"
+_ORIGINAL = "packing_original"  # the attribute of an fp32 copy that holds the half-precision weight
 _NOTHING = torch.empty(0)
 
 Receiver = Callable[[Tensor], None]
+
+
+def is_weight(value: Any) -> bool:
+    return isinstance(value, nn.Parameter) or hasattr(value, _IS_STAND_IN)
 
 
 def is_half_precision(value: Any) -> bool:
@@ -124,7 +129,7 @@ def substituted_weights(
     So no gradient reaches `.grad`, or a hook of DDP's or of an optimiser's.
 
     Args:
-        in_fp32: half-precision weights get an fp32 copy. Autograd saves the original, and in_fp32 it again when needed.
+        in_fp32: half-precision weights get an fp32 copy. Autograd saves the original, and widens it again when needed.
         receivers: by a weight's id, the function that takes its gradient. Other weights get no gradient.
         for_backward: without it, autograd saves only scalars, which are enough to take a loss apart.
     """
@@ -138,6 +143,7 @@ def substituted_weights(
             return weight
         copy = weight.detach().float() if is_widened else weight.detach()
         copy = _Diverted.apply(anchor, [copy], receiver) if receiver else copy
+        setattr(copy, _IS_STAND_IN, True)
         if is_widened:
             setattr(copy, _ORIGINAL, weight.detach())
         return copy

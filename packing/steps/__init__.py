@@ -4,11 +4,11 @@ Only examples that go through the layers together can share a prefix. So a step 
 the model's body in *passes* of its own. The model's head, the loss and `backward()` still run once for each
 micro-batch.
 
-1. `loop` (for `packing.step`) or `trainer` (for `autopack(trainer)`) opens a `Step`.
+1. `api` (for `packing.step`) or `trainer` (for `autopack(trainer)`) opens a `Step`.
 2. `plans` reads the micro-batches, chooses a capacity, and asks `planning/steps` which tokens go into which pass.
 3. The model is called on a micro-batch. `step` recognises it, and takes the body's output from `passes`.
 4. The micro-batch's backward pass stops at that output, and leaves its gradient there.
 5. When all the micro-batches that a pass serves have done so, `step` runs the pass's own backward pass.
 
-`api` has the public functions that take either a model or a trainer, and `losses` the losses by example.
+`api` also has the other public functions that take a model or a trainer, and `losses` has the losses by example.
 """

@@ -99,7 +99,7 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
         optimizer.step()
 
     Gradients must be taken with `backward()`. Using them before the last one ends the sharing in that step. A call
-    that is none of `batches` runs as under `autopack_model(model)`.
+    that is none of `batches` runs as under `autopack(model)`.
 
     Args:
         model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.

@@ -38,7 +38,8 @@ from ..planning.steps import Pass, Stage, StepPlan, StepTree
 class Served(NamedTuple):
     output: Any  # of the body, for one micro-batch
     computed_tokens: int  # by the passes that had to run for it
-    passes: list[PassRun]  # those that it reads
+    kernels: dict[str, str]
+    leads_its_passes: bool  # its tokens come first in each pass that it reads
 
 
 class StepRun:
@@ -98,7 +99,7 @@ class StepRun:
         output = map_leaves(served, runs[0].template)
         self.served.add(place)
         self._drop_what_is_served(number)
-        return Served(output, computed, runs)
+        return Served(output, computed, dict(runs[-1].kernels), reading.reads_only_starts)
 
     def _window_of(self, place: int) -> int:
         return next(number for number, each in enumerate(self.plan.windows, 1) if place in each.micro_batches)
@@ -388,6 +389,7 @@ class CacheReader:
     def __init__(self, passes: NDArray[np.integer], tokens: NDArray[np.integer]) -> None:
         self.passes: list[int] = np.unique(passes).tolist()
         self.indices = [Index(tokens[passes == number]) for number in self.passes]
+        self.reads_only_starts = all(tokens[passes == each].max() < (passes == each).sum() for each in self.passes)
         by_pass = np.argsort(passes, kind="stable")
         self.order = None if (np.diff(passes) >= 0).all() else Index(np.argsort(by_pass))
 

@@ -181,9 +181,8 @@ class Step:
         on_gradient = _finish_after_this_backward if is_self_check else self._note_gradient
         if (served := step_run.serve(place, segments, partial(on_gradient, step_run))) is None:
             return None
-        output, computed, passes = served
-        call.outcome = LastCall(call.contents.size, segments.total, computed, None, dict(passes[-1].kernels))
-        call.had_own_pass = [each.tokens for each in passes] == [segments.distinct]
+        output, computed, kernels, call.led_its_passes = served
+        call.outcome = LastCall(call.contents.size, segments.total, computed, None, kernels)
         return output if is_self_check else self.backward.with_a_weight(output)
 
     def _find(self, call: Call) -> tuple[MicroBatches | None, list[int]]:

@@ -75,6 +75,6 @@ def test_the_kernel_check_passes_a_right_kernel_and_fails_one_whose_window_is_of
     if window_error:
         with pytest.raises(PackingError, match="differs from that of plain attention"):
             machine_checks.check_kernel("torch_varlen", torch.bfloat16, CPU)
-        monkeypatch.setattr(machine_checks.choosing, "fault_of", lambda *_: None)  # the check has a measure of its own
+        monkeypatch.setattr(machine_checks.choose, "fault_of", lambda *_: None)  # the check has a measure of its own
     passed, _, _ = machine_checks.check_kernel("torch_varlen", torch.bfloat16, CPU)
     assert passed == (window_error == 0)

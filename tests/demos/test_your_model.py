@@ -12,7 +12,6 @@ import tokenizers
 import torch
 import transformers
 from huggingface_hub.errors import GatedRepoError
-from tests.packing.models.test_shrinking import LLAMA_70B
 
 import packing
 from demos.checkpoints import admitting, tokenizing
@@ -23,6 +22,7 @@ from packing.lab import TokenTable
 from packing.models.checkpoints import load_model
 from packing.models.random_models import tiny_model
 from tests.demos.support import LOCAL, PUBLIC, problem, shown, uploaded, words
+from tests.packing.models.test_random_models import LLAMA_70B
 
 pytestmark = pytest.mark.xdist_group("your model")
 CHATS = {"text": samples()["chat"].text, "capacity": 128}

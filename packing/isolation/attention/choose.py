@@ -101,8 +101,8 @@ def _find_fault(kernel: Kernel, layer: LayerFacts, device: torch.device) -> str 
     torch.get_device_module(device).set_device(device)
     try:
         with torch.autograd.set_multithreading_enabled(False), random_state_kept([device]):
-            proof = _KernelTest(kernel, layer, device)
-            return proof.find_difference() or (proof.find_fault_in_dropout() if layer.dropout else None)
+            test = _KernelTest(kernel, layer, device)
+            return test.find_difference() or (test.find_fault_in_dropout() if layer.dropout else None)
     except Exception as error:  # a kernel may raise anything
         raise_if_out_of_memory(error)
         return f"it raises on this device ({brief(error)})"

@@ -30,7 +30,7 @@ def shuffled_groups(prompt=30, groups=2, answers=4):
 
 
 ATTEND_TWICE = ("diffllama", "dory", "hrm_text")
-SHARE_NOTHING = ("bloom", "inkling2_loop_text", "inkling2_text", "kolibri1_1", "phimoe")
+SHARE_NOTHING = ("bloom", "doge", "inkling2_loop_text", "inkling2_text", "kolibri1_1", "phimoe")
 FEATURES = shuffled_groups()
 DISTINCT, LONGEST = distinct_tokens(FEATURES), max(len(each["input_ids"]) for each in FEATURES)
 
@@ -115,7 +115,7 @@ def test_left_padding_and_packed_rows(collate):
     assert packing.explain(model).totals.computed_tokens < 2 * DISTINCT
 
 
-@pytest.mark.sample("mistral", "gpt_oss", "jamba", "bloom", "diffllama", "llama4_text", "gemma3_text")
+@pytest.mark.sample("mistral", "gpt_oss", "jamba", "bloom", "diffllama", "llama4_text", "doge", "gpt_neox_japanese")
 @pytest.mark.parametrize("architecture", [name for name in decoder_architectures() if name != "cpmant"])
 def test_each_architecture(architecture):
     model, batches = tiny_model(architecture), [each | {"use_cache": False} for each in micro_batches(1, FEATURES[:5])]
