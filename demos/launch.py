@@ -6,10 +6,10 @@ from argparse import ArgumentParser
 from collections.abc import Sequence
 from importlib import import_module
 
-from packing.lab import PackingError
+from packing.lab import DEVICE_HELP, PackingError
 
 from .hardware import command as gpu_command
-from .server.hosting import DEFAULT_MODEL, DEVICE_HELP, Hosting, can_limit_memory, is_public, on_zero_gpu
+from .server.hosting import DEFAULT_MODEL, Hosting, can_limit_memory, is_public, on_zero_gpu
 
 
 def main(argv: Sequence[str] | None = None) -> None:

@@ -70,8 +70,8 @@ export function change(asked, { typing = false, byVisitor = true } = {}) {
     after.awaitsFile = Boolean(changes.awaitsFile);
   }
   if (!isSame(pick(before, config.groups.row), pick(after, config.groups.row))) {
-    const waiting = before.edited_row ? ["flips", "shifts"] : []; // the editor knows which row they are for
-    const lapsed = config.groups.tiedToTheRow.filter((name) => !(name in changes) && !waiting.includes(name));
+    const tied = Object.entries(config.groups.tiedToTheRow).filter(([, unlessSet]) => !before[unlessSet]);
+    const lapsed = tied.map(([name]) => name).filter((name) => !(name in changes));
     Object.assign(after, pick(config.defaults, lapsed));
   }
   if (!borrowed) after.capacities = { ...before.capacities, [before.source]: before.capacity };

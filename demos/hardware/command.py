@@ -7,7 +7,6 @@ from pathlib import Path
 
 from packing import lab
 
-from ..server.hosting import DEVICE_HELP
 from ..state.samples import samples
 
 PARTS = {
@@ -27,7 +26,7 @@ def main(argv: Sequence[str]) -> int:
     )
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(PARTS)}; default: all")
     parser.add_argument("-o", "--output", type=Path, default="gpu-report", metavar="DIR", help="default: gpu-report")
-    parser.add_argument("--device", default="auto", help=DEVICE_HELP)
+    parser.add_argument("--device", default="auto", help=lab.DEVICE_HELP)
     parser.add_argument("--model", help="a Hub id or a folder; default: a random one of SmolLM2-135M's shape")
     args = parser.parse_args(argv)
     if unknown := [name for name in args.parts if name not in PARTS]:

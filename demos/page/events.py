@@ -55,7 +55,7 @@ def _page_data(hosting: Hosting) -> str:
         "groups": {
             "source": SOURCE,
             "row": ROW,
-            "tiedToTheRow": [name for name, about in declared.items() if about.is_tied_to_the_row],
+            "tiedToTheRow": {name: about.unless_set for name, about in declared.items() if about.is_tied_to_the_row},
             "outlastLessons": [name for name, about in declared.items() if about.outlasts_lessons],
             "neverUndone": [name for name, about in declared.items() if not about.can_be_undone],
         },

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from functools import cache
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-DEVICE_HELP = "auto (default), cpu, or an accelerator as torch names it, such as mps or xpu:1"
 MB = 1 << 20
 PASTE_CHARACTERS = 1_000_000  # also the most for one example of a file
 TURNS = 500  # in one conversation: with some templates, labelling it renders it once for each turn

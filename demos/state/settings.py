@@ -30,6 +30,7 @@ class Setting:
     decides: str | None = None  # the first of `_STAGES` that depends on it
     in_link: Literal["query", "fragment"] | None = "query"  # the fragment is for what the visitor wrote
     is_tied_to_the_row: bool = False  # it goes back to its default when the row changes
+    unless_set: str | None = None  # while the setting of this name has a value, it is not tied to the row
     outlasts_lessons: bool = False  # a step does not reset it, and what is set in a lesson stays
     can_be_undone: bool = True  # where one looks is no part of one's work
 

@@ -65,11 +65,12 @@ class Section:
             yield Panel(Markup() if self.is_quiet else said, failed=True).encoded()
 
     def _shown(self, settings: Settings, hosting: Hosting) -> Iterator[Panel]:
-        if settings.model_version not in (None, version := chosen(settings, hosting).version):
+        checkpoint = chosen(settings, hosting)
+        if settings.model_version not in (None, version := checkpoint.version):
             yield Panel(data={"reset": {"model_version": version}}, failed=True)
             return
         note = None
-        if self.needs_weights and (why := why_no_weights(checkpoint := chosen(settings, hosting))):
+        if self.needs_weights and (why := why_no_weights(checkpoint)):
             note = stand_in_note(checkpoint.name, why, hosting)
             settings = replace(settings, model="", model_files=())
         for panel in self.show(settings, hosting):

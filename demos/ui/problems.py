@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import errors as hub_errors
 from markupsafe import Markup
 
-from packing.lab import Device, Message, PackingError, brief
+from packing.lab import Device, Message, PackingError, brief, causes_of
 
 from ..checkpoints.checkpoint import SMALLEST
 from ..checkpoints.holding import free_memory
@@ -108,9 +108,7 @@ def _as_control(remedy: Any) -> str | None:
 
 def _hub_refusal(error: BaseException, hosting: Hosting) -> str | None:
     """The library advises a login or a local folder. A public server takes neither, and every server takes files."""
-    causes: list[BaseException] = [error]
-    while (earlier := causes[-1].__cause__) and earlier not in causes:
-        causes.append(earlier)
+    causes = causes_of(error)
     instead = "or upload the model's files"
     if any(isinstance(cause, hub_errors.GatedRepoError) for cause in causes):
         way_in = (

@@ -25,7 +25,7 @@ from .notes import on_row
 
 MOST_TOKENS = 48
 _TOOLS = {"cell": "Cell", "column": "Column", "block": "Block"}
-_AN_EDIT: dict[str, Any] = {"in_link": "fragment", "is_tied_to_the_row": True}
+_AN_EDIT: dict[str, Any] = {"in_link": "fragment", "is_tied_to_the_row": True, "unless_set": "edited_row"}
 
 
 @dataclass(frozen=True)

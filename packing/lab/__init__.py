@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ..cli.arguments import DEVICE_HELP as DEVICE_HELP
     from ..core.collate import collate as collate
     from ..core.errors import Message as Message
     from ..core.errors import PackingError as PackingError
     from ..core.errors import brief as brief
+    from ..core.errors import causes_of as causes_of
     from ..core.errors import count as count
     from ..core.errors import require_choice as require_choice
     from ..core.labels import Feature as Feature
@@ -47,8 +49,9 @@ if TYPE_CHECKING:
     from .model import Stopwatch as Stopwatch
 
 _HOMES = {
+    "cli.arguments": ["DEVICE_HELP"],
     "core.collate": ["collate"],
-    "core.errors": ["Message", "PackingError", "brief", "count", "require_choice"],
+    "core.errors": ["Message", "PackingError", "brief", "causes_of", "count", "require_choice"],
     "core.labels": ["Feature"],
     "detector.report": ["Report", "Reports"],
     "core.segments": ["IGNORE", "Segments"],

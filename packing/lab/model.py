@@ -74,8 +74,9 @@ class Judged:
 
 
 class LiveModel:
-    def __init__(self, model: Any, stand_in: str | None = None) -> None:
-        self.model, self.stand_in = model, stand_in
+    def __init__(self, model: Any, stand_in: str | None = None, is_small_llama: bool = False) -> None:
+        """`stand_in` is as in a `Report`."""
+        self.model, self.stand_in, self.is_small_llama = model, stand_in, is_small_llama
         self.context = context_length(model.config)
         self._references = lru_cache(2)(lambda row: Reference(model))
 
@@ -98,7 +99,7 @@ class LiveModel:
     @classmethod
     def small_llama(cls, device: str) -> "LiveModel":
         place = pick_device(device)
-        return cls(small_llama(place, pick_dtype("auto", place)), "A random Llama, 384 wide and 4 deep")
+        return cls(small_llama(place, pick_dtype("auto", place)), is_small_llama=True)
 
     @cached_property
     def isolated(self) -> Any:
@@ -222,11 +223,11 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 12  # fewer give no range by which to judge th
 _LONGEST_SECONDS = 300
 _MOST_EXAMPLES = 2048  # in a round; more would keep the host busy making batches
 
-TokenLists = list[np.ndarray]  # their token ids
+TokenLists = list[np.ndarray]  # the token ids of each example
 
 
 class Stopwatch:
-    """Each method yields its result so far, as a copy."""
+    """Times training steps on a model, for about `seconds`. Each method yields its result so far, as a copy."""
 
     def __init__(self, live: LiveModel, seconds: float) -> None:
         self._live, self._model, self._seconds = live, live.model, seconds
@@ -294,7 +295,7 @@ class Stopwatch:
     def _rounds(self, one_round: float, remedy: str) -> int:
         """One more is spent on warming up."""
         if (least := (_FEWEST_ROUNDS + 1) * one_round) > _LONGEST_SECONDS:
-            smaller = "" if self._live.stand_in else " time the small Llama,"
+            smaller = "" if self._live.is_small_llama else " time the small Llama,"
             raise PackingError(
                 f"Here this would take about {least / 60:.0f} minutes. {remedy},{smaller} "
                 "or run `packing bench` on a faster machine."

@@ -102,9 +102,7 @@ def require(name: str, feature: str, owner: Any = None) -> Any:
 WEIGHT_TABLES = ("_parameters", "_buffers")  # in which `module.weight` is looked up
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_TABLES = (*FORWARD_HOOK_TABLES, "_backward_pre_hooks", "_backward_hooks")
-CHECKPOINT_FUNCTION = (
-    "_gradient_checkpointing_func"  # transformers' attribute for the function that checkpoints a layer
-)
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # where transformers keeps a layer's checkpoint function
 CHECKPOINT_FUNCTIONS = (CHECKPOINT_FUNCTION, "checkpoint_fn")  # and that of torch's CheckpointWrapper
 ADAPTER_STATE = ("_active_adapter", "_disable_adapters", "merged_adapters", "scaling")  # of a PEFT layer
 FORWARD_BENEATH_HOOKS = "_old_forward"  # what Accelerate's device hooks call, and put back when they are removed
