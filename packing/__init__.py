@@ -1,7 +1,20 @@
 """Sequence packing that gives every example the logits, loss and gradients it would get alone.
 
-The names in `__all__` are the public interface; the submodules are not. Each name is imported on
-first use, so that `import packing`, reading and planning load no torch.
+Most jobs need one line, `packing.autopack(trainer)`. docs/reading-the-code.md follows an example through the code.
+
+    examples/    a file -> examples -> tokens                 `read_examples`, `tokenize`
+    planning/    lengths -> rows, and a step -> its passes    `plan_rows`
+    dataset/     a plan, applied to a dataset                 `pack_dataset`
+    core/        what a row is, and the batch made of it      `collate`, `unpack`, `show`
+    isolation/   a model that keeps a row's examples apart    `isolate`
+    steps/       sharing prefixes across a whole step         `autopack`, `step`, `explain`, `restore`
+    detector/    finding leaks in anyone's job                `check`, `check_trainer`, `survey`
+
+All of them judge "the same as alone" by `reference`, and handle models through `models/`. The rest serves the command
+(`cli/`, `launching/`) and the Gradio app (`lab/`), which both use `measure/` and the ways of packing in `recipes`.
+
+The names in `__all__` are the public interface; the submodules are not. Each name is imported on first use, so that
+`import packing`, reading and planning load no torch.
 """
 
 from importlib import import_module

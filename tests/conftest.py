@@ -86,7 +86,7 @@ def quick_bf16():
     A CPU without bf16 instructions is some 20 times slower on its own way, too slow for a real model.
     """
 
-    def in_fp32(multiply):
+    def upcast(multiply):
         def kernel(*matrices, **options):
             dtype = matrices[0].dtype
             if all(matrix.dtype == torch.bfloat16 for matrix in matrices):
@@ -97,8 +97,8 @@ def quick_bf16():
 
     with torch.library._scoped_library("aten", "IMPL") as library, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        library.impl("mm", in_fp32(torch.mm), "CPU")
-        library.impl("addmm", in_fp32(torch.addmm), "CPU")
+        library.impl("mm", upcast(torch.mm), "CPU")
+        library.impl("addmm", upcast(torch.addmm), "CPU")
         yield
 
 

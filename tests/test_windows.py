@@ -19,7 +19,7 @@ WINDOWS = {"PYTHONPATH": str(Path(__file__).with_name("as_on_windows")), "PYTHON
 CHATS = ROOT / "assets/samples/chat.jsonl"
 TRAINING = """
 import packing, torch
-from packing.models.tiny import tiny_model
+from packing.models.random_models import tiny_model
 model = tiny_model("llama", num_hidden_layers=1).train()
 model(input_ids=(ids := torch.tensor([[5, 6, 7], [5, 6, 8]])), labels=ids).loss.backward()
 print("computed", packing.explain(model).computed_tokens)

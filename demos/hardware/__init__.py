@@ -1,1 +1,1 @@
-"""`packing-lab gpu`: its flags, and its checks of the app's views. Those of the library are in `packing.hardware`."""
+"""`packing-lab gpu`: its flags, and its checks of the app's views. Those of the library are in `packing.measure`."""

@@ -11,7 +11,7 @@ from .prose import inline, prose
 
 def _body(_: Hosting) -> Markup:
     text = summary_text()
-    answers = map(_answered, text["questions"])
+    answers = map(_with_gradient, text["questions"])
     terms = (join([tag("dt", term), tag("dd", meaning)]) for term, meaning in sorted(glossary().items(), key=_by_term))
     page = tag(
         "article",
@@ -29,7 +29,7 @@ def _body(_: Hosting) -> Markup:
     return join([page, keep])
 
 
-def _answered(entry: dict[str, str]) -> Markup:
+def _with_gradient(entry: dict[str, str]) -> Markup:
     link = tag("a", "See it live", href=f"?step={entry['step']}", data_step=entry["step"])
     return join([tag("h3", entry["question"]), prose(entry["answer"]), tag("p", link)])
 

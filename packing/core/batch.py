@@ -328,9 +328,9 @@ class DenseMask:
                 "Remove the mask, or close those cells. An additive mask holds 0 and a very negative number."
             )
         own = []
-        for place in segments.slices:
-            index = torch.from_numpy(columns[place]).to(self.mask.device)
-            own.append(self.mask[rows[place.start]][None, :, index[:, None], index])
+        for span in segments.slices:
+            index = torch.from_numpy(columns[span]).to(self.mask.device)
+            own.append(self.mask[rows[span.start]][None, :, index[:, None], index])
         return None if all(map(_is_plainly_causal, own)) else own
 
 

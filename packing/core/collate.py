@@ -25,9 +25,9 @@ class PackedBatch(dict[str, Any]):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        cut = self.get("cu_seq_lens_q")
-        if torch.is_tensor(cut) and cut.shape == (1,):
-            offsets = torch.as_tensor(stated_offsets(self, HostCopies())).to(cut)
+        given = self.get("cu_seq_lens_q")
+        if torch.is_tensor(given) and given.shape == (1,):
+            offsets = torch.as_tensor(stated_offsets(self, HostCopies())).to(given)
             self.update(cu_seq_lens_q=offsets, cu_seq_lens_k=offsets)
 
 

@@ -136,9 +136,12 @@ def brief(error: BaseException) -> str:
 def causes_of(error: BaseException) -> list[BaseException]:
     """The error, the one that it was raised from, and so on."""
     chain = [error]
-    while (earlier := chain[-1].__cause__ or chain[-1].__context__) and earlier not in chain:
+    while True:
+        last = chain[-1]
+        earlier = last.__cause__ if last.__suppress_context__ else last.__context__
+        if earlier is None or earlier in chain:
+            return chain
         chain.append(earlier)
-    return chain
 
 
 def printable(text: str) -> str:

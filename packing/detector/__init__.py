@@ -1,7 +1,7 @@
 """The leakage detector: does a job give each example the logits, loss and gradients that it gets alone?
 
-It judges what is computed, and never how. It runs the job in fp32, so that rounding hides nothing, and then once more
-in the job's own precision. A check goes through these files:
+It judges what is computed, and never how. A job in half precision is *upcast* to fp32, so that rounding hides nothing.
+If it passes, it runs once more in its own precision. A check goes through these files:
 
 1. `api`, `trainer` or `loop` turns what the user has into a `job`. `rows` reads its data, and `probes` makes batches.
 2. `examination` sends each batch through the `checks`, and the check of the `loss`.

@@ -37,7 +37,8 @@ def check(
 ) -> Report:
     """Test whether packed examples get what they would alone, through your own collator and forward call.
 
-    The model is checked as given, in its own mode, and is left as it was found.
+    The model is checked as given, and is left as it was found. A model is loaded in eval mode, so call `model.train()`
+    first to check it as it trains. Dropout is off during the check. A job in half precision is judged in fp32 first.
 
     Args:
         model: a transformers or PEFT model, a wrapper around one, or any `nn.Module` that embeds tokens.

@@ -98,7 +98,7 @@ def _suspects(trial: Trial) -> dict[str, Repair]:
         suspects["mask_2d"] = lambda given: without(given, "attention_mask")
     if inputs.get("use_cache") is not False:
         suspects["cache"] = lambda given: {**given, "use_cache": False}
-    starts = {int(places[0]) for places in trial.found.places}
+    starts = {int(slots[0]) for slots in trial.located.slots}
     if has_wrong_positions(trial) or (has_offsets and starts - set(inputs["cu_seq_lens_q"].tolist())):
         right = {"position_ids": right_positions(trial), **(right_offsets(trial) if has_offsets else {})}
         suspects["boundary_missing"] = lambda given: {**given, **right}
@@ -108,7 +108,7 @@ def _suspects(trial: Trial) -> dict[str, Repair]:
 def _mask_suspects(trial: Trial, mask: Tensor) -> dict[str, Repair]:
     model, suspects = trial.job.model, dict[str, Repair]()
     is_binary = is_binary_mask(mask)
-    owners = torch.from_numpy(trial.found.owners).view(trial.found.ids.shape)
+    owners = torch.from_numpy(trial.located.owners).view(trial.located.ids.shape)
     across = ((owners[:, :, None] != owners[:, None, :]) & (owners[:, :, None] >= 0))[:, None]
 
     def close(given: Batch) -> Batch:
@@ -139,14 +139,14 @@ def _fault_of_the_model(trial: Trial) -> str | None:
         return None
     if inputs.get("cu_seq_lens_q") is not None and gives_same_logits(trial, without(inputs, *BOUNDARY_NAMES)):
         return "boundaries_dropped"
-    if len(trial.found.ids) > 1 and uses_flash_attention(trial.job.model):
+    if len(trial.located.ids) > 1 and uses_flash_attention(trial.job.model):
         return "flash_rows"
     return None
 
 
 def _runs_as_one_text(trial: Trial, positions: Any) -> bool:
     """Whether the logits are those of each row as one example, under these position ids."""
-    ids = torch.from_numpy(trial.found.ids)
+    ids = torch.from_numpy(trial.located.ids)
     mask = trial.base.inputs.get("attention_mask")
     mask = (mask != 0).long() if torch.is_tensor(mask) and mask.shape == ids.shape else torch.ones_like(ids)
     inputs = {"input_ids": ids, "attention_mask": mask, "use_cache": False}
@@ -178,9 +178,9 @@ class _Difference:
 
     def is_reproduced_by(self, inputs: Batch) -> bool:
         """Whether the example alone, with these inputs, gets the wrong logits that it got in the batch."""
-        alone, places = self.trial.alone, self.trial.found.intact(self.index)
-        logits = alone.call(inputs).logits[: len(places)]
-        return not alone.compare(self.trial.base.logits[places], logits, self.example).differs.any()
+        alone, slots = self.trial.alone, self.trial.located.intact(self.index)
+        logits = alone.call(inputs).logits[: len(slots)]
+        return not alone.compare(self.trial.base.logits[slots], logits, self.example).differs.any()
 
 
 def explain_difference(trial: Trial, effect: Effect) -> Finding:
@@ -211,7 +211,7 @@ def _inner_special_token(difference: _Difference) -> str | None:
         rows.append(row.reader.read({**row.columns, "input_ids": ids.tolist()}))
     if [example.ids for row in rows for example in row.examples] == [example.ids for example in trial.examples]:
         return None
-    return None if with_rows(trial, rows).diff() else "With ordinary tokens in their place the logits are right."
+    return None if with_rows(trial, rows).diff() else "With ordinary tokens in their slot the logits are right."
 
 
 def _positions(difference: _Difference) -> str | None:
@@ -241,7 +241,7 @@ def _rope(difference: _Difference) -> str | None:
     trial = difference.trial
     longest = max(map(len, trial.examples))
     given = trial.base.inputs.get("position_ids")
-    last = int(given.max()) if torch.is_tensor(given) else trial.found.width - 1
+    last = int(given.max()) if torch.is_tensor(given) else trial.located.width - 1
     crossed = [limit for limit in difference.thresholds if limit.kind == "rope" and limit.length <= last]
     if not crossed:
         return None
@@ -256,10 +256,10 @@ def _rope(difference: _Difference) -> str | None:
 
 def _row_index(difference: _Difference) -> str | None:
     trial, index = difference.trial, difference.index
-    start = int(trial.found.places[index][0]) % trial.found.width
+    start = int(trial.located.slots[index][0]) % trial.located.width
     rows = [row.only(example) for row in trial.case.rows for example in range(len(row.examples))]
     again = with_rows(trial, [rows.pop(index), *rows])
-    moved_to_the_front = start > 0 and again.found.places[0][0] % again.found.width == 0
+    moved_to_the_front = start > 0 and again.located.slots[0][0] % again.located.width == 0
     if moved_to_the_front and all(example != 0 for example, _ in again.diff().tokens):
         return f"Example {index + 1} is wrong at index {start:,} of its row, and right at the start of it."
     return None
@@ -308,18 +308,18 @@ def gives_same_logits(trial: Trial, inputs: Batch) -> bool:
 
 
 def right_positions(trial: Trial) -> torch.Tensor:
-    return torch.from_numpy(trial.found.positions).view(trial.found.ids.shape)
+    return torch.from_numpy(trial.located.positions).view(trial.located.ids.shape)
 
 
 def has_wrong_positions(trial: Trial) -> bool:
     given = trial.base.inputs.get("position_ids")
-    if not torch.is_tensor(given) or given.numel() != trial.found.ids.size:
+    if not torch.is_tensor(given) or given.numel() != trial.located.ids.size:
         return True
-    return bool((given.cpu().numpy().ravel() != trial.found.positions)[trial.found.owners >= 0].any())
+    return bool((given.cpu().numpy().ravel() != trial.located.positions)[trial.located.owners >= 0].any())
 
 
 def right_offsets(trial: Trial) -> Batch:
-    owners = trial.found.owners.reshape(trial.found.ids.shape)
+    owners = trial.located.owners.reshape(trial.located.ids.shape)
     starts = np.diff(owners, axis=1, prepend=-2) != 0
     offsets = boundary_inputs(Segments.from_starts(starts))
     return {**offsets, "seq_idx": offsets["seq_idx"].view(owners.shape)}

@@ -34,13 +34,13 @@ def check_layout(batch: Mapping[str, Any], examples: list[TokenisedExample]) -> 
     targets = BatchTargets(batch, found, examples)
     needs_last_token = targets.given is not None and not targets.come_shifted  # as an input, it predicts nothing
     findings, lost, split = [], [], []
-    for example, places in enumerate(found.places):
-        needed = places if needs_last_token else places[:-1]
+    for example, slots in enumerate(found.slots):
+        needed = slots if needs_last_token else slots[:-1]
         lost += [(example, position) for position in np.flatnonzero(needed < 0).tolist()]
-        if len(set((places[places >= 0] // found.width).tolist())) > 1:
+        if len(set((slots[slots >= 0] // found.width).tolist())) > 1:
             split.append((example, len(found.intact(example))))
     if lost:
-        total = sum(map(len, found.places))
+        total = sum(map(len, found.slots))
         findings.append(finding("tokens_lost", f"{len(lost):,} of {total:,} tokens are missing.", tokens=lost))
     if split:
         findings.append(finding("example_split", f"This happened to {count(len(split), 'example')}.", tokens=split))
@@ -48,7 +48,7 @@ def check_layout(batch: Mapping[str, Any], examples: list[TokenisedExample]) -> 
 
 
 def _offset_faults(batch: Mapping[str, Any], found: Located) -> list[Finding]:
-    starts = sorted(int(places[0]) for places in found.places if places[0] >= 0)
+    starts = sorted(int(slots[0]) for slots in found.slots if slots[0] >= 0)
     inside = set(np.flatnonzero(found.positions > 0).tolist())
     for name in ("cu_seq_lens_q", "cu_seq_lens_k", "cu_seqlens"):
         if batch.get(name) is not None:
@@ -75,8 +75,8 @@ def check_labels(trial: Trial) -> Result:
         return noted("The batch has no labels, so what it trains on was read from its loss, if any.")
     is_mended = cross_entropy_scale(trial, "wanted") and not cross_entropy_scale(trial, "given")
     # A shared token has several targets and only one label, so there the loss decides.
-    faults = [] if is_mended or trial.found.shares_tokens else _label_faults(trial, trial.targets.given)
-    _, is_causal = trial.alone.controls
+    faults = [] if is_mended or trial.located.shares_tokens else _label_faults(trial, trial.targets.given)
+    is_causal = trial.alone.controls.is_causal
     return Result("labels", [fault for fault in faults if is_causal or fault.code != "boundary_target"])
 
 
@@ -85,28 +85,28 @@ def _label_faults(trial: Trial, given: np.ndarray) -> list[Finding]:
     wanted = np.full_like(given, IGNORE)
     wanted[slots] = targets
     tokens: dict[str, list[tuple[int, int]]] = {}
-    for place in np.flatnonzero(given != wanted).tolist():
-        if fault := _label_fault(trial, place, given[place], wanted[place]):
+    for slot in np.flatnonzero(given != wanted).tolist():
+        if fault := _label_fault(trial, slot, given[slot], wanted[slot]):
             code, example, position = fault
             tokens.setdefault(code, []).append((example, position))
     findings = [
         finding(code, f"This holds for {count(len(where), 'label')}.", tokens=[t for t in where if t[0] >= 0])
         for code, where in tokens.items()
     ]
-    has, should_have = ((each.reshape(trial.found.ids.shape) != IGNORE).any(1) for each in (given, wanted))
+    has, should_have = ((each.reshape(trial.located.ids.shape) != IGNORE).any(1) for each in (given, wanted))
     if empty := int((should_have & ~has).sum()):
         findings.append(finding("no_targets", f"This holds for {empty} of {count(len(has), 'row')}."))
     return findings
 
 
-def _label_fault(trial: Trial, place: int, given: int, wanted: int) -> tuple[str, int, int] | None:
-    """The code for a place with a wrong target, and the example and position of the token that it is about."""
-    found, come_shifted = trial.found, trial.targets.come_shifted
-    example, position = int(found.owners[place]), int(found.positions[place]) + 1
+def _label_fault(trial: Trial, slot: int, given: int, wanted: int) -> tuple[str, int, int] | None:
+    """The code for a slot with a wrong target, and the example and position of the token that it is about."""
+    found, come_shifted = trial.located, trial.targets.come_shifted
+    example, position = int(found.owners[slot]), int(found.positions[slot]) + 1
     if example < 0 or position == len(trial.examples[example]):
-        following = int(found.owners[place + 1]) if (place + 1) % found.width else -1
+        following = int(found.owners[slot + 1]) if (slot + 1) % found.width else -1
         return ("boundary_target", following, 0) if following >= 0 else ("extra_targets", example, position)
-    if found.places[example][position] != place + 1 and not come_shifted:
+    if found.slots[example][position] != slot + 1 and not come_shifted:
         return None  # the example is cut here, which the check of the layout reports
     if wanted == IGNORE:
         return "prompt_mask_lost", example, position
@@ -121,14 +121,16 @@ def _label_fault(trial: Trial, place: int, given: int, wanted: int) -> tuple[str
 _SHOWN = 6  # examples in the measured mask; each costs a call
 
 
-def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask: bool, once: bool = False) -> Result:
+def check_isolation(
+    trial: Trial, difference: Effect, explains: bool, measures_mask: bool, once: bool = False
+) -> Result:
     """Swap some examples' tokens, and see whether the others move.
 
-    `explains` asks for the cause and the measured mask of a leak, and `with_mask` for that mask in any case.
+    `explains` asks for the cause and the measured mask of a leak, and `measures_mask` for that mask in any case.
     """
     everyone = trial.in_batch_order
     shown = _examples_to_show(trial, difference)
-    groups: list[Collection[int]] = [[index] for index in shown] if with_mask else []
+    groups: list[Collection[int]] = [[index] for index in shown] if measures_mask else []
     if len(groups) < len(everyone):
         # So that neighbours, the batch's two ends and an example that differs are each watched.
         groups += [[index for index in everyone if index != example] for example, _ in difference.tokens[:1]]
@@ -136,7 +138,7 @@ def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask:
     leaking = (group for group in groups if 0 < len(group) < len(everyone) and trial.swap(group))
     if (sources := next(leaking, None)) is None:
         no_influence = {"influence": [[0.0] * len(shown) for _ in shown]}
-        return Result("isolation", measured=_measure_mask(trial, shown) if with_mask else no_influence)
+        return Result("isolation", measured=_measure_mask(trial, shown) if measures_mask else no_influence)
     if not explains:
         return Result("isolation", [finding("leak", "")])
     shown = _examples_to_show(trial, trial.swap(sources))
@@ -147,10 +149,10 @@ def check_isolation(trial: Trial, difference: Effect, explains: bool, with_mask:
 
 def check_causality(trial: Trial, difference: Effect) -> Result:
     """Swap the second half of the longest example, and what follows the first token that differs."""
-    longest = max(range(len(trial.examples)), key=lambda index: len(trial.found.intact(index)))
-    cuts = [(longest, len(trial.found.intact(longest)) // 2)]
-    cuts += [(example, position + 1) for example, position in difference.tokens[:1]]
-    for example, start in cuts:
+    longest = max(range(len(trial.examples)), key=lambda index: len(trial.located.intact(index)))
+    splits = [(longest, len(trial.located.intact(longest)) // 2)]
+    splits += [(example, position + 1) for example, position in difference.tokens[:1]]
+    for example, start in splits:
         if effect := trial.swap_ending(example, start):
             evidence = f"Replacing the end of example {example + 1} moved its earlier logits by {effect.gap:.3g}."
             return Result("causality", [finding("future_tokens", evidence, effect.first_layer(), effect.tokens)])
@@ -159,17 +161,17 @@ def check_causality(trial: Trial, difference: Effect) -> Result:
 
 def _examples_to_show(trial: Trial, effect: Effect) -> list[int]:
     """The first examples of the batch. If an affected one is further on, its neighbours and its row's first."""
-    order = [index for index in trial.in_batch_order if len(trial.found.intact(index))]
+    order = [index for index in trial.in_batch_order if len(trial.located.intact(index))]
     at = order.index(effect.tokens[0][0]) if effect else 0
     if at < _SHOWN:
         return order[:_SHOWN]
-    rows = [trial.found.places[index][0] // trial.found.width for index in order]
+    rows = [trial.located.slots[index][0] // trial.located.width for index in order]
     first = min(rows.index(rows[at]), at - _SHOWN + 2)
     return [order[first], *order[at - _SHOWN + 3 : at + 2]]
 
 
 def _measure_mask(trial: Trial, shown: list[int]) -> dict[str, Any]:
-    lengths = [len(trial.found.intact(index)) for index in shown]
+    lengths = [len(trial.located.intact(index)) for index in shown]
     effects = [trial.swap([index]) if len(trial.examples) > 1 else Effect() for index in shown]
     reads, influence = [], []
     for effect in effects:
@@ -179,7 +181,7 @@ def _measure_mask(trial: Trial, shown: list[int]) -> dict[str, Any]:
     ids = [list(trial.examples[index].ids[:length]) for index, length in zip(shown, lengths, strict=True)]
     words = {token: trial.job.vocabulary.text_of(token) for token in {token for own in ids for token in own}}
     tokens = [[words[token] or str(token) for token in own] for own in ids]
-    mask = MeasuredMask(trial.case.name, shown, len(trial.examples), tokens, reads, trial.alone.controls[1])
+    mask = MeasuredMask(trial.case.name, shown, len(trial.examples), tokens, reads, trial.alone.controls.is_causal)
     return {"mask": vars(mask), "influence": influence}
 
 
@@ -213,7 +215,7 @@ def _score_faults(trial: Trial, scores: torch.Tensor) -> list[Finding]:
 
 def measure_impact(trial: Trial) -> dict[str, float]:
     """How far the job moves the predictions on real examples."""
-    owners, positions = trial.found.owners[trial.sampled], trial.found.positions[trial.sampled]
+    owners, positions = trial.located.owners[trial.sampled], trial.located.positions[trial.sampled]
     divergences, changes = [], []
     for index in np.unique(owners).tolist():
         alone = trial.alone.whole_logits(trial.examples[index], np.sort(positions[owners == index]))
@@ -311,7 +313,7 @@ def _explain_gradients(trial: Trial, compared: _Compared, again: Callable[[], _C
 def check_precision(wide: Trial, narrow: Trial, with_gradients: bool) -> Result:
     """`wide` is the batch's trial in fp32, which passed. `narrow` is the same batch in the job's own precision."""
     difference = narrow.diff(measure=True)
-    if not (leaks := check_isolation(narrow, difference, explains=True, with_mask=False)).passed:
+    if not (leaks := check_isolation(narrow, difference, explains=True, measures_mask=False)).passed:
         return Result("precision", leaks.findings, measured=leaks.measured)
     if difference:
         evidence = f"Logits differ from the alone run by up to {difference.gap:.3g}."
@@ -338,8 +340,8 @@ def check_neftune(trial: Trial, alpha: float) -> Result:
     """Padding weakens the noise as well, to what the longest example gets. That is how NEFTune is defined."""
     packed = _neftune_noise(trial.job.model, trial.observe, alpha)
     lengths = [len(example) for example in trial.examples]
-    if len(packed) == trial.found.ids.size:
-        packed = packed[torch.from_numpy(trial.found.owners >= 0)]
+    if len(packed) == trial.located.ids.size:
+        packed = packed[torch.from_numpy(trial.located.owners >= 0)]
     found = _strength(packed)
 
     # The noise's variance goes with 1 / length, so one alone run tells the strength at any length.
@@ -347,8 +349,8 @@ def check_neftune(trial: Trial, alpha: float) -> Result:
     runs = (partial(trial.alone.call, longest.as_inputs(), seed=seed) for seed in range(4))
     alone = [_strength(_neftune_noise(trial.job.model, run, alpha)) for run in runs]
     when_alone = alone[0] * (len(longest) / np.mean(lengths)) ** 0.5
-    when_padded = alone[0] * (len(longest) / trial.found.width) ** 0.5
-    nearest = when_alone if trial.found.shares_rows else float(np.clip(found, when_padded, when_alone))
+    when_padded = alone[0] * (len(longest) / trial.located.width) ** 0.5
+    nearest = when_alone if trial.located.shares_rows else float(np.clip(found, when_padded, when_alone))
     others = [nearest * rerun / alone[0] for rerun in alone[1:]]
     if is_same_number(found, nearest, torch.bfloat16, others):
         return Result("neftune")

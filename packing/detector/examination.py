@@ -68,7 +68,7 @@ class Detector:
         return examination.evidence
 
     def alone(self, job: Job, like: Observation) -> AloneRuns:
-        key = (job.model, job.model.training, job.in_fp32, like.autocast, like.from_hidden)
+        key = (job.model, job.model.training, job.upcast, like.autocast, like.from_hidden)
         if key not in self._alone:
             self._alone[key] = AloneRuns(job, like)
         return self._alone[key]
@@ -77,7 +77,7 @@ class Detector:
 class _Examination:
     def __init__(self, detector: Detector, job: Job, probes: Probes, stop_early: bool) -> None:
         self.detector, self.job, self.probes, self.stop_early = detector, job, probes, stop_early
-        self.limits = limits(job.model, detector.max_length, job.capacity, detector.jobs)
+        self.limits = limits(job.model, detector.max_length, job.longest_row, detector.jobs)
         self.judge = BatchChecks(self.limits, explains=not stop_early, is_thorough=detector.jobs == 1)
         self.evidence = Evidence(job.model, self.limits.wanted)
         self._has_noted_additions = False
@@ -93,16 +93,16 @@ class _Examination:
         return self.verdict != "exact" if self.stop_early else self.verdict == "leaks"
 
     def run(self, neftune: float | None) -> None:
-        first, *others = self.probes.own
+        first, *others = self.probes.required
         self._first_trial = trial = self._halved_until_it_fits(self._first, first)
         if neftune and self.job.model.training:
             self._add(trial.case, [check_neftune(trial, neftune)])
         for case in others:
             self._halved_until_it_fits(self._own, case)
-        self._probe(deals_to_rows=trial.found.shares_rows and len(trial.found.ids) > 1)
-        if self.job.in_fp32 and self.verdict == "exact":
+        self._probe(deals_to_rows=trial.located.shares_rows and len(trial.located.ids) > 1)
+        if self.job.upcast and self.verdict == "exact":
             self.detector.on_progress("Running it in its own precision")
-            narrow = replace(self.job, in_fp32=False)
+            narrow = replace(self.job, upcast=False)
             for case in {id(each): each for each in (trial.case, self._longest) if each}.values():
                 has_gradients = case is trial.case and "gradient_row_tokens" in self.evidence.reach
                 self._add(case, [check_precision(trial, Trial(narrow, case, self.detector.alone), has_gradients)])
@@ -121,15 +121,15 @@ class _Examination:
         model = self.job.model
         case = self._collated(case)
         self._add(case, [check_layout(case.batch, case.examples)])
-        trial = Trial(replace(self.job, in_fp32=False), case, self.detector.alone)
+        trial = Trial(replace(self.job, upcast=False), case, self.detector.alone)
         self.evidence.autocast = trial.base.autocast
-        in_fp32 = (
+        upcast = (
             trial.base.autocast or uses_tf32(input_device(model)) or any(map(is_half_precision, model.parameters()))
         )
-        self.job = job = replace(self.job, in_fp32=bool(in_fp32))
-        trial = Trial(job, case, self.detector.alone) if in_fp32 else trial
+        self.job = job = replace(self.job, upcast=bool(upcast))
+        trial = Trial(job, case, self.detector.alone) if upcast else trial
         if model.training and trial.base.is_random and trial.moved(trial.observe(seed=1)):
-            self._add(case, [check_isolation(trial, Effect(), not self.stop_early, with_mask=False)])
+            self._add(case, [check_isolation(trial, Effect(), not self.stop_early, measures_mask=False)])
             self._add(case, [noted("Training mode is random beyond dropout, so the rest ran in eval mode.")])
             set_training(model, False)
             trial = Trial(job, case, self.detector.alone)
@@ -158,16 +158,15 @@ class _Examination:
                 break
         self.evidence.add_batch(trial, has_gradients)
         self.evidence.loss_scale = (self.judge.loss.kind.scale or "mean") if self.judge.loss.kind else None
-        if trial.case.counts and (self._longest is None or trial.case.tokens > self._longest.tokens):
+        if trial.case.affects_verdict and (self._longest is None or trial.case.tokens > self._longest.tokens):
             self._longest = trial.case
 
     def _add(self, case: Case, results: Iterable[Result]) -> None:
         for result in results:
             findings = [replace(each, evidence=f"Seen in {case.name}. {each.evidence}") for each in result.findings]
-            if findings and not case.counts:
-                self.evidence.unreached.append(case.name)
-                result = noted(f"None of your rows is like these, which go wrong: {case.name}.")
-            self.evidence.results.append(replace(result, findings=findings if case.counts else []))
+            if findings and not case.affects_verdict:
+                result = noted(f"The job goes wrong on {case.name}. None of the rows that were read is like those.")
+            self.evidence.results.append(replace(result, findings=findings if case.affects_verdict else []))
 
     def _halved_until_it_fits(self, run: Callable[[Case], Any], case: Case) -> Any:
         try:
@@ -266,14 +265,14 @@ class BatchChecks:
         yield Result("", measured={**noise, **gaps, "probe_lengths": lengths})
         if not is_causal:
             yield noted("The model is bidirectional even alone, so seeing its own later tokens is no leak.")
-        if not trial.found.shares_rows and not is_isolated(trial.job.model):
+        if not trial.located.shares_rows and not is_isolated(trial.job.model):
             yield noted("Each example has a row of its own: this job does not pack.")
 
         labels = check_labels(trial) if trial.job.has_labels else Result("")
         yield labels
         looks_closely = self.is_thorough or bool(difference)
-        with_mask = self.explains and looks_closely
-        leaks = [check_isolation(trial, difference, self.explains, with_mask, once=not looks_closely)]
+        measures_mask = self.explains and looks_closely
+        leaks = [check_isolation(trial, difference, self.explains, measures_mask, once=not looks_closely)]
         unexplained = difference if leaks[0].passed else Effect()
         leaks += [check_causality(trial, unexplained)] if is_causal and looks_closely else []
         yield from leaks
@@ -283,7 +282,9 @@ class BatchChecks:
             logits_are_right = logits.passed
         yield from self._training(trial, logits_are_right, labels.passed, with_gradients=True)
         if not known_leak:
-            yield Result("control", [finding("blind", "A known leak, which serves as a control, showed nothing.")])
+            yield Result(
+                "control", [finding("blind", "Changing earlier tokens did not move the logits, so no leak could show.")]
+            )
 
     def later(self, trial: Trial) -> Iterator[Result]:
         difference = trial.diff()
@@ -297,8 +298,8 @@ class BatchChecks:
                 yield from self._training(trial, True, True, self._can_afford_gradients(trial))
 
     def leaks(self, trial: Trial, difference: Effect) -> Iterator[Result]:
-        yield (isolation := check_isolation(trial, difference, self.explains, with_mask=False))
-        if difference and isolation.passed and trial.alone.controls[1]:
+        yield (isolation := check_isolation(trial, difference, self.explains, measures_mask=False))
+        if difference and isolation.passed and trial.alone.controls.is_causal:
             yield check_causality(trial, difference)
 
     def _training(self, trial: Trial, logits: bool, labels: bool, with_gradients: bool) -> Iterator[Result]:
@@ -352,7 +353,7 @@ class Evidence:
     loss_scale: str | None = None  # "mean" or "sum", if the loss was explained
 
     def add_batch(self, trial: Trial, has_gradients: bool) -> None:
-        found, is_real = trial.found, trial.case.is_real
+        found, is_real = trial.located, trial.case.is_real
         row = int((found.owners.reshape(found.ids.shape) >= 0).sum(1).max())
         longest = max(len(found.intact(index)) for index in range(len(trial.examples)))
         sizes = {"examples": len(trial.examples), "rows": len(found.ids), "tokens": trial.case.tokens}

@@ -45,10 +45,10 @@ class Job:
     collate: Collator
     step: TrainStep
     vocabulary: Vocabulary
-    capacity: int | None = None  # it is known not to take longer rows
+    longest_row: int | None = None  # in tokens, if it is known to take no longer one
     equal_examples: bool = False  # its loss is meant to weigh examples equally
     has_labels: bool = True  # false if its loss is not about next tokens, as in DPO
-    in_fp32: bool = True  # it is run in fp32, whatever its own precision
+    upcast: bool = True  # it is run in fp32, whatever its own precision
     only_small_gradients: bool = False  # those of norms and biases, which are quick to compute
 
     @classmethod
@@ -94,10 +94,10 @@ def as_labelled_alone(job: Job, columns: Any, example: TokenisedExample) -> Toke
     """
     batch = job.batch([DatasetRow(columns, [example])])
     found = locate(batch, [example])
-    given, places = BatchTargets(batch, found, [example]).given, found.places[0]
-    if given is None or (places[:-1] < 0).any():
+    given, slots = BatchTargets(batch, found, [example]).given, found.slots[0]
+    if given is None or (slots[:-1] < 0).any():
         return example
-    is_target = np.append(False, given[places[:-1]] != IGNORE)
+    is_target = np.append(False, given[slots[:-1]] != IGNORE)
     is_target[1:] |= (np.array(example.ids[1:]) == job.vocabulary.eos) & is_target[:-1]
     return replace(example, labels=tuple(np.where(is_target, example.ids, IGNORE).tolist()))
 
@@ -123,17 +123,17 @@ def _alone(job: Job, row: DatasetRow, is_padded_before: bool = False) -> tuple[T
     """The example in a batch of its own, and the tokens that are new before it and after it."""
     [example], batch = row.examples, job.batch([row])
     found = locate(batch, [example])
-    [places], ids = found.places, found.ids.ravel()
+    [slots], ids = found.slots, found.ids.ravel()
     if len(found.intact(0)) < len(example):
         return example, [], []
     targets = BatchTargets(batch, found, [example]).given  # what each slot is to predict
     if targets is None:
         targets = np.append(ids[1:], IGNORE)
     marks = {"input_ids": batch[found.key], **{name: batch.get(name) for name in BOUNDARY_COLUMNS}}
-    own = next(span for span in spans_in(marks) if places[0] in span)
+    own = next(span for span in spans_in(marks) if slots[0] in span)
 
-    before = own[own < places[0]]
-    after, slot = [], places[-1]
+    before = own[own < slots[0]]
+    after, slot = [], slots[-1]
     while slot in own and targets[slot] != IGNORE:
         # Shifted labels, or a mask that takes EOS for padding, leave the last token only as a label.
         is_an_input = slot + 1 in own and ids[slot + 1] == targets[slot]

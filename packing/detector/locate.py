@@ -25,11 +25,11 @@ _CHANCE = 2  # a run of this many matching tokens may be a coincidence
 
 @dataclass
 class Located:
-    """Where each token of each example is in a batch. A *place* is an index into the flattened batch."""
+    """Where each token of each example is in a batch. Slots are numbered through all its rows."""
 
     key: str  # of the batch's token ids
     ids: np.ndarray  # (rows, width)
-    places: list[np.ndarray]  # for each example and token, its index in the flattened batch, or -1
+    slots: list[np.ndarray]  # for each example and token, its slot, or -1
 
     @property
     def width(self) -> int:
@@ -37,25 +37,25 @@ class Located:
 
     @cached_property
     def owners(self) -> np.ndarray:
-        """For each index of the flattened batch, its example or -1."""
+        """For each slot, its example or -1."""
         owners = np.full(self.ids.size, -1)
-        for example, places in enumerate(self.places):
-            owners[places[places >= 0]] = example
+        for example, slots in enumerate(self.slots):
+            owners[slots[slots >= 0]] = example
         return owners
 
     @cached_property
     def positions(self) -> np.ndarray:
-        """For each index of the flattened batch, its position in its example, or 0."""
+        """For each slot, its position in its example, or 0."""
         positions = np.zeros(self.ids.size, np.int64)
-        for places in self.places:
-            positions[places[places >= 0]] = np.flatnonzero(places >= 0)
+        for slots in self.slots:
+            positions[slots[slots >= 0]] = np.flatnonzero(slots >= 0)
         return positions
 
     def intact(self, example: int) -> np.ndarray:
-        """The places of the example's first tokens, as far as they run on in one row with nothing missing."""
-        places = self.places[example]
-        unbroken = (places >= 0) & (places // self.width == places[0] // self.width)
-        return places[: _leading(unbroken)]
+        """The slots of the example's first tokens, as far as they run on in one row with nothing missing."""
+        slots = self.slots[example]
+        unbroken = (slots >= 0) & (slots // self.width == slots[0] // self.width)
+        return slots[: _leading(unbroken)]
 
     @property
     def shares_rows(self) -> bool:
@@ -64,7 +64,7 @@ class Located:
     @property
     def shares_tokens(self) -> bool:
         """Whether the collator laid down a common prefix only once."""
-        return sum((places >= 0).sum() for places in self.places) > (self.owners >= 0).sum()
+        return sum((slots >= 0).sum() for slots in self.slots) > (self.owners >= 0).sum()
 
 
 def locate(batch: Any, examples: list[TokenisedExample]) -> Located:
@@ -75,10 +75,10 @@ def locate(batch: Any, examples: list[TokenisedExample]) -> Located:
         if "label" in str(key) or not torch.is_tensor(value) or value.is_floating_point() or value.ndim not in (1, 2):
             continue
         ids = np.atleast_2d(value.cpu().numpy())
-        places = _TokenSearch(ids, batch).place_all(examples)
-        matched = [int((found >= 0).sum()) for found in places]
-        if max(matched) > _CHANCE or (any(matched) and all((found[:-1] >= 0).all() for found in places)):
-            return Located(key, ids, places)
+        slots = _TokenSearch(ids, batch).place_all(examples)
+        matched = [int((found >= 0).sum()) for found in slots]
+        if max(matched) > _CHANCE or (any(matched) and all((found[:-1] >= 0).all() for found in slots)):
+            return Located(key, ids, slots)
     raise PackingError(
         f"The examples' tokens are in no tensor of the batch ({', '.join(map(str, batch))}). "
         "The collator must take features with input_ids and labels, and return token ids as a tensor."
@@ -106,30 +106,30 @@ class _TokenSearch:
     def place_all(self, examples: list[TokenisedExample]) -> list[np.ndarray]:
         """A collator that shifts the labels has no use for an example's last token, and may leave it out."""
         whole = self._place([example.ids for example in examples], examples)
-        if all((places >= 0).all() for places in whole):
+        if all((slots >= 0).all() for slots in whole):
             return whole
         self.free[:] = True
         short = self._place([example.ids[:-1] for example in examples], examples)
-        return [np.append(places, -1) for places in short] if all((places >= 0).all() for places in short) else whole
+        return [np.append(slots, -1) for slots in short] if all((slots >= 0).all() for slots in short) else whole
 
     def _place(self, texts: list[tuple[int, ...]], examples: list[TokenisedExample]) -> list[np.ndarray]:
         if (in_order := self._in_order(texts, examples)) is not None:
             return in_order
-        places = {index: np.zeros(0, np.int64) for index, ids in enumerate(texts) if not ids}
+        slots = {index: np.zeros(0, np.int64) for index, ids in enumerate(texts) if not ids}
         # The longest go first, so that a short example is not found inside a longer one that holds its tokens.
-        waiting = sorted(set(range(len(texts))) - set(places), key=lambda index: -len(texts[index]))
+        waiting = sorted(set(range(len(texts))) - set(slots), key=lambda index: -len(texts[index]))
         tried = 0
         while tried < len(waiting):
-            ids, placed = texts[waiting[tried]], {texts[index]: theirs for index, theirs in places.items()}
+            ids, placed = texts[waiting[tried]], {texts[index]: theirs for index, theirs in slots.items()}
             found = self._whole(ids, examples[waiting[tried]])
             if found is None and (found := self._branch(ids, placed)) is None:
                 tried += 1
             else:
-                places[waiting.pop(tried)], tried = found, 0  # a longer one may branch off from it
-        return [places[index] if index in places else self._pieces(np.array(ids)) for index, ids in enumerate(texts)]
+                slots[waiting.pop(tried)], tried = found, 0  # a longer one may branch off from it
+        return [slots[index] if index in slots else self._pieces(np.array(ids)) for index, ids in enumerate(texts)]
 
     def _starts(self, tokens: Any, first: int = 0) -> Iterator[int]:
-        """Where these tokens stand together in one row, on places that no example has taken."""
+        """Where these tokens stand together in one row, on slots that no example has taken."""
         wanted, size = np.array(tokens, np.int64).tobytes(), self.flat.itemsize
         at = self.bytes.find(wanted, first * size)
         while at >= 0:
@@ -146,23 +146,23 @@ class _TokenSearch:
 
     def _in_order(self, texts: list[tuple[int, ...]], examples: list[TokenisedExample]) -> list[np.ndarray] | None:
         """The usual case, and the only one in which repeated examples cannot be mistaken for each other."""
-        places, end = [], 0
+        slots, end = [], 0
         for ids in texts:
             start = next(self._starts(ids, end), None) if ids else end
             if start is None:
                 return None
             end = start + len(ids)
-            places.append(np.arange(start, end))
+            slots.append(np.arange(start, end))
         # A collator may have swapped two examples that differ only in their labels.
         labellings = Counter(ids for ids, _ in {(example.ids, example.labels) for example in examples})
-        for example, found in zip(examples, places, strict=True):
+        for example, found in zip(examples, slots, strict=True):
             is_ambiguous = labellings[example.ids] > 1 and len(found) == len(example)
             if is_ambiguous and self._label_faults(example, found[0], len(found)):
                 return None
-        return places
+        return slots
 
     def _whole(self, ids: tuple[int, ...], example: TokenisedExample) -> np.ndarray | None:
-        """Of the places with its tokens, the first whose labels fit best."""
+        """Of the slots with its tokens, the first whose labels fit best."""
         faults = {}
         for start in self._starts(ids):
             faults[start] = self._label_faults(example, start, len(ids))
@@ -184,7 +184,7 @@ class _TokenSearch:
 
     def _pieces(self, tokens: np.ndarray) -> np.ndarray:
         """Match the longest run that is left, again and again."""
-        places, done = np.full(len(tokens), -1), 0
+        slots, done = np.full(len(tokens), -1), 0
         while done < len(tokens):
             best_start, best = 0, 0
             for start in np.flatnonzero((self.flat == tokens[done]) & self.free).tolist():
@@ -192,12 +192,12 @@ class _TokenSearch:
                 run = _leading((self.flat[span] == tokens[done : done + span.stop - start]) & self.free[span])
                 # A short run may be chance, unless the edge of a row explains it.
                 opens = done == 0 and (start + run) % self.width == 0
-                continues = done > 0 and start % self.width == 0 and places[done - 1] % self.width == self.width - 1
+                continues = done > 0 and start % self.width == 0 and slots[done - 1] % self.width == self.width - 1
                 if run > best and (run > _CHANCE or opens or continues):
                     best_start, best = start, run
-            places[done : done + best] = self._take(best_start, best)
+            slots[done : done + best] = self._take(best_start, best)
             done += max(best, 1)
-        return places
+        return slots
 
     def _take(self, start: int, length: int) -> np.ndarray:
         self.free[start : start + length] = False
@@ -243,8 +243,8 @@ class BatchTargets:
     def _of(self, labels: list[tuple[int, ...]]) -> tuple[NDArray, NDArray]:
         """The targets, and the example of each. A slot that several examples share has one for each of them."""
         parts = []
-        for index, (places, own) in enumerate(zip(self._found.places, labels, strict=True)):
-            part = np.stack([places[:-1], np.array(own[1:], np.int64), np.full(len(places) - 1, index)])
+        for index, (slots, own) in enumerate(zip(self._found.slots, labels, strict=True)):
+            part = np.stack([slots[:-1], np.array(own[1:], np.int64), np.full(len(slots) - 1, index)])
             parts.append(part[:, (part[0] >= 0) & (part[1] != IGNORE)])
         joined = np.concatenate(parts, 1)
         return joined[:2], joined[2]

@@ -154,7 +154,7 @@ def _check_real_loss(job: Job, call: RecordedCall, loss: Tensor, case: Case) -> 
     """The loss that reached the loop's backward pass, against the logits of the same call."""
     found = locate(call.inputs, case.examples)
     readings = BatchTargets(call.inputs, found, case.examples).readings
-    replay = replace(job, step=lambda _, backward: backward(logits_of(call.output)), in_fp32=False)
+    replay = replace(job, step=lambda _, backward: backward(logits_of(call.output)), upcast=False)
     run = replace(observe(replay, call.inputs, found.ids.size, targets=readings), loss=loss.detach().sum())
     own_loss = next((each.detach() for each in tensors(call.output).values() if each.ndim == 0), None)
     result = check_loss_value(run, own_loss, wrong_divisors=(found.ids.size, case.tokens))

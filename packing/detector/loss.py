@@ -320,8 +320,8 @@ def crossing_loss(trial: Trial) -> list[Finding]:
         after = _projected_gradient(trial, _with_other_examples(trial, sources))
         tokens = []
         for index, example in enumerate(trial.examples):
-            if after is not None and index not in sources and len(places := trial.found.intact(index)):
-                differs = trial.alone.compare(after[places], before[places], example).differs
+            if after is not None and index not in sources and len(slots := trial.located.intact(index)):
+                differs = trial.alone.compare(after[slots], before[slots], example).differs
                 tokens += [(index, position) for position in np.flatnonzero(differs).tolist()]
         if tokens:
             evidence = f"Replacing other examples changed what {count(len(tokens), 'token')} are trained towards."
@@ -330,9 +330,9 @@ def crossing_loss(trial: Trial) -> list[Finding]:
 
 
 def _with_other_examples(trial: Trial, sources: tuple[int, ...]) -> Batch:
-    batch = trial.with_other_tokens(trial.own_places(sources))
-    new_ids = batch[trial.found.key].flatten()
-    changed = new_ids != torch.from_numpy(trial.found.ids.ravel())
+    batch = trial.with_other_tokens(trial.own_slots(sources))
+    new_ids = batch[trial.located.key].flatten()
+    changed = new_ids != torch.from_numpy(trial.located.ids.ravel())
     if trial.targets.come_shifted:
         new_ids, changed = new_ids.roll(-1), changed.roll(-1)
     if (name := trial.targets.name) is not None:

@@ -114,7 +114,7 @@ def observe(
     """
     model = job.model
     batch = {name: value.clone() if torch.is_tensor(value) else value for name, value in batch.items()}
-    batch = {name: widened(value) for name, value in batch.items()} if job.in_fp32 else batch
+    batch = {name: widened(value) for name, value in batch.items()} if job.upcast else batch
     batch = to_device(batch, input_device(model))
     refuse_unsafe_inputs(model, {"input_ids": batch.get("input_ids")})
     weights = GradientSketches(model, job.only_small_gradients)
@@ -131,9 +131,9 @@ def observe(
         stack.enter_context(preserved(model))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(
-            substituted_weights(model, weights.receivers, job.in_fp32, for_backward=backward is not None)
+            substituted_weights(model, weights.receivers, job.upcast, for_backward=backward is not None)
         )
-        if job.in_fp32:
+        if job.upcast:
             stack.enter_context(computing_in_fp32(model))
         recorder.attach(stack, layers=not backward)
         reseed(model, seed)

@@ -32,7 +32,7 @@ Tokens = list[int]
 
 @dataclass
 class Probes:
-    own: list[Case]  # the batches that the job must take; it may refuse any other
+    required: list[Case]  # the batches that the job must take; it may refuse any other
     variations: list[Case] = field(default_factory=list)
     fillers: dict[str, list[DatasetRow]] = field(default_factory=dict)  # by name, rows to fill a long batch with
     neighbours: list[DatasetRow] = field(default_factory=list)  # short rows to put around a long one
@@ -97,7 +97,7 @@ def _with_other_tokens(rows: list[DatasetRow], vocabulary: Vocabulary, has_pad: 
     cases = [Case(name, [row.renamed(others) for row in rows])]
     if vocabulary.pad is not None:
         padded = [row.renamed({tokens[0]: vocabulary.pad}) for row in rows]
-        cases.append(Case("your rows with the id of padding inside", padded, counts=has_pad))
+        cases.append(Case("your rows with the id of padding inside", padded, affects_verdict=has_pad))
     return cases
 
 
@@ -226,11 +226,11 @@ class Limits:
     wanted: float  # the row that the user asked for, or else the model's context; infinite if it has none
 
 
-def limits(model: Any, max_length: int | None, capacity: int | None, jobs: int = 1) -> Limits:
-    """`capacity` is the longest row that the job takes, if that is known. Several `jobs` share the time."""
+def limits(model: Any, max_length: int | None, longest_row: int | None, jobs: int = 1) -> Limits:
+    """`longest_row` is as in a `Job`. Several `jobs` share the time."""
     context = context_of(model) or float("inf")
     # A row past the end of a table of positions would trip an assertion on a GPU, and end the process.
-    possible = min(capacity or float("inf"), float("inf") if _is_rotary(config_of(model)) else context)
+    possible = min(longest_row or float("inf"), float("inf") if _is_rotary(config_of(model)) else context)
     if max_length:
         row = int(min(max_length, possible))
         return Limits(row, row, 2 * max(row, SHORT_ROW), float("inf"), row)

@@ -24,7 +24,7 @@ _SURVEY_FORMAT = "packing-lab/survey"
 VERDICTS = {
     "exact": "Logits, loss and gradients match the examples run alone, within measured noise.",
     "leaks": "An output depends on another example's tokens, or on later tokens.",
-    "differs": "No leak showed, but the logits, labels, loss or gradients are not those of the examples run alone.",
+    "differs": "No logit depends on another example, but the logits, labels, loss or gradients differ from alone.",
     "inconclusive": "A check could not run, could not have seen a fault, or saw a gap that it cannot judge.",
 }
 SCOPE = (
@@ -50,8 +50,15 @@ class Report:
 
     @property
     def meaning(self) -> str:
-        """Of the verdict."""
-        return f"{VERDICTS[self.verdict]} {self.stand_in or ''}".strip()
+        """Of the verdict. "Exact" claims only what was compared."""
+        meaning = VERDICTS[self.verdict]
+        not_compared = [name for name in ("loss", "gradients") if self.checks and name not in self.checks]
+        if self.verdict == "exact" and not_compared:
+            compared = "Logits and gradients" if "gradients" in self.checks else "Logits"
+            compared += " and loss" * ("loss" in self.checks)
+            meaning = meaning.replace("Logits, loss and gradients", compared)
+            meaning += f" Not compared: {' and '.join(not_compared)}."
+        return f"{meaning} {self.stand_in or ''}".strip()
 
     @property
     def is_faulty(self) -> bool:
@@ -183,9 +190,9 @@ def details(report: Report) -> list[str]:
         )
     if "noise" in measured:
         lines.append(
-            f"Largest logit gap from the alone run: {measured['gap']:.2g}. Noise between correct runs: "
-            f"{measured['noise']:.1g} of the logits' spread. "
-            f"The control, a known leak, moved logits by {measured['control_gap']:.3g}."
+            f"Logits lie up to {measured['gap']:.2g} from the alone run's, and a known leak moves them by "
+            f"{measured['control_gap']:.3g}. Rounding moves a correct run by {measured['noise']:.1g} times the "
+            "logits' standard deviation."
         )
     if "gradient_error" in measured and report.verdict == "exact":
         lines.append(

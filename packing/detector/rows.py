@@ -184,7 +184,7 @@ class Case:
     rows: list[DatasetRow]
     batch: Any = None  # as the job made it; otherwise the collator makes it
     is_real: bool = False  # the job must take it; a probe it may refuse
-    counts: bool = True  # toward the verdict; not if it has something that the job's own data never has
+    affects_verdict: bool = True  # not if it has something that the job's own data never has
 
     @cached_property
     def examples(self) -> list[TokenisedExample]:
@@ -199,7 +199,7 @@ def spans_in(inputs: Mapping[str, Any]) -> list[NDArray]:
     """The slots of each example in a batch, by the boundaries that it marks."""
     contents = read_contents(inputs) or read_contents({**inputs, "attention_mask": None})
     is_empty = torch.is_tensor(mask := inputs.get("attention_mask")) and mask.ndim == 2 and not mask.any()
-    return [] if contents is None or is_empty else [contents.slots[place] for place in contents.segments.slices]
+    return [] if contents is None or is_empty else [contents.slots[span] for span in contents.segments.slices]
 
 
 def rows_of_batch(batch: Mapping[str, Any], inputs: frozenset[str]) -> list[dict[str, Any]]:
@@ -330,7 +330,7 @@ class DatasetSample:
         takes_eos_for_an_end = any(found.code == "inner_special_token" for each in results for found in each.findings)
         return [*([] if takes_eos_for_an_end else results), Result("dataset", [finding("eos_unclear", how)])]
 
-    def result(self, capacity: int | None) -> Result:
+    def result(self, longest_row: int | None) -> Result:
         """The faults that the rows show without running the model."""
         eos, rows, findings = self._vocabulary.eos, self._rows, []
         read = f"of the first {count(len(rows), 'row')} of the dataset"
@@ -342,9 +342,9 @@ class DatasetSample:
             evidence = f"{cut} {read} are shorter than their seq_lengths. With TRL, set max_length=None."
             findings.append(finding("tokens_lost", evidence))
         unfinished = [ids for ids in self._texts if eos not in ids[-2:]]
-        cut = sum(len(ids) == capacity for ids in unfinished)
+        cut = sum(len(ids) == longest_row for ids in unfinished)
         if cut and len(unfinished) < len(self._texts) and not self.is_joined:
-            evidence = f"{cut} {read} stop at max_length = {capacity:,} with no EOS. Raise max_length."
+            evidence = f"{cut} {read} stop at max_length = {longest_row:,} with no EOS. Raise max_length."
             findings.append(finding("tokens_lost", evidence))
         with_eos = [example for row in labelled for example in row.examples if eos in example.ids]
         if with_eos and not any(eos in example.labels for example in with_eos) and not empty:

@@ -106,14 +106,14 @@ def _examine_batches(
     examine: Callable[..., Evidence],
 ) -> Evidence:
     notes: list[str] = []
-    capacity = getattr(trainer.args, "max_length", None) if internals.trl_prepared_its_dataset(trainer) else None
+    longest_row = getattr(trainer.args, "max_length", None) if internals.trl_prepared_its_dataset(trainer) else None
     step, vocabulary = training_step_of(trainer, notes.append), Vocabulary(model, trainer.processing_class)
-    job = Job(model, collate, step, vocabulary, capacity, isinstance(trainer, EqualExampleWeight))
+    job = Job(model, collate, step, vocabulary, longest_row, isinstance(trainer, EqualExampleWeight))
     probes = probes_of(job, sample, loaded, "the trainer's loader")
     evidence = examine(job, probes)
-    evidence.results += [sample.result(capacity), Result("dataset", list(lost_media(model, loaded)), notes)]
+    evidence.results += [sample.result(longest_row), Result("dataset", list(lost_media(model, loaded)), notes)]
     try:
-        rows = [row for case in probes.own for row in case.rows] if loaded[0].rows else []
+        rows = [row for case in probes.required for row in case.rows] if loaded[0].rows else []
         evidence.results.append(check_accumulation(trainer, job, rows, evidence.loss_scale))
     except Exception as error:  # the trainer's own code
         evidence.results.append(could_not_run("accumulation", error))

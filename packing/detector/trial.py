@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -68,7 +68,7 @@ class Effect:
 
 
 class Trial:
-    """One case, collated and run once. `base` is that run, and `found` says where the examples are in it."""
+    """One case, collated and run once. `base` is that run, and `located` says where the examples are in it."""
 
     def __init__(
         self, job: Job, case: Case, alone: AloneRuns | Callable[[Job, Observation], AloneRuns], batch: Any = None
@@ -76,70 +76,70 @@ class Trial:
         """`alone` may be a function that chooses the alone runs by how this one has run."""
         self.job, self.case, self.examples = job, case, case.examples
         self.batch = batch or case.batch or job.batch(case.rows)
-        self.found = locate(self.batch, case.examples)
-        self.targets = BatchTargets(self.batch, self.found, case.examples)
-        real = np.flatnonzero(self.found.owners >= 0)
+        self.located = locate(self.batch, case.examples)
+        self.targets = BatchTargets(self.batch, self.located, case.examples)
+        real = np.flatnonzero(self.located.owners >= 0)
         self.sampled = real[:: math.ceil(len(real) / _IMPACT_TOKENS)] if case.is_real else real[:0]
         self.base = self.observe(targets=self.targets.readings, whole=self.sampled)
         self.alone = alone if isinstance(alone, AloneRuns) else alone(job, self.base)
         self._swaps: dict[frozenset[int], Effect] = {}
 
     def observe(self, batch: Any = None, **options: Any) -> Observation:
-        return observe(self.job, batch or self.batch, self.found.ids.size, **options)
+        return observe(self.job, batch or self.batch, self.located.ids.size, **options)
 
     def gradient(self, loss: Callable[[Graph], Tensor], batch: Any = None) -> Tensor:
-        return gradient_of(self.job, batch or self.batch, self.found.ids.size, loss)
+        return gradient_of(self.job, batch or self.batch, self.located.ids.size, loss)
 
     @property
     def in_batch_order(self) -> tuple[int, ...]:
         """The examples as the collator laid them out, which tells who is whose neighbour."""
-        return tuple(np.argsort([places.max() for places in self.found.places], kind="stable").tolist())
+        return tuple(np.argsort([slots.max() for slots in self.located.slots], kind="stable").tolist())
 
     def diff(self, *, measure: bool = False) -> Effect:
         """Compare each example with its alone run. With `measure`, the first one's noise is measured in any case."""
         effect = Effect()
         for index, example in enumerate(self.examples):
-            if len(places := self.found.intact(index)):
-                wanted = self.alone.run(example).logits[: len(places)]
-                if self._compare(effect, index, self.base.logits[places], wanted, measure and not effect.comparisons):
+            if len(slots := self.located.intact(index)):
+                wanted = self.alone.run(example).logits[: len(slots)]
+                if self._compare(effect, index, self.base.logits[slots], wanted, measure and not effect.comparisons):
                     layers = self.alone.run(example, with_layers=True).layers
-                    _trace(effect, _layers_at(self.base, places), {n: v[: len(places)] for n, v in layers.items()})
+                    _trace(effect, _layers_at(self.base, slots), {n: v[: len(slots)] for n, v in layers.items()})
         return effect
 
     def swap(self, sources: Collection[int]) -> Effect:
         """Replace the tokens of these examples, and watch all the others."""
         if (key := frozenset(sources)) not in self._swaps:
-            watched = {index: self.found.intact(index) for index in range(len(self.examples)) if index not in key}
-            self._swaps[key] = self._swapped(self.own_places(key), watched)
+            watched = {index: self.located.intact(index) for index in range(len(self.examples)) if index not in key}
+            self._swaps[key] = self._swapped(self.own_slots(key), watched)
         return self._swaps[key]
 
     def swap_ending(self, example: int, start: int) -> Effect:
         """Replace one example's tokens from `start` on, and watch those before."""
-        places = self.found.intact(example)
-        return self._swapped(places[start:], {example: places[:start]})
+        slots = self.located.intact(example)
+        return self._swapped(slots[start:], {example: slots[:start]})
 
     def moved(self, run: Observation, watched: Mapping[int, NDArray] | None = None) -> Effect:
         """How another run of a batch of this shape differs from this one."""
         effect, traced = Effect(), []
         if watched is None:
-            watched = {index: self.found.intact(index) for index in range(len(self.examples))}
-        for index, places in watched.items():
-            if len(places) and self._compare(effect, index, run.logits[places], self.base.logits[places]):
-                traced += places.tolist()
+            watched = {index: self.located.intact(index) for index in range(len(self.examples))}
+        for index, slots in watched.items():
+            if len(slots) and self._compare(effect, index, run.logits[slots], self.base.logits[slots]):
+                traced += slots.tolist()
         _trace(effect, _layers_at(run, traced), _layers_at(self.base, traced))
         return effect
 
-    def own_places(self, examples: Collection[int]) -> NDArray:
-        """The places of these examples, except those of a prefix that other examples use too."""
-        theirs, others = np.zeros((2, self.found.ids.size + 1), bool)  # the last entry takes the lost tokens' -1
-        for index, places in enumerate(self.found.places):
-            (theirs if index in examples else others)[places] = True
+    def own_slots(self, examples: Collection[int]) -> NDArray:
+        """The slots of these examples, except those of a prefix that other examples use too."""
+        theirs, others = np.zeros((2, self.located.ids.size + 1), bool)  # the last entry takes the lost tokens' -1
+        for index, slots in enumerate(self.located.slots):
+            (theirs if index in examples else others)[slots] = True
         return np.flatnonzero((theirs & ~others)[:-1])
 
-    def with_other_tokens(self, places: NDArray) -> Batch:
-        ids = self.found.ids.flatten()
-        ids[places] = self.job.vocabulary.replace(ids[places])
-        return {**self.batch, self.found.key: torch.from_numpy(ids).view(self.batch[self.found.key].shape)}
+    def with_other_tokens(self, slots: NDArray) -> Batch:
+        ids = self.located.ids.flatten()
+        ids[slots] = self.job.vocabulary.replace(ids[slots])
+        return {**self.batch, self.located.key: torch.from_numpy(ids).view(self.batch[self.located.key].shape)}
 
     def _swapped(self, changed: NDArray, watched: dict[int, NDArray]) -> Effect:
         batch = self.with_other_tokens(changed)
@@ -151,8 +151,8 @@ class Trial:
         moved = {index: watched[index] for index, gap in effect.by_example.items() if gap > 0}
         if self._has_path(batch, changed, np.concatenate(list(moved.values()))):
             effect.by_gradient = True
-            for index, places in moved.items():
-                errors = token_errors(run.logits[places], self.base.logits[places])
+            for index, slots in moved.items():
+                errors = token_errors(run.logits[slots], self.base.logits[slots])
                 effect.tokens += [(index, position) for position in np.flatnonzero(errors).tolist()]
             traced = np.concatenate(list(moved.values())[:_TRACED])
             _trace(effect, _layers_at(run, traced), _layers_at(self.base, traced))
@@ -176,7 +176,7 @@ class Trial:
         The embeddings are recognised by their token ids, since the model may have rearranged the batch. Only ids
         that stand nowhere else count, so a prefix that examples share is no path.
         """
-        ids = batch[self.found.key].flatten().numpy()
+        ids = batch[self.located.key].flatten().numpy()
         own_ids = torch.from_numpy(np.setdiff1d(ids[sources], np.delete(ids, sources)))
 
         def of_targets(graph: Graph) -> Tensor:
@@ -205,9 +205,9 @@ def embedding_gradients(model: Any) -> Iterator[list[tuple[Tensor, Tensor, Tenso
         yield calls
 
 
-def _layers_at(run: Observation, places: NDArray | list[int]) -> dict[str, Tensor]:
+def _layers_at(run: Observation, slots: NDArray | list[int]) -> dict[str, Tensor]:
     """Inside the model the token axis may be another, as when shared prefixes are computed once."""
-    return {name: values[places] for name, values in run.layers.items() if len(values) == len(run.logits)}
+    return {name: values[slots] for name, values in run.layers.items() if len(values) == len(run.logits)}
 
 
 def _trace(effect: Effect, found: dict[str, Tensor], wanted: dict[str, Tensor]) -> None:
@@ -226,6 +226,11 @@ _CONTROL = 16  # tokens
 
 class NoBackwardPass(PackingError):
     """The backward pass raised, so nothing is known of the gradients."""
+
+
+class Controls(NamedTuple):
+    known_leak: float  # how far it moves the logits; 0 if no more than noise does
+    is_causal: bool
 
 
 class AloneRuns:
@@ -291,7 +296,7 @@ class AloneRuns:
         return self._gradients[key]
 
     @cached_property
-    def controls(self) -> tuple[float, bool]:
+    def controls(self) -> Controls:
         """Two controls on one text: how far a known leak moves its logits, and whether the model is causal."""
         vocabulary, half = self._job.vocabulary, _CONTROL // 2
         ids = np.resize(vocabulary.pool, _CONTROL)
@@ -301,7 +306,7 @@ class AloneRuns:
         base, after, before = (self.run(example).logits for example in (whole, new_start, new_end))
         leaks = self.compare(torch.cat([base[:half], after[half:]]), base, whole).differs.any()
         sees_ahead = self.compare(before[:half], base[:half], whole).differs.any()
-        return float((after - base)[half:].abs().nan_to_num().max()) if leaks else 0.0, not sees_ahead
+        return Controls(float((after - base)[half:].abs().nan_to_num().max()) if leaks else 0.0, not sees_ahead)
 
     def _plain_step(self, inputs: Batch, backward: Callable[[Any], None]) -> None:
         if is_plain(self.model):
@@ -321,7 +326,7 @@ class AloneRuns:
         def finish(output: Any) -> None:
             if (logits := logits_of(output)) is None:
                 raise PackingError("The call gave no logits. For a plain module, return them with the loss.")
-            backward(logits.flatten(0, -2)[found.places[0][:-1]])
+            backward(logits.flatten(0, -2)[found.slots[0][:-1]])
 
         self._job.step(to_device(batch, ids.device), finish)
 

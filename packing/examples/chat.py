@@ -17,7 +17,7 @@ from .columns import is_blank, is_metadata
 from .messages import REASONING_KEYS, ChatMessage, is_trained, reasoning_of
 from .templates import ANSWER, ARGUMENT, CALL, CALL_ID, FUNCTION, QUESTION, RESULT, SYSTEM, Template, without_reasoning
 
-GUARD = "\ufdd0"  # see `tokenizing.Controls`; Unicode keeps this character for the internal use of programs
+GUARD = "\ufdd0"  # see `tokenizing.ControlTokens`; Unicode keeps this character for the internal use of programs
 _DETAILS = ("train_detail", "training_detail")  # Axolotl's marks on ranges of a turn's characters
 _KNOWN_KEYS = {*_DETAILS, "role", "content", "weight", "tool_calls", "tool_call_id", *REASONING_KEYS}
 _HISTORY_REWRITTEN = Note(

@@ -117,7 +117,7 @@ class Tokenizing:
             remedies = Remedy("tokenizer.eos_token"), Remedy("tokenizer", when="To use another tokenizer")
             raise PackingError("The tokenizer has no EOS token to end examples with.", *remedies)
         self._renderer = ChatRenderer(tokenizer, self.chat_template, self.chat_template_kwargs or {}, self.per_turn)
-        self._controls = Controls(tokenizer, str(self.chat_template or tokenizer.chat_template))
+        self._controls = ControlTokens(tokenizer, str(self.chat_template or tokenizer.chat_template))
         plain, marked = (tokenizer("a", add_special_tokens=add)["input_ids"] for add in (False, True))
         self._bos_ids = marked[: marked.index(plain[0])] if plain and plain[0] in marked else []
         self._eos_ids = [tokenizer.eos_token_id]
@@ -336,7 +336,7 @@ _ANSWER_TAG = re.compile(
 )
 
 
-class Controls:
+class ControlTokens:
     """The special tokens, and the other added ones that the chat template writes, but for the tags of answers."""
 
     def __init__(self, tokenizer: Any, template: str) -> None:

@@ -84,7 +84,7 @@ class BodyInputs:
     def __init__(self, request: Request, shape: tuple[int, int]) -> None:
         self.per_token: dict[str, Tensor] = {}  # these go into the row
         self.constant: dict[str, Any] = {}  # these are passed on as they are
-        self.token_marks: list[str] = []  # per-token inputs that can single out tokens, as token types do
+        self.token_flags: list[str] = []  # per-token inputs that can single out tokens, as token types do
         self.by_row: list[str] = []  # constant inputs with a part for each row of the batch, which cannot be packed
         for name, value in request.inputs.items():
             if name in _REBUILT:
@@ -98,7 +98,7 @@ class BodyInputs:
             elif request.may_read(name):
                 self.per_token[name] = value
                 if value.ndim == 2 and name not in _TEXT:
-                    self.token_marks.append(name)
+                    self.token_flags.append(name)
 
 
 class PackingMode(Enum):
@@ -151,7 +151,8 @@ class Call:
 
     # The body leaves these for the head.
     outcome: LastCall | None = None  # None until the body has run
-    led_its_passes: bool = False  # a step served it, from passes in which its tokens came first
+    tokens_come_first: bool = False  # a step served it, from passes in which its tokens came first
+    had_own_pass: bool = False  # and from a pass that held no others
     layout: Layout | None = None
     hidden: Tensor | None = None  # the body's output, kept so that no other tensor can get its address
     hidden_fingerprint: tuple | None = None
@@ -167,9 +168,9 @@ class Call:
         """Whether `fact` holds on any rank. In lockstep every rank must ask, or the others hang."""
         return bool(self.largest_on_any_rank(int(bool(fact))))
 
-    def agreed(self, problem: str | None) -> str | None:
+    def problem_on_any_rank(self, problem: str | None) -> str | None:
         """This rank's problem. If only another rank has one, a problem that says so."""
-        return (problem or "another rank's batch could not be packed so") if self.on_any_rank(problem) else None
+        return (problem or "another rank's batch could not be packed this way") if self.on_any_rank(problem) else None
 
 
 @dataclass(frozen=True)
@@ -186,8 +187,8 @@ class PackedRow:
     loaded_with: str | None  # the model's own `attn_implementation`
     patterns: Mapping[MaskType, AttentionPattern | None]
     input_names: tuple[str, ...]  # the caller's extra keywords, which transformers hands on to attention
-    has_marked_tokens: bool  # an input such as `token_type_ids` singles out tokens, and may shape the mask
-    passes_boundaries: bool  # the layers get the examples' offsets, so a module that takes those is not cut
+    has_flagged_tokens: bool  # an input such as `token_type_ids` singles out tokens, and may shape the mask
+    gives_boundaries: bool  # the layers get the examples' offsets, so a module that takes those is not cut
     lockstep: Mapping[nn.Module, int]  # a cut module with sharded weights -> how often every rank must call it
 
     # For compiled code, which treats a Python integer as a constant and compiles again when it changes.

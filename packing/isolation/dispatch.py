@@ -50,8 +50,8 @@ from .per_segment import set_cut
 from .probe import agree_on_policy, probe_model, run_candidate
 from .refusals import (
     ADAPTER_BY_ROW,
-    check_packed_call,
     is_empty,
+    refuse_if_unsupported,
     refuse_to_continue,
     refuse_to_transform,
     without_repeated_rows,
@@ -115,7 +115,7 @@ class Entry(Patch):
 
     def _measuring_memory(self) -> AbstractContextManager:
         """On an accelerator, a job's first step measures the memory that its calls take."""
-        meter = self.isolation.capacity and self.isolation.capacity.meter
+        meter = self.isolation.step_capacity and self.isolation.step_capacity.meter
         return meter.measuring(self.isolation) if meter and torch.is_grad_enabled() else nullcontext()
 
     def _read_call(self, request: Request) -> Call | None:
@@ -163,7 +163,7 @@ class Entry(Patch):
         in_lockstep = scan.is_sharded or (step is not None and step.in_lockstep and torch.is_grad_enabled())
         call = Call(isolation, options, policy, scan, inputs, host, contents, caller_packed, in_lockstep, step)
         if caller_packed:
-            check_packed_call(call, request)
+            refuse_if_unsupported(call, request)
         isolation.threads.add(threading.get_ident())
         return call
 
@@ -310,7 +310,7 @@ class _Skipped(UnsupportedOnAllRanks):
 def route(call: Call, request: Request) -> Any:
     """Run the call in the fastest mode that works."""
     isolation = call.isolation
-    if not call.caller_packed and (why := call.agreed(why_keep_padding(call, request))):
+    if not call.caller_packed and (why := call.problem_on_any_rank(why_keep_padding(call, request))):
         record_unpacked(isolation, why, call.contents)
         return run_unpacked(isolation, request)
     step_modes = [] if call.step is None else call.step.modes(call)
@@ -323,7 +323,7 @@ def route(call: Call, request: Request) -> Any:
     warnings = leave_out_stray_labels(call)
     kind, modes = _kind_of(call, request), [*step_modes, *modes_to_try(call)]
     why, raised = None, []
-    for place, mode in enumerate(modes):
+    for index, mode in enumerate(modes):
         history = isolation.histories.setdefault((kind, mode), CheckHistory())
         try:
             output = _attempt(replace(call, mode=mode, why_no_faster=why), request, history)
@@ -337,8 +337,8 @@ def route(call: Call, request: Request) -> Any:
             elif not isinstance(error, _Skipped):
                 raised.append(history)
         else:
-            if place:
-                warnings.append(f"{_LOST_WITHOUT[modes[place - 1]]}, because {why}.")
+            if index:
+                warnings.append(f"{_LOST_WITHOUT[modes[index - 1]]}, because {why}.")
             for message in warnings:
                 isolation.warn_once(message)
             break
@@ -381,7 +381,9 @@ def _is_about_packing(error: Exception) -> bool:
 
 
 def _reason(error: Exception, call: Call) -> str:
-    why = str(error) if isinstance(error, UnsupportedOnPackedRow) else f"it fails on a packed row ({brief(error)})"
+    why = (
+        str(error) if isinstance(error, UnsupportedOnPackedRow) else f"the model fails on a packed row ({brief(error)})"
+    )
     return f"{why}; a hook on the model may be the cause" if call.scan.hooks and "hook" not in why else why
 
 

@@ -17,7 +17,7 @@ from .state import Isolation, LastCall, Totals, cut_of, isolations_in
 class Explanation:
     """How an isolated model handles a packed row, and what its calls have cost. `str()` gives it in words."""
 
-    one_pass: bool  # False if all the layers run once per example
+    one_pass: bool | None  # False if all the layers run once per example, and None until the model is probed
     kernels: dict[str, str]  # each attention kernel of the latest packed call, and why it was chosen
     per_segment: dict[str, str]  # each module that runs once per segment, and why
     shares_prefixes: bool = False
@@ -25,13 +25,14 @@ class Explanation:
     slots: int = 0  # real tokens and padding
     real_tokens: int = 0
     computed_tokens: int = 0
-    notes: tuple[str, ...] = ()  # why it does less than it might
+    notes: tuple[str, ...] = ()  # why it saves less than it could
     totals: Totals = field(default_factory=Totals)  # of all calls so far
     capacity: int | None = None  # of the latest whole step: the most distinct tokens in a pass
     capacity_reason: str = ""
 
     def __str__(self) -> str:
-        lines = ["One pass over the packed row." if self.one_pass else "One pass for each example."]
+        passes = {True: ["One pass over the packed row."], False: ["One pass for each example."], None: []}
+        lines = passes[self.one_pass]
         if self.shares_prefixes:
             lines.append("A prefix that examples share is computed once.")
         lines += [f"Attention kernel: {name} ({why})." for name, why in self.kernels.items()]
@@ -90,7 +91,7 @@ def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
     inner, policy = isolation.model, isolation.policy
     if policy is None:
         if sharding.is_sharded(outermost.modules()) or any(parameter.is_meta for parameter in inner.parameters()):
-            return Explanation(True, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
+            return Explanation(None, {}, {}, notes=("Not decided yet: that happens at the first packed call.",))
         policy = probe_model(isolation, inner, inner)
     last = isolation.last_call or LastCall(0, 0, 0)
 
@@ -98,7 +99,7 @@ def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
     per_segment = {}
     for module in inner.modules():
         cut = cut_of(module)
-        if cut is not None and not (cut.takes_boundaries and policy.passes_boundaries):
+        if cut is not None and not (cut.takes_boundaries and policy.gives_boundaries):
             per_segment[names[module]] = cut.reason
     if policy.why_per_example:
         per_segment = {names[bodies(inner)[0]] or "the model": policy.why_per_example}
@@ -107,7 +108,7 @@ def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
     if isolation.options.share_prefixes and policy.why_no_sharing:
         notes.append(f"No prefix is shared, because {policy.why_no_sharing}.")
     elif last.fallback_reason and last.fallback_reason != policy.why_per_example:
-        notes.append(f"The last call did less than it might: {last.fallback_reason}.")
+        notes.append(f"The last call saved less than it could: {last.fallback_reason}.")
     if policy.too_noisy:
         notes.append(
             "No path between examples was found, but rounding moves this model's outputs too far to confirm that "
@@ -118,5 +119,5 @@ def _explain_one(isolation: Isolation, outermost: nn.Module) -> Explanation:
     tokens = (last.slots, last.real_tokens, last.computed_tokens)
     totals = isolation.totals + Totals()  # a copy
     how = Explanation(not policy.why_per_example, kernels, per_segment, shares, *tokens, tuple(notes), totals)
-    capacity = isolation.capacity
+    capacity = isolation.step_capacity
     return replace(how, capacity=capacity.tokens, capacity_reason=capacity.reason) if capacity else how

@@ -63,7 +63,7 @@ def run_packed(call: Call, request: Request) -> Any:
     if call.outcome is None and call.caller_packed:
         raise PackingError(BYPASSED)
     if call.outcome is None:
-        raise UnsupportedOnAllRanks("its forward does not go through the model's body")
+        raise UnsupportedOnAllRanks("the model's forward does not go through its body")
     if call.caller_packed:
         zero_loss_without_targets(output, inputs.get("labels"))
     return output
@@ -85,20 +85,20 @@ def run_body(call: Call, request: Request) -> Any:
         with entered(call):  # its text decoder is a body too, and comes back here
             return request.run_unchanged()
     inputs = _read_inputs(call, request)
-    marks = marks_in_use(call, inputs)
-    if why := why_per_example(call, marks):
+    flags = flags_in_use(call, inputs)
+    if why := why_per_example(call, flags):
         return _per_example(call, request, inputs, why)
 
     segments, why_unshared = call.contents.segments, call.why_no_faster
     if call.mode.shares or not why_unshared:
-        only_ids = not marks and not any(value.is_floating_point() for value in inputs.per_token.values())
+        only_ids = not flags and not any(value.is_floating_point() for value in inputs.per_token.values())
         shared, why_unshared = shared_prefixes(call, request.inputs, only_ids)
         segments = shared if call.mode.shares else segments
-    if call.mode.is_served and call.step is not None and not marks:
+    if call.mode.is_served and call.step is not None and not flags:
         output = call.step.serve(call, request, inputs, segments)
         if output is not None:
             return _to_batch(call, Layout(call.contents, segments), segments, output)
-    return _one_pass(call, request, inputs, segments, bool(marks), why_unshared)
+    return _one_pass(call, request, inputs, segments, bool(flags), why_unshared)
 
 
 def _merges_images_first(call: Call, request: Request) -> bool:
@@ -123,7 +123,7 @@ def _read_inputs(call: Call, request: Request) -> BodyInputs:
 
     why: str | None
     if call.outcome is not None:
-        why = "its forward calls the model's body twice"
+        why = "the model's forward calls its body twice"
     elif contents is None:
         why = "the model builds its own attention mask for it"
     elif request.inputs.get("labels") is not None and "labels" in request.parameters:
@@ -132,16 +132,16 @@ def _read_inputs(call: Call, request: Request) -> BodyInputs:
         why = f"it has {inputs.by_row[0]}, which belongs to whole rows"
     else:
         why = why_rows_are_no_examples(contents)
-    if why := call.agreed(why):
+    if why := call.problem_on_any_rank(why):
         raise UnsupportedOnAllRanks(why)
     return inputs
 
 
 def _one_pass(
-    call: Call, request: Request, inputs: BodyInputs, segments: Segments, has_marks: bool, why_unshared: str | None
+    call: Call, request: Request, inputs: BodyInputs, segments: Segments, has_flags: bool, why_unshared: str | None
 ) -> Any:
     layout = Layout(call.contents, segments)
-    row, output = run_row(call, request, _to_row(call, request, inputs, layout), segments, has_marks)
+    row, output = run_row(call, request, _to_row(call, request, inputs, layout), segments, has_flags)
     output = _to_batch(call, layout, segments, output)
     call.outcome = outcome_of(call, row, why_unshared)
     return output
@@ -152,17 +152,17 @@ def run_row(
     request: Request,
     row_inputs: dict[str, Any],
     segments: Segments,
-    has_marks: bool = False,
+    has_flags: bool = False,
     kv_cache: Any = None,
 ) -> tuple[PackedRow, Any]:
     """One pass of the body on a row. `row_inputs` hold its distinct tokens, except any that are in `kv_cache`."""
     policy = call.policy
-    row = _describe_row(call, request, row_inputs, segments, call.scan.cut_modules, has_marks, kv_cache)
+    row = _describe_row(call, request, row_inputs, segments, call.scan.cut_modules, has_flags, kv_cache)
 
-    added = boundary_inputs(segments) if row.passes_boundaries else {}
-    if "position_ids" not in row_inputs and policy.passes_positions:
+    added = boundary_inputs(segments) if row.gives_boundaries else {}
+    if "position_ids" not in row_inputs and policy.gives_positions:
         added["position_ids"] = torch.from_numpy(segments.position_ids[segments.distinct_tokens[-row.tokens :]])[None]
-    if row_inputs.get("token_type_ids") is None and policy.passes_token_types:
+    if row_inputs.get("token_type_ids") is None and policy.gives_token_types:
         added["token_type_ids"] = torch.zeros(1, row.tokens, dtype=torch.long)
     device = row.offsets.device
     for name, value in added.items():
@@ -187,7 +187,7 @@ def _per_example(call: Call, request: Request, inputs: BodyInputs, why: str) -> 
     row_inputs = _to_row(call, request, inputs, layout)
     if contents.own_masks is not None:
         row_inputs["attention_mask"] = EachSegment(contents.own_masks)
-    row = _describe_row(call, request, row_inputs, contents.segments, [request.module], has_marks=False)
+    row = _describe_row(call, request, row_inputs, contents.segments, [request.module], has_flags=False)
     rounds = row.lockstep.get(request.module)
     output = run_per_segment(policy.body_cut, request.forward, (), request.accepted(row_inputs), row, rounds)
     follow_into_backward(tensors(output).values(), row, range(0))
@@ -210,7 +210,7 @@ def _to_row(call: Call, request: Request, inputs: BodyInputs, layout: Layout) ->
     # The caller's positions are needed if they are not 0, 1, 2, ..., or if the model would count otherwise, as RoBERTa
     # does. In a row that the caller packed, 0, 1, 2, ... only mark the boundaries, and such a model uses its own.
     positions = _positions(call, request)
-    overrides_the_models = not call.caller_packed and not call.policy.passes_positions
+    overrides_the_models = not call.caller_packed and not call.policy.gives_positions
     if positions is not None and (call.contents.own_positions or overrides_the_models):
         each_slot = positions.expand(*positions.shape[:-2], *layout.shape)
         row_inputs["position_ids"] = layout.to_row(each_slot, each_slot.ndim - 2)
@@ -222,14 +222,14 @@ def _describe_row(
     request: Request,
     row_inputs: dict[str, Any],
     segments: Segments,
-    cut: list[Any],
-    has_marks: bool,
+    cut_modules: list[Any],
+    has_flags: bool,
     kv_cache: Any = None,
 ) -> PackedRow:
     isolation, policy = call.isolation, call.policy
     tokens = tokens_of(row_inputs)
     assert tokens is not None
-    in_lockstep = [module for module in cut if call.scan.is_sharded and sharding.holds_shards(module)]
+    in_lockstep = [module for module in cut_modules if call.scan.is_sharded and sharding.holds_shards(module)]
     most_examples = sharding.largest_on_any_rank(len(segments), request.module) if in_lockstep else 0
     return PackedRow(
         isolation=isolation,
@@ -242,8 +242,8 @@ def _describe_row(
         loaded_with=internals.own_attention_implementation(isolation.model.config),
         patterns=policy.patterns,
         input_names=tuple(name for name in row_inputs if name not in request.parameters),
-        has_marked_tokens=has_marks,
-        passes_boundaries=policy.passes_boundaries and not segments.shares,
+        has_flagged_tokens=has_flags,
+        gives_boundaries=policy.gives_boundaries and not segments.shares,
         lockstep=dict.fromkeys(in_lockstep, most_examples),
         encoded=torch.from_numpy(segments.to_array()),
         offsets=send(torch.from_numpy(segments.offsets), tokens.device),
@@ -263,7 +263,7 @@ def _to_batch(call: Call, layout: Layout, segments: Segments, output: Any) -> An
         if leaf.ndim == 2 and len(leaf) == segments.distinct:  # router logits
             return layout.to_slots(leaf)
         if segments.shares and leaf.is_floating_point() and leaf.ndim == 0:
-            raise UnsupportedOnPackedRow("its body sums over tokens, which would count a shared one only once")
+            raise UnsupportedOnPackedRow("the model's body sums over tokens, which would count a shared one only once")
         return leaf
 
     is_in_shape = layout.computes_every_slot and layout.shape[0] == 1
@@ -299,7 +299,7 @@ def _warn_of_loops(call: Call, row: PackedRow) -> None:
     """A call for each segment costs a CPU nothing, but slows a GPU down."""
     for module in call.scan.cut_modules:
         cut = cut_of(module)
-        if cut is not None and not (cut.takes_boundaries and row.passes_boundaries):
+        if cut is not None and not (cut.takes_boundaries and row.gives_boundaries):
             name = type(module).__name__
             call.isolation.warn_once(f"{name} runs once per segment, which is slower on a GPU, because {cut.reason}.")
 
@@ -307,7 +307,7 @@ def _warn_of_loops(call: Call, row: PackedRow) -> None:
 # What the inputs allow: losing the padding, running in one pass, and sharing prefixes.
 
 
-_KNOWN_MARKS = ("token_type_ids", "visual_pos_masks")  # models use these for single tokens, or in the mask
+_KNOWN_FLAGS = ("token_type_ids", "visual_pos_masks")  # models use these for single tokens, or in the mask
 
 
 def modes_to_try(call: Call) -> list[PackingMode]:
@@ -359,17 +359,17 @@ def may_take_gradients_of_hidden_states(call: Call) -> bool:
     return torch.is_grad_enabled() and (call.scan.has_backward_hook or _asks_for(call, "output_hidden_states"))
 
 
-def marks_in_use(call: Call, inputs: BodyInputs) -> list[str]:
+def flags_in_use(call: Call, inputs: BodyInputs) -> list[str]:
     """The names of the inputs such as `token_type_ids` that are not all zero."""
-    return [name for name in inputs.token_marks if call.on_any_rank(call.host[inputs.per_token[name]].any())]
+    return [name for name in inputs.token_flags if call.on_any_rank(call.host[inputs.per_token[name]].any())]
 
 
-def why_per_example(call: Call, marks: list[str]) -> str | None:
+def why_per_example(call: Call, flags: list[str]) -> str | None:
     if call.policy.why_per_example or call.mode is PackingMode.PER_EXAMPLE:
         return call.policy.why_per_example or call.why_no_faster
     if call.on_any_rank(call.contents.own_masks):
         return "it has a 4D attention_mask that is not plainly causal within each example"
-    unknown = [name for name in marks if name not in _KNOWN_MARKS]
+    unknown = [name for name in flags if name not in _KNOWN_FLAGS]
     return f"it has {unknown[0]}, whose effect on other tokens is unknown" if unknown else None
 
 
@@ -393,12 +393,12 @@ def shared_prefixes(call: Call, inputs: Mapping[str, Any], only_ids: bool = True
     if ids is None or not only_ids:
         return unshared, "prefixes are shared only where the token ids are all that the model is given"
 
-    key = (id(ids), id(call.contents), call.isolation.has_hidden_noise)
+    key = (id(ids), id(call.contents), call.isolation.has_unknown_randomness)
     if key not in call.trees:
         examples = _tokens_of_each_example(call, ids, inputs.get("position_ids", call.inputs.get("position_ids")))
-        marked = marked_by_repeat(examples)
-        is_noisy = marked is not examples and draws_noise(call.isolation)
-        call.trees[key] = Segments.sharing(marked if is_noisy else examples)
+        numbered = numbered_by_repeat(examples)
+        separate_repeats = numbered is not examples and is_random(call.isolation)
+        call.trees[key] = Segments.sharing(numbered if separate_repeats else examples)
     shared = call.trees[key]
     if shared.shares and shared.distinct > (1 - LEAST_SHARE) * shared.total:
         return unshared, f"under {LEAST_SHARE:.0%} of the tokens are in shared prefixes, too few to gain from"
@@ -414,19 +414,19 @@ def _tokens_of_each_example(call: Call, ids: torch.Tensor, positions: torch.Tens
         each_slot = np.broadcast_to(call.host[given], (*given.shape[:-2], *contents.shape))
         columns += list(each_slot.reshape(-1, contents.size))
     tokens = np.stack(columns, 1)[contents.slots]
-    return [tokens[place] for place in contents.segments.slices]
+    return [tokens[span] for span in contents.segments.slices]
 
 
-def draws_noise(isolation: Isolation) -> bool:
+def is_random(isolation: Isolation) -> bool:
     """Whether dropout, or anything else that is random, is switched on."""
-    return has_dropout(isolation.model) or (isolation.has_hidden_noise and isolation.model.training)
+    return has_dropout(isolation.model) or (isolation.has_unknown_randomness and isolation.model.training)
 
 
-def marked_by_repeat(examples: list[NDArray]) -> list[NDArray]:
+def numbered_by_repeat(examples: list[NDArray]) -> list[NDArray]:
     """Keep repeats of a whole example from sharing tokens with it.
 
-    Under dropout a repeat is there to get another draw, as in R-Drop and SimCSE. So each token is marked with how often
-    its example has come before. If nothing repeats, the result is `examples` itself.
+    Under dropout a repeat is there to get another draw, as in R-Drop and SimCSE. So each token gets the number of
+    times that its example has come before. If nothing repeats, the result is `examples` itself.
     """
     seen: Counter[bytes] = Counter()
     repeats = []
@@ -435,7 +435,7 @@ def marked_by_repeat(examples: list[NDArray]) -> list[NDArray]:
         seen[key] += 1
     if not any(repeats):
         return examples
-    return [np.column_stack([own, np.full(len(own), mark)]) for own, mark in zip(examples, repeats, strict=True)]
+    return [np.column_stack([own, np.full(len(own), number)]) for own, number in zip(examples, repeats, strict=True)]
 
 
 # A guard. If another library replaces `forward`, a packed row goes round all of the above. Hooks survive that, so two

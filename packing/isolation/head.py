@@ -209,8 +209,9 @@ class LazyGather(torch.autograd.Function):
 
 _LABELS_NEED_PADDING = "its padding has labels, so the loss needs its outputs. To skip it, set those labels to -100"
 _READS_A_COPY = (
-    "The loss reads padding before an example, or the last slot of a padded row. It gets a copy of the nearest real "
-    "token, whose logits pass no gradient there. Mask padding in your loss, and the label of each first token after it."
+    "The loss reads padding before an example, or the last slot of a padded row. Padding is not computed, so the loss "
+    "gets the output of the nearest real token, and no gradient passes through those logits. Leave padding out of your "
+    "loss. With padding on the left, also set the label of each example's first token to -100."
 )
 _TRAINS_ON_PADDING = (
     "The loss depends on the padding after an example, which autopack has not computed, so no gradient was taken. "

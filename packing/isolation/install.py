@@ -30,15 +30,18 @@ Model = TypeVar("Model", bound=nn.Module)
 def isolate(model: Model, *, kernel: str = "auto", check: bool = True) -> Model:
     """Make `model` treat each example of a packed row as if it were alone. In place; returns `model`.
 
-    Only packed calls change. Padded batches, `generate`, `state_dict` and `save_pretrained` do not.
-    A short experiment on the model decides how each layer is handled, and checks the result; a model
-    that fails it is refused and left untouched. Calling again repeats the experiment.
+    Padded batches, `generate`, `state_dict` and `save_pretrained` give what they gave before, except that a 4D mask of
+    0 and 1 is made to block, and `nn.DataParallel` is refused. Made-up rows decide how each layer is handled. A model
+    that cannot be made exact is refused, and left untouched. A model that is autopacked stays so.
+
+    While any model is isolated, three of transformers' classes are patched (see `isolation/global_patches`).
 
     Args:
         model: a transformers language model, or a wrapper around one or more, such as PEFT's.
         kernel: "auto", or one of "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen"
             and "sdpa".
-        check: compare the first call of each kind with the untouched model, and a later one now and then.
+        check: run the *self-check*, which compares the first call of each kind with the untouched model, and a later
+            one now and then. It has nothing to do with `packing.check`.
     """
     _set_up(model, kernel=kernel, check=check)
     return model
@@ -48,6 +51,11 @@ def autopack_model(model: Model, *, share_prefixes: bool = True, kernel: str = "
     """`packing.autopack` for a model: isolate it, and pack every padded batch on its way in."""
     _set_up(model, kernel=kernel, check=check, remove_padding=True, share_prefixes=share_prefixes)
     return model
+
+
+def autopack_keeping_options(model: nn.Module) -> None:
+    """A model that is isolated already keeps its `kernel` and its `check`."""
+    _set_up(model, remove_padding=True, share_prefixes=True)
 
 
 def restore_model(model: Model) -> Model:
@@ -72,7 +80,7 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
 
 
 def _set_up(model: nn.Module, **options: Any) -> None:
-    require_choice("kernel", options["kernel"], ["auto", *KERNEL_NAMES])
+    require_choice("kernel", options.get("kernel", "auto"), ["auto", *KERNEL_NAMES])
     isolations = [vars(inner).get(ISOLATION) or Isolation(inner) for inner in language_models(model)]
     for message in internals.missing_capabilities():
         warn(message)
@@ -143,8 +151,8 @@ def _install(isolation: Isolation) -> None:
 def _uninstall(isolation: Isolation) -> None:
     model = isolation.model
     isolation.removed, isolation.options = True, Options()
-    if isolation.capacity is not None:
-        isolation.capacity.stop_measuring()
+    if isolation.step_capacity is not None:
+        isolation.step_capacity.stop_measuring()
     _remove_layer_patches(model)
     for module in model.modules():
         for kind in (Entry, Entry, DistinctHead):  # there may be an entry above Accelerate's hooks, and one beneath

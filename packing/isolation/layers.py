@@ -218,7 +218,7 @@ def defer(request: MaskKwargs, row: PackedRow) -> DeferredMask:
     if function is getattr(masking_utils, "bidirectional_mask_function", None):
         return DeferredMask(request, AttentionPattern(causal=False))
     # A cached pattern needs no arithmetic, so it neither breaks a compiled graph nor waits for the device.
-    cached = None if row.has_marked_tokens else row.patterns.get(_mask_type(request))
+    cached = None if row.has_flagged_tokens else row.patterns.get(_mask_type(request))
     return DeferredMask(request, cached or _measured_pattern(request, row))
 
 
@@ -231,7 +231,7 @@ def _measured_pattern(request: MaskKwargs, row: PackedRow) -> AttentionPattern:
     """Build a few lines of one example's mask, and see which known pattern they match."""
     size = request.get("local_size")
     holds_row_data = any(row.tokens in tensor.shape for tensor in _captured_tensors(request["mask_function"]))
-    if holds_row_data and row.has_marked_tokens:
+    if holds_row_data and row.has_flagged_tokens:
         raise UnsupportedOnPackedRow("its mask depends on an input that marks single tokens, such as token_type_ids")
     # A mask without data of this row can be built for any length. Take one that shows where its window ends.
     length = row.segments.longest if holds_row_data else max(row.segments.longest, 2 * (size or 0) + 2)

@@ -29,7 +29,7 @@ class PerSegment(Patch):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         cut, row = cut_of(self.module), current_row()
-        if cut is None or row is None or (cut.takes_boundaries and row.passes_boundaries):
+        if cut is None or row is None or (cut.takes_boundaries and row.gives_boundaries):
             return self.__wrapped__(*args, **kwargs)
         return run_per_segment(cut, self.__wrapped__, args, kwargs, row, row.lockstep.get(self.module))
 

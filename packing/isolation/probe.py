@@ -173,7 +173,7 @@ class _Search:
         self.plain = Policy(
             device=next(self.model.parameters()).device.type,
             body_cut=Cut(output_axes={(POOLED,): EACH_EXAMPLE}),
-            passes_token_types=any(name.endswith("token_type_ids") for name, _ in self.model.named_buffers()),
+            gives_token_types=any(name.endswith("token_type_ids") for name, _ in self.model.named_buffers()),
         )
         self._try(self.plain)
         self.rows = ProbeRows(self.model, forward)
@@ -189,12 +189,12 @@ class _Search:
 
     def _exact_policy(self) -> Policy:
         rows = self.rows
-        plain = self._try(replace(self.plain, passes_positions=rows.counts_from_zero()))
+        plain = self._try(replace(self.plain, gives_positions=rows.counts_from_zero()))
 
         finder = CutFinder(rows.segments, rows.poisoned, most_reruns(self.model, rows.segments.total))
         finder.find_cuts(bodies(self.model)[0], rows.run_row)
         if finder.cuts:
-            self._try(replace(plain, passes_boundaries=True))
+            self._try(replace(plain, gives_boundaries=True))
             finder.find_boundary_kernels(rows.run_row)
         cuts = {name: finder.cuts[module] for name, module in self.model.named_modules() if module in finder.cuts}
         remembers_length = any(cut.remembers_length for cut in cuts.values())
@@ -219,7 +219,7 @@ class _Search:
     def _with_boundaries(self, policy: Policy) -> Policy:
         if not any(cut.takes_boundaries for cut in policy.cuts.values()):
             return policy
-        with_boundaries = self._try(replace(policy, passes_boundaries=True))
+        with_boundaries = self._try(replace(policy, gives_boundaries=True))
         return policy if self.rows.find_problem_in_rows() else with_boundaries
 
     def _with_sharing(self, policy: Policy) -> Policy:
@@ -272,7 +272,7 @@ class ProbeRows:
         pool = np.random.default_rng(0).permutation(ordinary_tokens(model))
         self._poison_ids, self._clean_ids = np.array_split(pool, 2)
         ids = np.where(self.poisoned, np.resize(self._poison_ids, total), np.resize(self._clean_ids, total))
-        self.examples = [ids[place] for place in self.segments.slices]
+        self.examples = [ids[span] for span in self.segments.slices]
         self._long = np.resize(self._clean_ids, min(_LONG, (context_length(model.config) or _LONG + 4) - 4))
 
         # The reference must not refer to `self`: a cycle would keep its logits in memory during training.

@@ -31,7 +31,7 @@ def no_packed_rows(model: Any, reason: str) -> str:
     )
 
 
-def check_packed_call(call: Call, request: Request) -> None:
+def refuse_if_unsupported(call: Call, request: Request) -> None:
     """Refuse what a packed row cannot do, and warn of the inputs that will have no effect."""
     isolation = call.isolation
     if request.caches:

@@ -23,7 +23,7 @@ from .attention.kernel import AttentionPattern
 ISOLATION = "_packing_isolation"  # the model's attribute that holds its `Isolation`
 CUT = "_packing_decision"  # each probed module's attribute that holds its `Cut` or False; a new module lacks it
 EACH_EXAMPLE = -1  # in place of a token axis: the output has one entry for a whole example, as a pooler's does
-_PICKLE_VERSION = 4
+_PICKLE_VERSION = 5
 
 MaskType = tuple[int, bool]  # what tells transformers' masks apart: the window or chunk size, and `use_vmap`
 
@@ -65,12 +65,16 @@ class Policy:
     why_per_example: str | None = None
     why_no_sharing: str | None = None
     why_needs_padded_batch: str | None = None  # its head cannot take a row that the caller packed
-    passes_positions: bool = True  # false if the model does not number an example's tokens from 0
-    passes_token_types: bool = False  # the model's default for them is a buffer, which a long row would outgrow
-    passes_boundaries: bool = False  # the layers get the examples' offsets, as some module can use them
+    gives_positions: bool = True  # false if the model does not number an example's tokens from 0
+    gives_token_types: bool = False  # the model's default for them is a buffer, which a long row would outgrow
+    gives_boundaries: bool = False  # the layers get the examples' offsets, as some module can use them
     # The attention pattern of each mask type, cached. None if it must be measured in each call.
     patterns: Mapping[MaskType, AttentionPattern | None] = field(default_factory=dict)
     too_noisy: bool = False  # rounding errors were too large to confirm that the examples get what they get alone
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Up to version 4 of the pickle, the fields `gives_*` were called `passes_*`."""
+        vars(self).update({name.replace("passes_", "gives_"): value for name, value in state.items()})
 
 
 @dataclass(frozen=True)
@@ -92,7 +96,7 @@ class Isolation:
         self.wrapper_problem: str | None = None  # why the wrapper around the model cannot take a packed row
         self.last_call: LastCall | None = None
         self.totals = Totals()
-        self.removed = False  # `restore` was called, so any patch that is left only passes calls on
+        self.removed = False  # all patches only pass calls on: after `restore`, and in the detector's alone runs
 
         # These are not pickled.
         self.lock = threading.RLock()  # calls wait for it while another thread probes the model
@@ -101,13 +105,13 @@ class Isolation:
         self.threads: set[int] = set()  # those that have called the model
         self.ranks_agree = False
         self.histories: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and mode
-        self.has_hidden_noise = False  # it draws random numbers even with all its dropout rates at 0
-        self.savings_reported = False  # the user gets a report, so no warning says that nothing was saved
+        self.has_unknown_randomness = False  # it draws random numbers even with all its dropout rates at 0
+        self.savings_reported = False  # true once the warning that nothing was saved would be needless or early
         self.trains_on_padding = False  # the labels of this optimiser step need the outputs of padding
         self.steps_interrupted = 0  # consecutive steps in which the loop used the gradients early
         self.steps_to_wait = 0  # before a whole step is tried again
         self.step: Any = None  # the `Step` that is open, if any
-        self.capacity: Any = None  # the `Capacity` of its steps, once it has been in one
+        self.step_capacity: Any = None  # the `Capacity` of its steps, once it has been in one
         self._warned: set[str] = set()
 
     @property
@@ -255,7 +259,7 @@ def _warn_if_nothing_was_gained(isolation: Isolation) -> None:
 _SECOND_CHECK = 200  # calls after the first
 _LATER_CHECKS = 1000  # calls between them
 _MOST_INCONCLUSIVE = 3
-_FREE_FAILURES = 3  # a mode that raises this often in a row is tried ever more rarely
+_FREE_FAILURES = 3  # after this many consecutive exceptions, a mode is tried ever more rarely
 
 
 @dataclass
@@ -266,8 +270,9 @@ class CheckHistory:
     checks: int = 0
     next_check: int = 0  # these two count calls
     next_try: float = 0
-    failures: int = 0  # in a row
+    failures: int = 0  # consecutive ones
     problem: str | None = None
+    has_checked_gradients: bool = False
     has_active_hooks: bool = False  # a hook of the user's computes with the tensors that it is given
 
     @property

@@ -83,17 +83,20 @@ def compare_outputs(
 def verify_call(call: Call, request: Request, history: CheckHistory) -> None:
     """The self-check of `call.mode`. Raises `PackingDiffers`, or whatever the model raises."""
     isolation, check = call.isolation, _SelfCheck(call, request, history)
-    with_gradients = torch.is_grad_enabled() and not history.checks
+    with_gradients = torch.is_grad_enabled() and not (history.checks or history.has_checked_gradients)
     try:
         with isolation.lock, experiment(isolation.model, hooks=call.scan.hooks), torch.no_grad():
             check.run(with_gradients)
+        if check.doubt:
+            raise CannotConfirm(check.doubt)
     except CannotConfirm as doubt:
         if not call.caller_packed:  # a padded batch can simply run unpacked
             raise
         isolation.warn_once(f"A packed row could not be confirmed to match a padded batch, because {doubt}.")
 
-    # No other micro-batch can leak into the first tokens of a pass, so those prove little about a step.
-    history.passed_a_check(is_conclusive=call.on_any_rank(not check.led_its_passes))
+    # A pass of one micro-batch says nothing about those that join several. Nor can a pass's first tokens show a leak.
+    history.has_checked_gradients |= not call.on_any_rank(check.had_own_pass)
+    history.passed_a_check(is_conclusive=call.on_any_rank(not check.tokens_come_first))
 
 
 class _SelfCheck:
@@ -104,7 +107,8 @@ class _SelfCheck:
         self.call, self.request = replace(call, inputs=inputs), replace(request, compiler=None)
         self.model, self.history = call.isolation.model, history
         self.whole: Outputs = {}  # of the whole batch, packed
-        self.led_its_passes = False
+        self.tokens_come_first = self.had_own_pass = False
+        self.doubt: str | None = None  # about an output that belongs to no single example, such as the loss
         self.noise: dict[Any, list[NDArray]] = {}
 
     def run(self, with_gradients: bool) -> None:
@@ -125,6 +129,7 @@ class _SelfCheck:
         except PackingDiffers:  # padding may be what changes the untouched model's result, so the examples alone decide
             if all(output.ndim == 0 for output in self.whole.values()):  # but a mere loss has no part for each example
                 raise
+            self.doubt = None
             self._compare_subsets(0, with_gradients, keeps_padding=False)
 
     def _run_whole_batch(self) -> int:
@@ -141,15 +146,16 @@ class _SelfCheck:
             why = why or "a hook keeps values from the layers, and would get them without the batch's shape"
         if hook_watch.is_active and call.mode.is_served:
             why = why or HOOK_COMPUTES
-        if why := call.agreed(why):
+        if why := call.problem_on_any_rank(why):
             raise PackingDiffers(why)
 
         if call.on_any_rank(RandomState(accelerators) != random_state):  # dropout with a rate that we could not find
-            call.isolation.has_hidden_noise = True
+            call.isolation.has_unknown_randomness = True
             set_training(self.model, False)
             self.whole, _ = self._packed()
         assert finished.outcome is not None
-        tokens, self.led_its_passes = finished.outcome.computed_tokens, finished.led_its_passes
+        tokens = finished.outcome.computed_tokens
+        self.tokens_come_first, self.had_own_pass = finished.tokens_come_first, finished.had_own_pass
         return tokens if call.step is None else min(call.contents.segments.total, tokens, call.step.capacity)
 
     def _can_take_gradients(self) -> bool:
@@ -157,7 +163,7 @@ class _SelfCheck:
         call, isolation = self.call, self.call.isolation
         is_shared = call.in_lockstep or len(isolation.threads) > 1  # with other ranks, or with other threads
         is_being_recomputed = internals.backward_pass_id() != -1
-        lost_checkpointing = isolation.has_hidden_noise and call.scan.checkpointed  # the check is in eval mode
+        lost_checkpointing = isolation.has_unknown_randomness and call.scan.checkpointed  # the check is in eval mode
         if is_shared or is_being_recomputed or lost_checkpointing or call.scan.has_backward_hook:
             return False
         return any(weight.requires_grad for weight in self.model.parameters())
@@ -177,7 +183,7 @@ class _SelfCheck:
     def _compare_values(self, subset: Subset) -> None:
         call, untouched = self.call, self._untouched(subset)
         if call.on_any_rank(untouched.keys() != self.whole.keys()):
-            raise PackingDiffers("it returns other outputs than the untouched model does")
+            raise PackingDiffers("packing changes which outputs the model returns")
         matches = self._matches(untouched, subset)
         packed = _pick(self.whole, matches, in_call=True)
 
@@ -195,12 +201,16 @@ class _SelfCheck:
         if call.on_any_rank(different):
             of_examples = [name for name in different if name in matches]
             _, what = next(iter(of_examples or different), (0, "result on another rank"))
-            error = PackingDiffers if call.on_any_rank(of_examples) else CannotConfirm
-            raise error(f"packing changes its {what}")
+            why = f"packing changes the model's {what}"
+            if call.on_any_rank(of_examples):
+                raise PackingDiffers(why)
+            self.doubt = why
 
     def _compare_gradients(self, subset: Subset) -> None:
         """Of the subset's own outputs in the whole batch. If the model returns only a loss, of the subset's loss."""
         matches = self._matches(self._untouched(subset), subset)
+        if self.doubt and not matches:
+            return
 
         def packed() -> Outputs:
             if not matches:
@@ -217,7 +227,7 @@ class _SelfCheck:
             raise_if_out_of_memory(error)
             return
         if self._different(self._gradients(packed), wanted, lambda: self._gradients(untouched)):
-            raise PackingDiffers("packing changes its gradients")
+            raise PackingDiffers("packing changes the model's gradients")
 
     def _gradients(self, run: Callable[[], Outputs]) -> Outputs:
         """A sketch of each weight's gradient, for a fixed random sum of the outputs."""
@@ -281,7 +291,7 @@ class _SelfCheck:
                 yield
         except TalksToOtherRanks:
             raise CannotConfirm(
-                "it talks to other ranks, so one rank cannot check it; set check=False to trust it"
+                "the model talks to other ranks, so one rank cannot check it; set check=False to trust it"
             ) from None
 
 
@@ -348,7 +358,7 @@ def _from_packed_rows(call: Call, examples: NDArray[np.int64]) -> Subset:
     inputs.pop("attention_mask", None)
     if not real.all():
         inputs["attention_mask"] = torch.from_numpy(real).long().to(device)
-    if not (contents.own_positions or call.policy.passes_positions):  # they only marked the boundaries
+    if not (contents.own_positions or call.policy.gives_positions):  # they only marked the boundaries
         inputs.pop("position_ids", None)
 
     packed = _take(call, examples, contents.slots[np.repeat(starts, lengths) + ramps(lengths)][None])

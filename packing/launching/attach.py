@@ -112,8 +112,8 @@ def _finish(request: dict[str, Any], check: Callable[..., Any]) -> NoReturn:
     from ..detector.report import Report
 
     PATCHES.close()
-    is_spread = distributed.is_available() and distributed.is_initialized()
-    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if is_spread else (0, 1)
+    is_on_several_ranks = distributed.is_available() and distributed.is_initialized()
+    rank, ranks = (distributed.get_rank(), distributed.get_world_size()) if is_on_several_ranks else (0, 1)
 
     def say(stage: str) -> None:
         if rank == 0:
@@ -123,7 +123,7 @@ def _finish(request: dict[str, Any], check: Callable[..., Any]) -> NoReturn:
         report = check(**request["options"], on_progress=say)
     except Exception as error:  # the job must not go on to train, whatever has happened
         report = Report(findings=list(could_not_run("run", error).findings))
-    on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if is_spread else 1
+    on_this_machine = int(os.environ.get("LOCAL_WORLD_SIZE", ranks)) if is_on_several_ranks else 1
     draft = Path(request["folder"], str(os.getpid()))
     draft.write_text(json.dumps({"rank": rank, "ranks": on_this_machine, "report": report.to_dict()}), "utf-8")
     sys.stdout.flush()

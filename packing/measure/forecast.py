@@ -346,8 +346,10 @@ def _first_steps(steps: Iterable[StepTokens]) -> tuple[list[StepTokens], int]:
     return sample, tokens
 
 
-def forecast_of(steps: list[StepTokens], job: Batching, held: TrunkMemory | None, scale: float = 1.0) -> Forecast:
-    """For these very steps. `held` is as for `StepTree.plan`."""
+def forecast_of(
+    steps: list[StepTokens], job: Batching, trunk_memory: TrunkMemory | None, scale: float = 1.0
+) -> Forecast:
+    """For these very steps. `trunk_memory` is as for `StepTree.plan`."""
     trees = [StepTree(step) for step in steps]
     slots = [[len(batch) * max(map(len, batch)) for batch in step] for step in steps]
     largest_so_far = np.maximum.accumulate([max(step) for step in slots]).tolist()
@@ -355,7 +357,7 @@ def forecast_of(steps: list[StepTokens], job: Batching, held: TrunkMemory | None
     ample = max(tree.distinct for tree in trees)
 
     def computed_at(capacity: int) -> int:
-        return sum(tree.computed(capacity, held) for tree in trees)
+        return sum(tree.computed(capacity, trunk_memory) for tree in trees)
 
     offered = [job.capacity] if job.capacity else [max(size, largest_so_far[-1]) for size in (_BUSY, _ROOMY)]
     computed = {capacity: computed_at(capacity) for capacity in set(offered)}
@@ -365,7 +367,9 @@ def forecast_of(steps: list[StepTokens], job: Batching, held: TrunkMemory | None
         "padded": sum(map(sum, slots)),
         "packed": sum(sum(tree.lengths) for tree in trees),
         "shared_in_batches": sum(tree.computed_by_themselves for tree in trees),
-        "shared_in_steps": sum(tree.computed(capacity, held) for tree, capacity in zip(trees, capacities, strict=True)),
+        "shared_in_steps": sum(
+            tree.computed(capacity, trunk_memory) for tree, capacity in zip(trees, capacities, strict=True)
+        ),
         "shared_with_room": computed_at(ample),
         "computed": computed[advised],
     }

@@ -122,21 +122,21 @@ def is_half_precision(value: Any) -> bool:
 
 @contextmanager
 def substituted_weights(
-    model: nn.Module, receivers: Mapping[int, Receiver], in_fp32: bool = False, for_backward: bool = True
+    model: nn.Module, receivers: Mapping[int, Receiver], upcast: bool = False, for_backward: bool = True
 ) -> Iterator[None]:
     """Within it, a module that looks a weight up gets a stand-in, which lives only for that operation.
 
     So no gradient reaches `.grad`, or a hook of DDP's or of an optimiser's.
 
     Args:
-        in_fp32: half-precision weights get an fp32 copy. Autograd saves the original, and widens it again when needed.
+        upcast: half-precision weights get an fp32 copy. Autograd saves the original, and widens it again when needed.
         receivers: by a weight's id, the function that takes its gradient. Other weights get no gradient.
         for_backward: without it, autograd saves only scalars, which are enough to take a loss apart.
     """
     anchor = torch.zeros((), requires_grad=True)
 
     def substitute(own_receivers: dict[str, Receiver | None], name: str, weight: Any) -> Any:
-        is_widened, receiver = in_fp32 and is_half_precision(weight), own_receivers.get(name)
+        is_widened, receiver = upcast and is_half_precision(weight), own_receivers.get(name)
         if type(weight) not in (Tensor, nn.Parameter):
             return weight
         if not (is_widened or receiver or weight.requires_grad):

@@ -101,7 +101,7 @@ def refuse_split_rows() -> None:
     if max(getattr(parallelism, "cp_size", 1), getattr(parallelism, "sp_size", 1)) > 1:
         raise PackingError(
             "Context parallelism and sequence parallelism give each rank a part of every row, and packing needs "
-            "whole examples. Set cp_size and sp_size to 1, and lower the capacity if a row does not fit."
+            "whole examples. Set cp_size and sp_size to 1, and pack shorter rows if one does not fit."
         )
 
 
@@ -120,7 +120,7 @@ class ExtraBackward:
         self.ddp = ddp_of(wrapper)
         self.is_deepspeed = is_deepspeed(wrapper)
         self._is_sharded = is_sharded(wrapper.modules())
-        self.is_spread = self.ddp is not None or self.is_deepspeed or self._is_sharded
+        self.is_on_several_ranks = self.ddp is not None or self.is_deepspeed or self._is_sharded
 
     @property
     def must_end_the_step(self) -> bool:
@@ -173,7 +173,7 @@ class ExtraBackward:
 
     def _through_the_wrapper(self, scalar: Callable[..., Tensor]) -> Tensor:
         """Call the wrapper with `scalar` in place of the model's `forward`, so that it prepares for a backward pass."""
-        if not self.is_spread:
+        if not self.is_on_several_ranks:
             return scalar()
         attributes = vars(beneath_wrappers(self.wrapper))
         own = attributes.get("forward")

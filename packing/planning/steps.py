@@ -1,15 +1,15 @@
 """Planning one optimiser step: which tokens go through the layers together, so that each distinct one goes once.
 
-A *pass* is one run of the model's body. A *window* is a run of micro-batches whose own tokens are computed together.
-The *trunk* holds the prefixes that several windows need. It is computed first, the windows read its keys and values
-from a KV cache, and its backward pass runs last, once.
+A *pass* is one run of the model's body. A *window* is a run of consecutive micro-batches whose tokens are computed
+together. The *trunk* holds the most used of the prefixes that examples share. It is computed first, the windows read
+its keys and values from a KV cache, and its backward pass runs last, once. A *stage* is the trunk or one window.
 
     examples of three micro-batches      trunk    windows
     [a b c d]  [a b c e]  [a b f]        [a b]    [c d e]  [f]
 
-A *live* pass keeps its activations until its backward pass. Together, live passes hold no more than one pass of
-`capacity` tokens would. If its activations do not fit, a pass is a *rerun* one: it runs under `no_grad`, and is
-recomputed for the backward pass.
+A *live* pass keeps its activations for its backward pass, or until another window starts. Together, live passes hold no
+more than one pass of `capacity` tokens would. If its activations do not fit, a pass runs under `no_grad`, and is
+*recomputed* for the backward pass. All memory is counted in tokens.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -24,7 +24,7 @@ from numpy.typing import NDArray
 from ..core.segments import Segments
 
 _PASS_COST = 64  # what a pass costs however short it is, in tokens, as measured on a CPU; on a GPU it is more
-_RERUN_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
+_RECOMPUTE_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
 _LEAST_GAIN = 0.05  # a plan that saves less of the cost is not worth its bookkeeping
 LEAST_SHARE = 0.03  # of a batch's real tokens; below it, sharing costs more than it saves
 _ABOUT_ONCE = 1.04  # times the distinct tokens
@@ -54,7 +54,7 @@ class Stage:
 
     micro_batches: range
     live: list[Pass] = field(default_factory=list)
-    rerun: list[Pass] = field(default_factory=list)
+    recomputed: list[Pass] = field(default_factory=list)
 
 
 @dataclass
@@ -68,18 +68,20 @@ class StepPlan:
 
     @property
     def passes(self) -> int:
-        return sum(len(stage.live) + 2 * len(stage.rerun) for stage in self.stages)
+        return sum(len(stage.live) + 2 * len(stage.recomputed) for stage in self.stages)
 
     @property
     def computed_tokens(self) -> int:
-        """In training, where a rerun pass counts twice."""
+        """In training, where a recomputed pass counts twice."""
         live = sum(each.tokens for stage in self.stages for each in stage.live)
-        return live + 2 * sum(each.tokens for stage in self.stages for each in stage.rerun)
+        return live + 2 * sum(each.tokens for stage in self.stages for each in stage.recomputed)
 
     def cost(self, of_a_pass: float) -> float:
         """Its time, in tokens."""
         live = sum(each.tokens + of_a_pass for stage in self.stages for each in stage.live)
-        return live + _RERUN_COST * sum(each.tokens + of_a_pass for stage in self.stages for each in stage.rerun)
+        return live + _RECOMPUTE_COST * sum(
+            each.tokens + of_a_pass for stage in self.stages for each in stage.recomputed
+        )
 
 
 class Widths(NamedTuple):
@@ -116,7 +118,7 @@ class TrunkMemory(NamedTuple):
     """What a token of the trunk holds while the windows run, as a share of what a token in a window needs."""
 
     live: float = 1.0
-    rerun: float = 0.0
+    recomputed: float = 0.0
 
     @classmethod
     def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_cache: bool) -> "TrunkMemory":
@@ -147,7 +149,7 @@ class StepTree:
         starts[segments.sources[(segments.offsets[:-1] + segments.shared - 1)[segments.shared > 0]] + 1] = True
         nodes = np.cumsum(starts[:-1]) - 1
         self.sizes: list[int] = np.bincount(nodes).tolist()
-        tokens = (segments.sources[place] for place in segments.slices)
+        tokens = (segments.sources[span] for span in segments.slices)
         self.paths: list[list[int]] = [nodes[path[starts[path]]].tolist() for path in tokens]
         self.nodes_of = [{node for each in examples for node in self.paths[each]} for examples in self.examples_of]
         self.real_in_each = [sum(self.lengths[each] for each in examples) for examples in self.examples_of]
@@ -175,20 +177,22 @@ class StepTree:
         return max(self.distinct_in_each) > capacity or plan.cost(self._pass_cost) < (1 - _LEAST_GAIN) * by_themselves
 
     def plan(
-        self, capacity: int, memory: TrunkMemory | None, breaks: Collection[int] = (), copy: float = 0.0
+        self, capacity: int, memory: TrunkMemory | None, breaks: Collection[int] = (), copy_cost: float = 0.0
     ) -> StepPlan:
         """The cheapest of a few plans with different trunks. One that computes each token about once goes first.
 
         Args:
             memory: None if the model cannot read a KV cache, and so can have no trunk.
             breaks: micro-batches that must start a window.
-            copy: the room that a shared token takes again in each example that reads it, as a share of a token's.
+            copy_cost: the room that a shared token takes again in each example that reads it, as a share of a token's.
         """
-        in_one_pass = _room_for(self.distinct, sum(self.lengths), copy)
+        in_one_pass = _room_for(self.distinct, sum(self.lengths), copy_cost)
         needs_no_trunk = memory is None or (in_one_pass <= capacity and not breaks)
         trunks = [[]] if needs_no_trunk else self._trunks()
         plans = [
-            plan for trunk in trunks for plan in self._plans(trunk, capacity, memory or TrunkMemory(), breaks, copy)
+            plan
+            for trunk in trunks
+            for plan in self._plans(trunk, capacity, memory or TrunkMemory(), breaks, copy_cost)
         ]
         each_token_once = [plan for plan in plans if plan.computed_tokens <= _ABOUT_ONCE * self.distinct]
         return min(each_token_once or plans, key=lambda plan: plan.cost(self._pass_cost))
@@ -206,23 +210,29 @@ class StepTree:
         return [order[:end].tolist() for end in sorted({0, int((batches > 1).sum()), *spread.tolist()})]
 
     def _plans(
-        self, trunk: list[int], capacity: int, memory: TrunkMemory, breaks: Collection[int], copy: float
+        self, trunk: list[int], capacity: int, memory: TrunkMemory, breaks: Collection[int], copy_cost: float
     ) -> Iterator[StepPlan]:
-        """With all of the trunk live, nearly all, as much as fits beside the largest micro-batch, and none."""
+        """A few plans with this trunk. The more of it is live, the less is recomputed, and the smaller the windows."""
         size, in_trunk = self.size(trunk), set(trunk)
         own_nodes = [nodes - in_trunk for nodes in self.nodes_of]
-        largest = max(1, *map(partial(_room_for, copy=copy), map(self.size, own_nodes), self.real_in_each))
-        fitting = (capacity - largest - memory.rerun * size) / max(memory.live - memory.rerun, 1e-9)
-        most = int(min(max(fitting, 0), size))
-        nearly_all = size - int((_ABOUT_ONCE - 1) * self.distinct)
-        for live in {most, min(max(nearly_all, 0), most), 0}:
-            room = capacity - int(memory.live * live + memory.rerun * (size - live))
-            if room >= min(largest, capacity):
-                ranges = self._windows(own_nodes, room, breaks, copy)
-                windows = [self._window(each, in_trunk, room) for each in ranges]
-                yield StepPlan(self._trunk(trunk, live, capacity, room), windows)
+        largest_batch = max(
+            1, *map(partial(_room_for, copy_cost=copy_cost), map(self.size, own_nodes), self.real_in_each)
+        )
 
-    def _trunk(self, trunk: list[int], live: int, capacity: int, room: int) -> Stage:
+        # How many of the trunk's tokens can be live, while the largest micro-batch still has room?
+        spare = capacity - largest_batch - memory.recomputed * size
+        cost_of_being_live = max(memory.live - memory.recomputed, 1e-9)
+        most_live = int(min(max(spare / cost_of_being_live, 0), size))
+        nearly_all = max(size - int((_ABOUT_ONCE - 1) * self.distinct), 0)  # each token is still computed about once
+
+        for live_tokens in {most_live, min(nearly_all, most_live), 0}:
+            room = capacity - int(memory.live * live_tokens + memory.recomputed * (size - live_tokens))  # for a window
+            if room >= min(largest_batch, capacity):
+                ranges = self._windows(own_nodes, room, breaks, copy_cost)
+                windows = [self._window(each, in_trunk, room) for each in ranges]
+                yield StepPlan(self._trunk(trunk, live_tokens, capacity, room), windows)
+
+    def _trunk(self, trunk: list[int], live_tokens: int, capacity: int, room: int) -> Stage:
         stage, size = Stage(range(len(self.examples_of))), self.size(trunk)
         first_token = dict(zip(trunk, np.cumsum([0, *(self.sizes[node] for node in trunk)]).tolist(), strict=False))
 
@@ -231,20 +241,24 @@ class StepTree:
             nodes = (node for node in self.paths[example] if node in first_token)
             return sum(min(max(tokens - first_token[node], 0), self.sizes[node]) for node in nodes)
 
-        for start, end in pairwise(sorted({*range(0, live, capacity), *range(live, size, room), size})):
+        for start, end in pairwise(sorted({*range(0, live_tokens, capacity), *range(live_tokens, size, room), size})):
             parts = (Part(each, depth(each, start), depth(each, end)) for each in range(len(self.paths)))
             made = Pass(tuple(part for part in parts if part.start < part.end), end - start)
-            (stage.live if end <= live else stage.rerun).append(made)
+            (stage.live if end <= live_tokens else stage.recomputed).append(made)
         return stage
 
-    def _windows(self, own_nodes: list[set[int]], room: int, breaks: Collection[int], copy: float) -> Iterator[range]:
+    def _windows(
+        self, own_nodes: list[set[int]], room: int, breaks: Collection[int], copy_cost: float
+    ) -> Iterator[range]:
         first, tokens, nodes = 0, 0, set[int]()
         for index, own in enumerate(own_nodes):
             real = self.real_in_each[index]
-            if index > first and (index in breaks or tokens + _room_for(self.size(own - nodes), real, copy) > room):
+            if index > first and (
+                index in breaks or tokens + _room_for(self.size(own - nodes), real, copy_cost) > room
+            ):
                 yield range(first, index)
                 first, tokens, nodes = index, 0, set()
-            tokens += _room_for(self.size(own - nodes), real, copy)
+            tokens += _room_for(self.size(own - nodes), real, copy_cost)
             nodes |= own
         yield range(first, len(own_nodes))
 
@@ -264,8 +278,9 @@ class StepTree:
             nodes |= own
         passes += [Pass(tuple(parts), tokens)] if parts else []
         passes.sort(key=lambda each: each.tokens)
-        return Stage(micro_batches, live=passes[-1:], rerun=passes[:-1])
+        return Stage(micro_batches, live=passes[-1:], recomputed=passes[:-1])
 
 
-def _room_for(computed: int, real: int, copy: float) -> int:
-    return computed + int(copy * (real - computed))
+def _room_for(computed: int, real: int, copy_cost: float) -> int:
+    """The memory of a pass, in tokens."""
+    return computed + int(copy_cost * (real - computed))

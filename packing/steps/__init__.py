@@ -8,7 +8,8 @@ micro-batch.
 2. `plans` reads the micro-batches, chooses a capacity, and asks `planning/steps` which tokens go into which pass.
 3. The model is called on a micro-batch. `step` recognises it, and takes the body's output from `passes`.
 4. The micro-batch's backward pass stops at that output, and leaves its gradient there.
-5. When all the micro-batches that a pass serves have done so, `step` runs the pass's own backward pass.
+5. When all the micro-batches that a pass serves have done so, `step` runs the pass's own backward pass. `api` has it
+   look for such passes after each `backward()`, and `trainer` after each micro-batch.
 
 `api` also has the other public functions that take a model or a trainer, and `losses` has the losses by example.
 """

@@ -12,7 +12,7 @@ from ..core.errors import PackingError, warn
 from ..core.segments import valid_capacity
 from ..isolation.explain import Explanation, explain_model
 from ..isolation.head import labels_known_ahead
-from ..isolation.install import autopack_model, restore_model
+from ..isolation.install import autopack_keeping_options, autopack_model, restore_model
 from ..isolation.state import isolations_in
 from ..models import internals
 from ..models.sharding import ExtraBackward
@@ -45,7 +45,8 @@ def autopack(
             more, or a transformers or TRL trainer.
         capacity: for a trainer, the most distinct tokens in one pass through the layers. By default the slots of its
             largest micro-batch, which keeps to the memory that the job needs anyway. On an accelerator the default
-            is raised after the first optimiser step, if there is memory to spare.
+            is raised after the first optimiser step, if there is memory to spare. The default leaves room for the KV
+            cache of shared prefixes, and a number that you give does not. An example that is longer gets a longer pass.
         share_prefixes: compute a prefix that examples have in common only once, in packed rows too.
         kernel, check: as for `isolate`.
     """
@@ -98,14 +99,17 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
                 model(**batch).loss.backward()
         optimizer.step()
 
-    Gradients must be taken with `backward()`. Using them before the last one ends the sharing in that step. A call
-    that is none of `batches` runs as under `autopack(model)`.
+    The model is autopacked if it is not yet, and stays so. With `share_prefixes=False` it packs each micro-batch by
+    itself, as it does any call that is none of `batches`.
+
+    Call `backward()` on each loss before the next micro-batch runs: otherwise activations are dropped and recomputed.
+    Reading `.grad` before the last `backward()` stops the sharing for this step, and under DDP or FSDP it raises. To
+    notice that, the block patches `Parameter.grad`, `autograd.grad` and `autograd.backward` while it lasts.
 
     Args:
-        model: as the loop calls it, inside DDP or FSDP if it has those. It is autopacked if it is not yet.
+        model: as the loop calls it, inside DDP or FSDP if it has those.
         batches: a list of the step's micro-batches, each a mapping with `input_ids` and its mask or boundaries.
-        capacity: the most distinct tokens in a pass. By default the slots of the largest micro-batch, and on an
-            accelerator more after the first optimiser step, if there is memory to spare.
+        capacity: as for `autopack`.
     """
     capacity = None if capacity is None else valid_capacity(capacity)
     if isinstance(batches, Iterator) or hasattr(batches, "keys"):
@@ -114,7 +118,7 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
             "Pass list(batches), or [batch] for a single one."
         )
     if not isolations_in(model) or not all(each.options.remove_padding for each in isolations_in(model)):
-        autopack_model(model)
+        autopack_keeping_options(model)
     backward = ExtraBackward(model)
     if backward.is_deepspeed:
         warn("packing.step cannot drive a DeepSpeed engine, so each micro-batch is packed by itself. Use a Trainer.")
@@ -136,11 +140,11 @@ class _Loop:
     def __init__(self, model: nn.Module, batches: Iterable[Any], backward: ExtraBackward, capacity: int | None) -> None:
         self._model, self._backward_pass = model, -1
         isolations, batch_sets = isolations_in(model), read_ahead(batches)
-        of_job = isolations[0].capacity
+        of_job = isolations[0].step_capacity
         if of_job is None or of_job.asked != capacity:
             of_job = Capacity(capacity)
-        tokens = of_job.begin_step(isolations, backward, batch_sets)
-        self._step = Step(isolations, batch_sets, backward, tokens, capacity is None, self._settle_soon, self.finish)
+        tokens, is_default = of_job.begin_step(isolations, backward, batch_sets), capacity is None
+        self._step = Step(isolations, batch_sets, backward, tokens, is_default, self._after_this_backward, self.finish)
         self._held = ExitStack()
         if self._step.joins_batches:
             self._held.enter_context(backward.not_the_last())
@@ -148,30 +152,30 @@ class _Loop:
     def finish(self) -> None:
         if not self._step.is_over:
             self._held.close()
-            self._step.settle(is_final=True, ends_the_step=True)
+            self._step.run_pending_backwards(is_final=True, ends_the_step=True)
             self._step.end()
 
     def fail(self, error: BaseException) -> None:
         """A loop may catch the error and go on, so the micro-batches that did finish get their whole gradients."""
         self._held.close()
-        is_complete = not self._step.owes_gradients
+        is_complete = not self._step.has_pending_backwards
         # Other ranks would not take part, and an interrupt should not wait.
-        if not is_complete and not self._step.backward.is_spread and isinstance(error, Exception):
+        if not is_complete and not self._step.backward.is_on_several_ranks and isinstance(error, Exception):
             with suppress(Exception):
-                self._step.settle(is_final=True)
+                self._step.run_pending_backwards(is_final=True)
                 is_complete = True
         if not is_complete:
             error.add_note("packing.step: the gradients of this step are incomplete. Zero them before you go on.")
         self._step.end(has_failed=True)
 
-    def _settle_soon(self) -> None:
+    def _after_this_backward(self) -> None:
         if internals.backward_pass_id() != self._backward_pass:
             self._backward_pass = internals.backward_pass_id()
-            internals.after_this_backward(self._settle)
+            internals.after_this_backward(self._run_pending_backwards)
 
-    def _settle(self) -> None:
+    def _run_pending_backwards(self) -> None:
         is_late = self._step.is_over  # the user's backward pass comes after the block
-        self._step.settle(is_final=is_late, ends_the_step=is_late)
+        self._step.run_pending_backwards(is_final=is_late, ends_the_step=is_late)
         if is_late:
             self._step.end()
 

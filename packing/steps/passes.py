@@ -1,7 +1,6 @@
 """The passes of a step through the model's body, and how micro-batches read their results.
 
-Prefixes that several micro-batches need, the *trunk*, run first, and their keys and values are cached. The other tokens
-run in *windows* of micro-batches, which read that cache. `planning/steps` has a picture.
+`planning/steps` defines the *trunk*, a *window* and a *stage*, and has a picture. This file runs such a plan.
 """
 
 from __future__ import annotations
@@ -39,7 +38,8 @@ class Served(NamedTuple):
     output: Any  # of the body, for one micro-batch
     computed_tokens: int  # by the passes that had to run for it
     kernels: dict[str, str]
-    leads_its_passes: bool  # its tokens come first in each pass that it reads
+    tokens_come_first: bool  # in each pass that it reads
+    had_own_pass: bool  # which held only its tokens
 
 
 class StepRun:
@@ -53,21 +53,21 @@ class StepRun:
         self.served: set[int] = set()
         self.is_open = True  # it serves calls
         self._tree, self._examples = tree, examples
-        self._places = [np.zeros((len(example), 2), np.int64) for example in examples]
+        self._locations = [np.zeros((len(example), 2), np.int64) for example in examples]
         self._runs: list[PassRun] = []
         self._stages: dict[int, list[PassRun]] = {}  # by their number in `plan.stages`; the trunk's is 0
-        self._answered: set[int] = set()  # the micro-batches whose gradients have come
+        self._with_gradient: set[int] = set()  # the micro-batches whose gradients have come
         self._not_finite: set[int] = set()  # windows
-        self._owing: set[int] = set()  # the stages that hold gradients
+        self._pending_stages: set[int] = set()  # the stages that hold gradients
 
     # Forward.
 
-    def serve(self, place: int, segments: Segments, on_gradient: Callable[[], None]) -> Served | None:
-        """The body's output for micro-batch number `place`, running any passes that it needs.
+    def serve(self, batch_index: int, segments: Segments, on_gradient: Callable[[], None]) -> Served | None:
+        """The body's output for micro-batch number `batch_index`, running any passes that it needs.
 
         None if those are not finite: NaN would spoil the gradient of the other micro-batches in them.
         """
-        number = self._window_of(place)
+        number = self._window_of(batch_index)
         is_new = number not in self._stages
         self.is_open = False  # until it is known that the passes did not fail halfway
         computed = self._run_stage(0) + self._run_stage(number)
@@ -81,14 +81,14 @@ class StepRun:
             return None
         self.body.gather_shared_weights()
 
-        places = np.concatenate([self._places[example] for example in self._tree.examples_of[place]])
-        reading = CacheReader(*places[segments.distinct_tokens].T)
+        locations = np.concatenate([self._locations[example] for example in self._tree.examples_of[batch_index]])
+        reading = CacheReader(*locations[segments.distinct_tokens].T)
         runs = [self._runs[each] for each in reading.passes]
 
         def note_gradient() -> None:
             on_gradient()
-            self._answered.add(place)
-            self._owing |= {0, number}
+            self._with_gradient.add(batch_index)
+            self._pending_stages |= {0, number}
 
         def served(path: Path, leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
@@ -97,12 +97,13 @@ class StepRun:
             return found[None] if leaf.ndim == 3 else found
 
         output = map_leaves(served, runs[0].template)
-        self.served.add(place)
+        self.served.add(batch_index)
         self._drop_what_is_served(number)
-        return Served(output, computed, dict(runs[-1].kernels), reading.reads_only_starts)
+        had_own_pass = [run.tokens for run in runs] == [segments.distinct]
+        return Served(output, computed, dict(runs[-1].kernels), reading.tokens_come_first, had_own_pass)
 
-    def _window_of(self, place: int) -> int:
-        return next(number for number, each in enumerate(self.plan.windows, 1) if place in each.micro_batches)
+    def _window_of(self, batch_index: int) -> int:
+        return next(number for number, each in enumerate(self.plan.windows, 1) if batch_index in each.micro_batches)
 
     def _run_stage(self, number: int) -> int:
         if number in self._stages:
@@ -111,8 +112,8 @@ class StepRun:
             for run in runs if other else []:
                 run.drop_graph()
         stage, runs = self.plan.stages[number], []
-        for index, planned in enumerate([*stage.live, *stage.rerun]):
-            run = PassRun(planned, self._examples, self._places, self._runs, is_trunk=number == 0)
+        for index, planned in enumerate([*stage.live, *stage.recomputed]):
+            run = PassRun(planned, self._examples, self._locations, self._runs, is_trunk=number == 0)
             run.forward(self.body, is_live=index < len(stage.live))
             self._runs.append(run)
             runs.append(run)
@@ -128,34 +129,34 @@ class StepRun:
     # Backward.
 
     @property
-    def owes_gradients(self) -> bool:
+    def has_pending_backwards(self) -> bool:
         """Whether it holds gradients that have not gone through the body yet."""
-        return bool(self._owing)
+        return bool(self._pending_stages)
 
     @property
-    def awaits_gradients(self) -> bool:
+    def has_loss_without_backward(self) -> bool:
         """Whether a micro-batch that was served has not had its backward pass yet."""
-        return self.body.trains and self._answered != self.served
+        return self.body.trains and self._with_gradient != self.served
 
     @property
-    def expects_more(self) -> bool:
+    def has_micro_batches_to_come(self) -> bool:
         """Whether some micro-batch has still to bring its gradient."""
-        return self.body.trains and len(self._answered) < len(self.plan.trunk.micro_batches)
+        return self.body.trains and len(self._with_gradient) < len(self.plan.trunk.micro_batches)
 
     def take_due(self, is_final: bool) -> list[PassRun]:
         """The passes whose gradients are complete, in the order in which they must go back."""
 
         def is_complete(stage: Stage) -> bool:
-            return is_final or self._answered.issuperset(stage.micro_batches)
+            return is_final or self._with_gradient.issuperset(stage.micro_batches)
 
-        due = sorted(number for number in self._owing if is_complete(self.plan.stages[number]))
-        self._owing -= set(due)
+        due = sorted(number for number in self._pending_stages if is_complete(self.plan.stages[number]))
+        self._pending_stages -= set(due)
         windows = [run for number in due if number for run in self._stages[number]]
         trunk = self._stages[0][::-1] if 0 in due else []  # a later pass of it reads the earlier ones
         return [*sorted(windows, key=lambda run: not run.has_graph), *trunk]
 
     def drop_everything(self) -> None:
-        self.is_open, self._owing = False, set()
+        self.is_open, self._pending_stages = False, set()
         for run in self._runs:
             run.drop_everything()
 
@@ -194,9 +195,7 @@ class SavedBody:
             with torch.set_grad_enabled(with_graph), autocast(self.device, self._autocast_dtype):
                 return run_row(self.call, self.request, inputs, segments, kv_cache=kv_cache)
         except AttendsTwice:
-            raise UnsupportedOnPackedRow(
-                "one of its attention modules runs twice, so its keys cannot be kept"
-            ) from None
+            raise UnsupportedOnPackedRow("an attention module runs twice, so its keys cannot be cached") from None
         finally:
             torch.clear_autocast_cache()  # a weight that was cast for one pass must not link it to another
 
@@ -208,11 +207,11 @@ class PassRun:
         self,
         planned: Pass,
         examples: Sequence[NDArray],
-        places: list[NDArray],
+        locations: list[NDArray],
         earlier: Sequence[PassRun],
         is_trunk: bool,
     ) -> None:
-        """`places[example]` holds each token's pass, and its index there. This fills in the tokens of this pass."""
+        """`locations[example]` holds each token's pass, and its index there. This fills in the tokens of this pass."""
         # The prefixes that it reads come first in the row's tree, as examples of their own.
         reads = [part for part in planned.parts if part.start]
         spans = [(part.example, part.start) for part in reads] + [(part.example, part.end) for part in planned.parts]
@@ -222,12 +221,12 @@ class PassRun:
         self.tokens = segments.distinct - read
         self.ids = np.concatenate(pieces).reshape(segments.total, -1)[segments.distinct_tokens[read:], 0]
 
-        for part, place in zip(planned.parts, segments.slices[len(reads) :], strict=False):
-            own = places[part.example][part.start : part.end]
-            own[:, 0], own[:, 1] = len(earlier), segments.sources[place][part.start :] - read
+        for part, span in zip(planned.parts, segments.slices[len(reads) :], strict=False):
+            own = locations[part.example][part.start : part.end]
+            own[:, 0], own[:, 1] = len(earlier), segments.sources[span][part.start :] - read
         reading = None
         if reads:
-            of_prefixes = np.concatenate([places[part.example][: part.start] for part in reads])
+            of_prefixes = np.concatenate([locations[part.example][: part.start] for part in reads])
             reading = CacheReader(*of_prefixes[segments.distinct_tokens[:read]].T)
         sources = [earlier[number].kv_cache for number in (reading.passes if reading else [])]
         kept = [kv_cache.own for kv_cache in sources if kv_cache]
@@ -308,7 +307,7 @@ class PassRun:
             return tensor.squeeze(0)
         if tensor.ndim == 2 and len(tensor) == self.tokens:  # router logits
             return tensor
-        raise UnsupportedOnPackedRow("its body has an output that belongs to no single token")
+        raise UnsupportedOnPackedRow("the model's body has an output that belongs to no single token")
 
 
 _PLAIN = (bool, int, float, str)
@@ -389,7 +388,7 @@ class CacheReader:
     def __init__(self, passes: NDArray[np.integer], tokens: NDArray[np.integer]) -> None:
         self.passes: list[int] = np.unique(passes).tolist()
         self.indices = [Index(tokens[passes == number]) for number in self.passes]
-        self.reads_only_starts = all(tokens[passes == each].max() < (passes == each).sum() for each in self.passes)
+        self.tokens_come_first = all(tokens[passes == each].max() < (passes == each).sum() for each in self.passes)
         by_pass = np.argsort(passes, kind="stable")
         self.order = None if (np.diff(passes) >= 0).all() else Index(np.argsort(by_pass))
 

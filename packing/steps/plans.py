@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.batch import BatchContents, HostCopies, is_media, read_contents
 from ..core.errors import PackingError
-from ..isolation.forward import draws_noise, marked_by_repeat, why_rows_are_no_examples
+from ..isolation.forward import is_random, numbered_by_repeat, why_rows_are_no_examples
 from ..isolation.state import Isolation, Scan
 from ..models import sharding
 from ..models.devices import (
@@ -43,26 +43,29 @@ class MicroBatches:
     def __init__(self, calls: list[tuple[BatchContents, NDArray]]) -> None:
         """Each call's examples, and its token ids."""
         self.largest = max(contents.size for contents, _ in calls)  # in slots
-        self._places: dict[bytes, list[int]] = defaultdict(list)
+        self._batch_indices: dict[bytes, list[int]] = defaultdict(list)
         self._micro_batches = []
-        for place, (contents, ids) in enumerate(calls):
+        for batch_index, (contents, ids) in enumerate(calls):
             tokens = ids.ravel()[contents.slots]
             self._micro_batches.append([tokens[own] for own in contents.segments.slices])
-            self._places[_signature(contents, ids)].append(place)
+            self._batch_indices[_signature(contents, ids)].append(batch_index)
         self.examples = [example for batch in self._micro_batches for example in batch]
         self._trees: dict[bool, tuple[StepTree, list[NDArray]]] = {}
 
-    def places_of(self, contents: BatchContents, ids: NDArray) -> list[int]:
+    def indices_of(self, contents: BatchContents, ids: NDArray) -> list[int]:
         """The numbers of the micro-batches that hold just these examples."""
-        return self._places.get(_signature(contents, ids), [])
+        return self._batch_indices.get(_signature(contents, ids), [])
 
-    def tree(self, own_draws: bool) -> tuple[StepTree, list[NDArray]]:
-        """Their prefix tree, and the examples as it compares them. With `own_draws`, repeats share nothing."""
-        if own_draws not in self._trees:
-            examples = marked_by_repeat(self.examples) if own_draws else self.examples
+    def tree(self, separate_repeats: bool) -> tuple[StepTree, list[NDArray]]:
+        """Their prefix tree, and the examples as it compares them. With `separate_repeats`, repeats share nothing."""
+        if separate_repeats not in self._trees:
+            examples = numbered_by_repeat(self.examples) if separate_repeats else self.examples
             rest = iter(examples)
-            self._trees[own_draws] = StepTree([[next(rest) for _ in each] for each in self._micro_batches]), examples
-        return self._trees[own_draws]
+            self._trees[separate_repeats] = (
+                StepTree([[next(rest) for _ in each] for each in self._micro_batches]),
+                examples,
+            )
+        return self._trees[separate_repeats]
 
     @property
     def has_repeats(self) -> bool:
@@ -112,13 +115,13 @@ class Planned:
 
     @property
     def has_trunk(self) -> bool:
-        return bool(self.plan.trunk.live or self.plan.trunk.rerun)
+        return bool(self.plan.trunk.live or self.plan.trunk.recomputed)
 
 
 def can_have_trunk(isolation: Isolation) -> bool:
     """Only attention can read a KV cache, so a model with cut modules cannot. One that is not probed yet may."""
     policy = isolation.policy
-    return policy is None or (not policy.cuts and policy.passes_positions)
+    return policy is None or (not policy.cuts and policy.gives_positions)
 
 
 def memory_costs(model: Any, cache_counts_toward_capacity: bool) -> TrunkMemory:
@@ -137,7 +140,7 @@ def _room_of_a_copy(isolation: Isolation) -> float:
 
 
 class Plans:
-    """The plans of one step. Models of the same kind, such as a policy and its reference, share theirs."""
+    """The plans of one step. Models of the same kind, such as DPO's two, share theirs."""
 
     def __init__(self, capacity: int, cache_counts_toward_capacity: bool) -> None:
         """With `cache_counts_toward_capacity`, cached and copied keys and values count as tokens of a pass too."""
@@ -148,11 +151,11 @@ class Plans:
     def of(
         self, batches: MicroBatches, isolation: Isolation, with_trunk: bool, breaks: frozenset[int] = frozenset()
     ) -> Planned:
-        own_draws, held, copy = self._about(batches, isolation)
-        key = (batches, own_draws, held if with_trunk else None, breaks, copy)
+        separate_repeats, trunk_memory, copy_cost = self._about(batches, isolation)
+        key = (batches, separate_repeats, trunk_memory if with_trunk else None, breaks, copy_cost)
         if key not in self._made:
-            tree, examples = batches.tree(own_draws)
-            plan = tree.plan(self.capacity, held if with_trunk else None, breaks, copy)
+            tree, examples = batches.tree(separate_repeats)
+            plan = tree.plan(self.capacity, trunk_memory if with_trunk else None, breaks, copy_cost)
             self._made[key] = Planned(plan, tree, examples, tree.is_worth_it(plan, self.capacity))
         return self._made[key]
 
@@ -164,7 +167,7 @@ class Plans:
         # More breaks may favour another trunk, and so need still more. Each round adds one, so this ends.
         while True:
             own = self.of(batches, isolation, with_trunk, breaks)
-            shape = [(stage.micro_batches.start, len(stage.live), len(stage.rerun)) for stage in own.plan.stages]
+            shape = [(stage.micro_batches.start, len(stage.live), len(stage.recomputed)) for stage in own.plan.stages]
             shapes = sharding.from_all_ranks(shape, model)
             needed = frozenset(start for each in shapes for start, _, _ in each)
             if needed == breaks:
@@ -172,17 +175,17 @@ class Plans:
             breaks = needed
         for stage, on_each_rank in zip(own.plan.stages, zip(*shapes, strict=True), strict=True):
             stage.live += [IDLE] * (max(live for _, live, _ in on_each_rank) - len(stage.live))
-            stage.rerun += [IDLE] * (max(rerun for _, _, rerun in on_each_rank) - len(stage.rerun))
+            stage.recomputed += [IDLE] * (max(recomputed for _, _, recomputed in on_each_rank) - len(stage.recomputed))
         return own
 
     def _about(self, batches: MicroBatches, isolation: Isolation) -> tuple[bool, TrunkMemory, float]:
         """Whether repeats need their own dropout, the trunk's memory, and the memory of a shared token's copy."""
         model = isolation.model
-        key = (batches, isolation, model.training, isolation.has_hidden_noise)
+        key = (batches, isolation, model.training, isolation.has_unknown_randomness)
         if key not in self._facts:
-            is_noisy = batches.has_repeats and draws_noise(isolation)
-            copy = _room_of_a_copy(isolation) if self._cache_counts_toward_capacity else 0.0
-            self._facts[key] = is_noisy, memory_costs(model, self._cache_counts_toward_capacity), copy
+            separate_repeats = batches.has_repeats and is_random(isolation)
+            copy_cost = _room_of_a_copy(isolation) if self._cache_counts_toward_capacity else 0.0
+            self._facts[key] = separate_repeats, memory_costs(model, self._cache_counts_toward_capacity), copy_cost
         return self._facts[key]
 
 
@@ -225,9 +228,9 @@ class Capacity:
     def begin_step(self, isolations: list[Isolation], backward: ExtraBackward, batch_sets: list[MicroBatches]) -> int:
         """The capacity of a training step. Every rank must call this."""
         for isolation in isolations:
-            if isolation.capacity not in (None, self):
-                isolation.capacity.stop_measuring()
-            isolation.capacity = self
+            if isolation.step_capacity not in (None, self):
+                isolation.step_capacity.stop_measuring()
+            isolation.step_capacity = self
         devices = [] if self.asked else accelerators_of(backward.wrapper)
         job = _describe(isolations) if devices else None
         if job != self._job:
@@ -253,7 +256,7 @@ class Capacity:
 
     def _raise_if_due(self, meter: MemoryMeter, backward: ExtraBackward) -> None:
         fitting = meter.tokens_that_fit() if meter.is_ready else _NOT_YET
-        if backward.is_spread:  # the rank with the least room decides
+        if backward.is_on_several_ranks:  # the rank with the least room decides
             fitting = -sharding.largest_on_any_rank(-fitting, backward.wrapper)
         if fitting != _NOT_YET:
             self._raised = min(fitting, _MOST_TOKENS) // _MULTIPLE * _MULTIPLE

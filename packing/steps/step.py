@@ -42,10 +42,10 @@ _MOST_RUNS = 4  # for one model; beyond that its settings change so often that p
 _FOR_THE_LOSS = ("num_items_in_batch", "ignore_index", PER_EXAMPLE, *LABEL_NAMES)
 _BY_MICRO_BATCH = "pack each micro-batch by itself, with packing.autopack(model) alone"
 _TOO_LATE = (
-    "This loss was computed in a step that has ended, and the step's own passes have had their backward pass. "
+    "backward() was called on a loss from a step that has ended, whose activations are gone. "
     "Call backward() once for each loss, before the step ends."
 )
-_PRUNED = (
+_PARTIAL_BACKWARD = (
     "Within a packed step, gradients reach the layers only through a plain backward(), and not through autograd.grad "
     "or backward(inputs=...). Leave `inputs` out, or use packing.autopack(model) by itself."
 )
@@ -54,14 +54,14 @@ _WEIGHTS_CHANGED = (
     f"layers. Change weights only between steps, or {_BY_MICRO_BATCH}."
 )
 _USES_GRADIENTS = "the loop reads or changes gradients in the middle of a step"
-_USES_SPREAD_GRADIENTS = (
+_USES_GRADIENTS_ON_SEVERAL_RANKS = (
     f"On several ranks, gradients are complete only when the step ends, but {_USES_GRADIENTS}. Clip, zero or log them "
     f"after its last backward pass, or {_BY_MICRO_BATCH}."
 )
 
 
 class Step:
-    """While it is open, it serves the model's calls on its micro-batches. `settle` completes their gradients.
+    """While open, it serves the model's calls on its micro-batches. `run_pending_backwards` completes the gradients.
 
     Args:
         batch_sets: from `read_ahead`.
@@ -93,11 +93,11 @@ class Step:
         self.is_over = self.has_served = False
         self.why_not_served = "none of its calls could be served from passes of its own"
         self._guards = ExitStack()
-        self._is_stopped = self._is_settling = self._has_gradients = self._mutes_hooks = False
+        self._is_stopped = self._is_in_own_backward = self._has_gradients = self._mutes_hooks = False
 
         plans = (self.plans.of(each, own, can_have_trunk(own)) for own in self.isolations for each in self.batch_sets)
         self.joins_batches = any(planned.is_worth_it for planned in plans)
-        if backward.is_spread:
+        if backward.is_on_several_ranks:
             self.joins_batches = bool(sharding.largest_on_any_rank(self.joins_batches, backward.wrapper))
         if self.joins_batches and (why := self._why_not_joined()):
             self.joins_batches = False
@@ -106,7 +106,8 @@ class Step:
             isolation.step = self if self.joins_batches else None
         if self.joins_batches:
             guarded = {
-                name: partial(self._refuse_pruning, name, vars(torch.autograd)[name]) for name in ("backward", "grad")
+                name: partial(self._refuse_partial_backward, name, vars(torch.autograd)[name])
+                for name in ("backward", "grad")
             }
             self._guards.enter_context(overridden([torch.autograd], **guarded))
         if self.joins_batches and not backward.is_deepspeed:  # which keeps the gradients to itself
@@ -151,20 +152,22 @@ class Step:
 
     def serve(self, call: Call, request: Request, inputs: BodyInputs, segments: Segments) -> Any:
         """The body's output for the call, from the step's passes. None if the call must compute it itself."""
-        batches, places = self._find(call)
+        batches, batch_indices = self._find(call)
         options = _options_of(call, request, inputs)
         settings = ModuleSettings(request.module, call.scan.is_sharded)
         key = (call.isolation, batches, _conditions_of(call, request, options or {}), settings.key)
         step_run = self._runs.get(key)
-        places = [place for place in places if step_run is None or place not in step_run.served]
+        batch_indices = [
+            batch_index for batch_index in batch_indices if step_run is None or batch_index not in step_run.served
+        ]
         others = sum(own[:2] == key[:2] for own in self._runs)
-        can_serve = places and options is not None and (step_run.is_open if step_run else others < _MOST_RUNS)
-        place = places[0] if can_serve else -1
-        is_agreed = call.largest_on_any_rank(place) == -call.largest_on_any_rank(-place)
-        if place < 0 or not is_agreed or batches is None or options is None:
+        can_serve = batch_indices and options is not None and (step_run.is_open if step_run else others < _MOST_RUNS)
+        batch_index = batch_indices[0] if can_serve else -1
+        is_agreed = call.largest_on_any_rank(batch_index) == -call.largest_on_any_rank(-batch_index)
+        if batch_index < 0 or not is_agreed or batches is None or options is None:
             return None
 
-        zeros = {name: inputs.per_token[name].dtype for name in inputs.token_marks}
+        zeros = {name: inputs.per_token[name].dtype for name in inputs.token_flags}
         body = SavedBody(call, request, options, zeros, settings)
         is_self_check = is_experiment()
         if not is_self_check and a_hook_computes(body):
@@ -179,9 +182,9 @@ class Step:
                 self._runs[key] = step_run
                 self.has_served = True
         on_gradient = _finish_after_this_backward if is_self_check else self._note_gradient
-        if (served := step_run.serve(place, segments, partial(on_gradient, step_run))) is None:
+        if (served := step_run.serve(batch_index, segments, partial(on_gradient, step_run))) is None:
             return None
-        output, computed, kernels, call.led_its_passes = served
+        output, computed, kernels, call.tokens_come_first, call.had_own_pass = served
         call.outcome = LastCall(call.contents.size, segments.total, computed, None, kernels)
         return output if is_self_check else self.backward.with_a_weight(output)
 
@@ -189,15 +192,15 @@ class Step:
         ids = call.inputs.get("input_ids")
         if ids is not None and not call.contents.own_positions and tuple(ids.shape) == call.contents.shape:
             for batches in self.batch_sets:
-                if places := batches.places_of(call.contents, call.host[ids]):
-                    return batches, places
+                if batch_indices := batches.indices_of(call.contents, call.host[ids]):
+                    return batches, batch_indices
         return None, []
 
     def _has_changed(self, isolation: Isolation) -> bool:
         """Whether the weights changed during the step. Under FSDP or DeepSpeed that cannot be told."""
         if isolation in self._changed:
             return True
-        if self.backward.is_spread and self.backward.ddp is None:
+        if self.backward.is_on_several_ranks and self.backward.ddp is None:
             return False
         if isolation not in self._weights:
             self._weights[isolation] = WeightsSnapshot(isolation.model)
@@ -216,46 +219,46 @@ class Step:
     def _complete_gradients(self) -> None:
         """The loop is about to use `.grad`, which must hold what it would without packing."""
         is_in_the_loop = internals.backward_pass_id() == -1 and entered_scope() is None and not is_experiment()
-        if self._is_settling or not is_in_the_loop or not self._has_gradients:
+        if self._is_in_own_backward or not is_in_the_loop or not self._has_gradients:
             return
-        if not any(step_run.expects_more for step_run in self._runs.values()):
-            self._finish() if self._finish else self.settle(is_final=True)
+        if not any(step_run.has_micro_batches_to_come for step_run in self._runs.values()):
+            self._finish() if self._finish else self.run_pending_backwards(is_final=True)
             return
-        if self.backward.is_spread:
-            raise PackingError(_USES_SPREAD_GRADIENTS)
+        if self.backward.is_on_several_ranks:
+            raise PackingError(_USES_GRADIENTS_ON_SEVERAL_RANKS)
         if not self._is_stopped:
             self._stop(_USES_GRADIENTS)
             for isolation in self.isolations:  # a loop that always does so would waste a pass in each step
                 isolation.steps_to_wait = 2**isolation.steps_interrupted - 1
                 isolation.steps_interrupted += 1
-        self.settle(is_final=True)
+        self.run_pending_backwards(is_final=True)
 
-    def _refuse_pruning(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _refuse_partial_backward(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """If autograd is asked for the gradients of only some weights, it silently skips the step's passes."""
         asked = kwargs.get("inputs", args[1] if name == "grad" and len(args) > 1 else None)
         if wanted := {id(tensor) for tensor in tensors(asked).values()}:
             for body in (step_run.body.request.module for step_run in self._runs.values() if step_run.body.trains):
                 # The embeddings may be the head's weights too, whose gradient a fused loss takes in this way.
                 if wanted & ({*map(id, body.parameters())} - {*map(id, embeddings_of(body).parameters())}):
-                    raise PackingError(_PRUNED)
+                    raise PackingError(_PARTIAL_BACKWARD)
         return function(*args, **kwargs)
 
     @property
-    def awaits_gradients(self) -> bool:
-        return any(step_run.awaits_gradients for step_run in self._runs.values())
+    def has_loss_without_backward(self) -> bool:
+        return any(step_run.has_loss_without_backward for step_run in self._runs.values())
 
     @property
-    def owes_gradients(self) -> bool:
-        return any(step_run.owes_gradients for step_run in self._runs.values())
+    def has_pending_backwards(self) -> bool:
+        return any(step_run.has_pending_backwards for step_run in self._runs.values())
 
-    def settle(self, is_final: bool, ends_the_step: bool = False) -> None:
+    def run_pending_backwards(self, is_final: bool, ends_the_step: bool = False) -> None:
         """Run the backward pass of each pass whose gradients are complete. With `is_final`, of all that have any."""
         due = [(step_run, run) for step_run in self._runs.values() for run in step_run.take_due(is_final)]
         if due or (ends_the_step and self.joins_batches):
-            with overridden([self], _is_settling=True), hooks_muted(self._hooks_that_woke()):
+            with overridden([self], _is_in_own_backward=True), hooks_muted(self._newly_active_hooks()):
                 self._send_back(due, ends_the_step)
 
-    def _hooks_that_woke(self) -> list[Hook]:
+    def _newly_active_hooks(self) -> list[Hook]:
         """Hooks that began to compute during the step. They did nothing in the passes, so must not when those rerun."""
         return [hook for each in self.isolations for hook in Scan(each.model).hooks] if self._mutes_hooks else []
 
@@ -280,7 +283,7 @@ class Step:
         self.is_over = True
         self._guards.close()
         for key, step_run in list(self._runs.items()):
-            if has_failed or not step_run.awaits_gradients:
+            if has_failed or not step_run.has_loss_without_backward:
                 self._runs.pop(key).drop_everything()
 
 
@@ -292,7 +295,7 @@ def _gradients_of(run: PassRun, body: SavedBody) -> TensorGradients:
 
 def _options_of(call: Call, request: Request, inputs: BodyInputs) -> dict[str, Any] | None:
     """The body's inputs other than its tokens. None if it needs something that belongs to this one micro-batch."""
-    per_token = {*inputs.per_token} - {*inputs.token_marks, *_FOR_THE_LOSS}
+    per_token = {*inputs.per_token} - {*inputs.token_flags, *_FOR_THE_LOSS}
     if per_token != {"input_ids"} or request.inputs["input_ids"] is not call.inputs["input_ids"]:
         return None
     if request.module is not call.isolation.model and sharding.is_fsdp_unit(request.module):
@@ -360,12 +363,12 @@ class WeightsSnapshot:
             if type(weight) is nn.Parameter and weight.is_contiguous():
                 middle = weight.numel() // 2
                 self._samples[weight.device, weight.dtype].append(weight.detach().view(-1)[middle : middle + _SAMPLE])
-        self._marks, self._values = self._read_marks(), self._read_values()
+        self._versions, self._values = self._read_versions(), self._read_values()
 
     def have_changed(self) -> bool:
-        return self._read_marks() != self._marks or not all(map(torch.equal, self._read_values(), self._values))
+        return self._read_versions() != self._versions or not all(map(torch.equal, self._read_values(), self._values))
 
-    def _read_marks(self) -> list[int]:
+    def _read_versions(self) -> list[int]:
         return [*internals.write_counts(self._weights), *map(Tensor.data_ptr, self._weights)]
 
     def _read_values(self) -> list[Tensor]:

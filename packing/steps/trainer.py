@@ -266,7 +266,7 @@ class _Training:
     def _backward(self, trainer: Any, backward: Any, *args: Any, **kwargs: Any) -> None:
         """End the step with its last backward pass, so that a `training_step` that edits gradients has them all."""
         backward(*args, **kwargs)
-        if self._current and self._step and self._foreseen == 1 and not self._step.awaits_gradients:
+        if self._current and self._step and self._foreseen == 1 and not self._step.has_loss_without_backward:
             self._current[1].close()
             self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
 
@@ -298,13 +298,13 @@ class _Training:
         self._batches.pop(0)
         self._foreseen -= 1
         if self._step is not None and self._foreseen:
-            self._step.settle(is_final=False)
+            self._step.run_pending_backwards(is_final=False)
         elif self._step is not None:
             self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
 
     def _end_step(self, ends_the_step: bool) -> None:
         assert self._step is not None
-        self._step.settle(is_final=True, ends_the_step=ends_the_step)
+        self._step.run_pending_backwards(is_final=True, ends_the_step=ends_the_step)
         self._step.end()
         self.savings.add_plans(self._step)
         self._step = None

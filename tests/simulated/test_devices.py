@@ -1,4 +1,4 @@
-"""The simulated device has what real ones have, and `packing.devices` knows its way around both kinds."""
+"""The simulated device has what real ones have, and `models/devices` knows its way around both kinds."""
 
 import pytest
 import torch

@@ -117,7 +117,7 @@ def test_the_id_of_padding_counts_unless_the_data_never_has_it():
     collate = changed(pad, attention_mask=lambda batch, _: (batch["input_ids"] != 0).long())
     assert check(llama(pad_token_id=0), collate).verdict == "differs"
     report = check(llama(pad_token_id=0), collate, features=make_features([9, 14, 6]))
-    assert (report.verdict, report.unreached) == ("exact", ["your rows with the id of padding inside"])
+    assert report.verdict == "exact" and "goes wrong on your rows with the id of padding inside" in str(report.notes)
 
 
 @pytest.mark.sample(every=2)
@@ -194,3 +194,14 @@ def test_the_measured_mask_shows_just_the_cells_that_are_open():
     assert leaks == [(range(13, 18), range(5))] and not any(each.is_leak for each in mask.blocks(as_measured=False))
     page = as_html({"": report})
     assert page.count("<svg") == 2 and page.count('<polygon class="leak"') == 1
+
+
+def test_exact_claims_only_what_was_compared():
+    def without_gradients(model, batch):
+        with torch.no_grad():
+            return model(**batch).logits
+
+    model = packing.isolate(tiny_model("llama", num_hidden_layers=1))
+    assert packing.check(model, max_length=64).meaning.startswith("Logits, loss and gradients match")
+    meaning = packing.check(model, forward=without_gradients, max_length=64).meaning
+    assert meaning.startswith("Logits match") and meaning.endswith("Not compared: loss and gradients.")

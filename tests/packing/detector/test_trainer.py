@@ -99,7 +99,7 @@ def changed(change):
     return datasets.Dataset.from_list([change(feature["input_ids"], feature["labels"]) for feature in FEATURES])
 
 
-def with_mask(ids, labels):
+def measures_mask(ids, labels):
     return {"input_ids": ids, "completion_mask": [int(label != -100) for label in labels]}
 
 
@@ -107,8 +107,8 @@ def with_mask(ids, labels):
 @pytest.mark.parametrize(
     ("dataset", "wanted"),
     [
-        (lambda: changed(with_mask), ["prompt_mask_lost"]),
-        (lambda: packing.pack_dataset(changed(with_mask), 48), []),
+        (lambda: changed(measures_mask), ["prompt_mask_lost"]),
+        (lambda: packing.pack_dataset(changed(measures_mask), 48), []),
         (lambda: changed(lambda ids, labels: {"input_ids": ids}), []),
         (
             lambda: changed(lambda ids, labels: {"input_ids": ids, "labels": [*labels[1:], -100]}),

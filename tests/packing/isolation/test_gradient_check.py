@@ -46,7 +46,7 @@ def untouched(request):
 def test_a_padded_batch_runs_unpacked(untouched):
     wanted = run_padded(untouched, FAMILY)
     assert error(run_padded(packing.autopack(copy.deepcopy(untouched), check=False), FAMILY)[2], wanted[2]) > 1e-3
-    with pytest.warns(packing.PackingWarning, match="packing changes its gradients"):
+    with pytest.warns(packing.PackingWarning, match="packing changes the model's gradients"):
         assert max(map(error, run_padded(packing.autopack(untouched), FAMILY), wanted)) < 1e-5
 
 
@@ -66,14 +66,14 @@ def test_a_step_of_single_examples_does_not_join_them(untouched):
 
     wanted = gradients(copy.deepcopy(untouched), lambda *_: torch.enable_grad())
     assert error(gradients(packing.autopack(copy.deepcopy(untouched), check=False), packing.step), wanted) > 1e-3
-    with pytest.warns(packing.PackingWarning, match="packing changes its gradients"):
+    with pytest.warns(packing.PackingWarning, match="packing changes the model's gradients"):
         assert error(gradients(untouched, packing.step), wanted) < 1e-5
 
 
 def test_a_model_that_returns_only_its_loss(untouched):
     forward = untouched.forward
     untouched.forward = lambda **inputs: {"loss": forward(**inputs).loss} if "labels" in inputs else forward(**inputs)
-    with pytest.warns(packing.PackingWarning, match="packing changes its gradients"):
+    with pytest.warns(packing.PackingWarning, match="packing changes the model's gradients"):
         packing.autopack(untouched)(**padded(FAMILY))
 
 
@@ -91,3 +91,14 @@ def test_the_jobs_own_gradients_hooks_and_graphs_are_not_touched():
     loss.backward()
     assert len(seen) == 1 and source.grad.any()
     assert packing.explain(model).computed_tokens == distinct_tokens(FAMILY)
+
+
+def test_a_doubt_about_the_loss_does_not_spare_the_gradients(untouched):
+    def forward(input_ids, **inputs):
+        logits = own_forward(input_ids, **inputs).logits
+        return {"logits": logits, "loss": logits.square().mean()}  # padding counts toward it
+
+    own_forward, untouched.forward = untouched.forward, forward
+    with pytest.warns(packing.PackingWarning) as said:
+        packing.isolate(untouched)(**packing.collate(FAMILY))
+    assert any("once per example" in str(each.message) and "gradients" in str(each.message) for each in said)

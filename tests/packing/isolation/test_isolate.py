@@ -278,6 +278,6 @@ def test_a_model_made_in_inference_mode():
 
 @pytest.mark.system
 def test_tf32_is_read_however_it_was_set():
-    code = "import torch, transformers.utils as u, packing.devices as p; d = torch.device('cuda')"
+    code = "import torch, transformers.utils as u, packing.models.devices as p; d = torch.device('cuda')"
     code += "; assert not p.uses_tf32(d); u.enable_tf32(True); assert p.uses_tf32(d)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0

@@ -267,7 +267,9 @@ class AveragesOverAllSlots(transformers.LlamaForCausalLM):
         return output
 
 
-@pytest.mark.parametrize(("kind", "why"), [(CallsItsBodyTwice, "body twice"), (AveragesOverAllSlots, "its loss")])
+@pytest.mark.parametrize(
+    ("kind", "why"), [(CallsItsBodyTwice, "body twice"), (AveragesOverAllSlots, "the model's loss")]
+)
 def test_a_forward_of_its_own(kind, why):
     untouched = kind(tiny_config("llama", num_hidden_layers=1)).eval()
     model = packing.autopack(copy.deepcopy(untouched))
@@ -280,7 +282,7 @@ def test_a_span_loss_over_all_slots():
     untouched = tiny_encoder(transformers.AutoModelForQuestionAnswering, initializer_range=0.2)
     batch = {"start_positions": torch.arange(6) % 3, "end_positions": torch.full((6,), 3)}
     batch |= {name: BATCH[name] for name in ("input_ids", "attention_mask")}
-    assert_steps_aside(untouched, packing.autopack(copy.deepcopy(untouched)), "its loss", batch)
+    assert_steps_aside(untouched, packing.autopack(copy.deepcopy(untouched)), "the model's loss", batch)
 
 
 def test_odd_calls_do_not_slow_the_later_ones(models):

@@ -424,3 +424,29 @@ def test_a_capacity_may_be_a_numpy_integer():
     wanted = plain(model, micro_batches(1))
     assert max(map(error, stepped(model, micro_batches(1), np.int64(50)), wanted)) < 1e-4
     assert type(packing.explain(model).capacity) is int and len(packing.plan_rows([30, 30], np.int64(50))) == 2
+
+
+def test_an_isolated_model_keeps_its_options():
+    model = packing.isolate(tiny_model("llama", num_hidden_layers=1), kernel="sdpa", check=False)
+    with passes_of(model) as sizes:
+        stepped(model, micro_batches(1), 1000)
+    assert sizes[-1] == DISTINCT and sizes.count(DISTINCT) == 1  # a self-check would run that pass too
+    assert packing.explain(model).kernels == {"sdpa": "it was asked for"}
+
+
+class LeaksInRowsOfOneLength(torch.nn.Module):
+    """No probe row has that length, and the first example of a row is as it is alone."""
+
+    def forward(self, hidden):
+        if hidden.shape[1] != 105:
+            return hidden
+        return torch.cat([hidden[:, :35], hidden[:, 35:] + hidden[:, :70]], 1)
+
+
+def test_the_self_check_looks_past_the_first_micro_batch_of_a_pass():
+    model, batches = tiny_model("llama", num_hidden_layers=1), micro_batches(1, make_features([35] * 3))
+    model.model.layers[0].mlp = LeaksInRowsOfOneLength()
+    wanted = plain(model, batches)
+    assert error(stepped(packing.autopack(copy.deepcopy(model), check=False), batches, 1000)[0], wanted[0]) > 1e-3
+    with pytest.warns(packing.PackingWarning, match="packing changes the model's"):
+        assert max(map(error, stepped(model, batches, 1000), wanted)) < 1e-4
