@@ -230,6 +230,9 @@ def _cut(tensor: Tensor, shapes: list[tuple[int, int]]) -> list[Tensor]:
 # which the two results merge exactly. The backward pass likewise runs on each part, given the merged output.
 
 
+Tokens = slice | Tensor
+
+
 def can_split_prefix(query: Tensor, value: Tensor, spans: Spans, options: AttentionOptions) -> bool:
     pattern = options.pattern
     sees_all_before = pattern.causal and (pattern.window is None or pattern.window >= spans.keys.max())
@@ -263,10 +266,10 @@ def prefix_forward(query: Tensor, key: Tensor, value: Tensor, spans: Spans, scal
     query, key, value, output, log_sums = _by_group(key.shape[1], query, key, value, *results)
     for own, prefix in _parts(spans):
         queries = query[:, :, own]
-        result, log_sum = internals.cpu_flash_attention(queries, *_keys(queries, key, value, own), True, scale)
+        result, log_sum = internals.cpu_flash_attention(queries, *_keys(queries, key, value, own, prefix), True, scale)
         if prefix is not None:
             prefix_result, prefix_log_sum = internals.cpu_flash_attention(
-                queries, *_keys(queries, key, value, prefix), False, scale
+                queries, *_keys(queries, key, value, prefix, prefix), False, scale
             )
             prefix_share = torch.sigmoid(prefix_log_sum - log_sum)[..., None]
             result = torch.lerp(result.to(log_sum.dtype), prefix_result.to(log_sum.dtype), prefix_share)
@@ -285,7 +288,7 @@ def prefix_backward(gradient: Tensor, saved: Sequence[Tensor], spans: Spans, sca
     for own, prefix in _parts(spans):
         queries = query[:, :, own]
         for keys in (own,) if prefix is None else (own, prefix):
-            inputs = (queries, *_keys(queries, key, value, keys))
+            inputs = (queries, *_keys(queries, key, value, keys, prefix))
             tensors = (gradient[:, :, own], *inputs, output[:, :, own], log_sums[:, :, own])
             shares = internals.cpu_flash_attention_backward(tensors, keys is own, scale)
             of_query[:, :, own] += shares[0]
@@ -294,7 +297,7 @@ def prefix_backward(gradient: Tensor, saved: Sequence[Tensor], spans: Spans, sca
     return [total.to(query.dtype) for total in totals]
 
 
-def _parts(spans: Spans) -> Iterator[tuple[slice, slice | Tensor | None]]:
+def _parts(spans: Spans) -> Iterator[tuple[slice, Tokens | None]]:
     """Each span's own tokens, and those of its prefix: a slice where they lie together, as that needs no copy."""
     first_query = first_key = 0
     for queries, keys in zip(spans.queries.tolist(), spans.keys.tolist(), strict=True):
@@ -319,7 +322,14 @@ def _by_group(groups: int, *tensors: Tensor) -> list[Tensor]:
     return [tensor.unflatten(1, (groups, -1)).movedim(0, 2) for tensor in contiguous]
 
 
-def _keys(queries: Tensor, key: Tensor, value: Tensor, tokens: slice | Tensor) -> tuple[Tensor, Tensor]:
-    """The keys and values of these tokens, as views that have a head for each of the queries'."""
-    shape = (-1, queries.shape[1], -1, -1)
-    return key[:, :, tokens].expand(shape), value[:, :, tokens].expand(shape)
+def _keys(queries: Tensor, key: Tensor, value: Tensor, tokens: Tokens, prefix: Tokens | None) -> tuple[Tensor, Tensor]:
+    """The keys and values of these tokens, as views that have a head for each of the queries'.
+
+    After a prefix, its last key is subtracted from all keys, which changes no softmax. Keys with a large part in
+    common, as Pythia's have, would otherwise give scores so large that the two denominators are too coarse to merge.
+    """
+    keys, shape = key[:, :, tokens], (-1, queries.shape[1], -1, -1)
+    if prefix is not None:
+        last = prefix.stop - 1 if isinstance(prefix, slice) else int(prefix[-1])
+        keys = keys - key[:, :, last, None]
+    return keys.expand(shape), value[:, :, tokens].expand(shape)

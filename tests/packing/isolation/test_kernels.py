@@ -1,11 +1,12 @@
 """The GPU kernels' calls, on the CPU, against stand-ins that enforce and follow each documented contract."""
 
+import copy
 import sys
 from functools import partial
 
 import pytest
 import torch
-from transformers import modeling_flash_attention_utils
+from transformers import AutoModelForCausalLM, AutoTokenizer, modeling_flash_attention_utils
 
 import packing
 from packing.core.segments import Segments
@@ -120,3 +121,15 @@ def test_pytorchs_real_kernel_accepts_our_call_on_meta_tensors():
     output = choose.KERNELS["torch_varlen"].attend(query, key, key, spans, AttentionOptions(0.25, pattern, 0.1))
     output.sum().backward()
     assert output.shape == query.shape and key.grad.shape == key.shape
+
+
+def test_sharing_on_a_cpu_keeps_the_gradient_of_a_model_with_huge_scores():
+    """Pythia's keys have a large part in common, which makes the softmax's denominators coarse."""
+    name, rules = "EleutherAI/pythia-70m", "You are a careful teacher of arithmetic. Show each step of your work. "
+    questions = ["What is 2 + 2?", "Ann has three apples, and eats one of them.", "How many legs do five ducks have?"]
+    features = packing.tokenize([rules + question for question in questions], AutoTokenizer.from_pretrained(name))
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    truth = run_alone(copy.deepcopy(model).double(), features)[2]
+    alone = run_alone(model, features)[2]
+    shared = run_padded(packing.autopack(model, check=False), features)[2]
+    assert (shared - truth).norm() < 2 * (alone - truth).norm()
