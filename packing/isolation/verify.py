@@ -6,7 +6,7 @@ applies it to a real call, before that call runs:
 1. The whole batch runs packed, while `watch` looks for sums along the row and sees what the user's hooks do.
 2. The untouched model gets a few of the examples at a time, so it needs no more memory than the packed call. Every
    tensor that it returns must agree with the packed one, within the noise of rounding.
-3. The first time, in training, one function of those examples' outputs goes backward through both. Every
+3. The first time, in training, one function of two examples' outputs goes backward through both. Every
    weight's gradient must agree.
 """
 
@@ -177,8 +177,8 @@ class _SelfCheck:
             chosen = np.unique(np.linspace(0, len(groups) - 1, _MOST_SUBSETS).astype(int)).tolist()
         for index in chosen:
             self._compare_values(_subset(call, groups[index], keeps_padding))
-        if with_gradients:
-            self._compare_gradients(_subset(call, max(groups, key=len), keeps_padding))
+        if with_gradients:  # of two examples that have others before them in the row
+            self._compare_gradients(_subset(call, max(groups, key=len)[-2:], keeps_padding))
 
     def _compare_values(self, subset: Subset) -> None:
         call, untouched = self.call, self._untouched(subset)
