@@ -6,6 +6,8 @@ python -m benchmarks.self_check [CHECKPOINT]      # default: the small Llama
 import statistics
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
 
@@ -27,9 +29,10 @@ from tests.harness.memory import peak_bytes
 STEPS, TOKENS = 1000, 2048
 
 
-def share_of_a_run(original: Any, batches: list[Batch]) -> float:
-    """The run's checks are made one after the other, and set against the median of a few steps."""
-    model, spent = packing.autopack(copy_sharing_weights(original)).train(), []
+@contextmanager
+def timing_self_checks() -> Iterator[list[float]]:
+    """The list gets the seconds of each."""
+    spent: list[float] = []
 
     def timed(*args: Any) -> None:
         start = time.perf_counter()
@@ -37,6 +40,13 @@ def share_of_a_run(original: Any, batches: list[Batch]) -> float:
         spent.append(time.perf_counter() - start)
 
     with patch.object(dispatch, "verify_call", timed):
+        yield spent
+
+
+def share_of_a_run(original: Any, batches: list[Batch]) -> float:
+    """The run's checks are made one after the other, and set against the median of a few steps."""
+    model = packing.autopack(copy_sharing_weights(original)).train()
+    with timing_self_checks() as spent:
         one_step(model, batches)
         history = max(model._packing_isolation.histories.values(), key=lambda each: each.calls)
         while history.next_check < STEPS * len(batches):

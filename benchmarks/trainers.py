@@ -4,7 +4,8 @@ python -m benchmarks.trainers DATA                                   # on the sm
 python -m benchmarks.trainers DATA sft --model HuggingFaceTB/SmolLM2-135M --steps 2 --rounds 1
 
 DATA is the folder of public datasets that docs/contributing.md describes. The trainers keep their defaults, gradient
-checkpointing included, but a CPU trains in fp32. A run's time includes its self-checks.
+checkpointing included, but a CPU trains in fp32. A short run is mostly start-up, so its speed is given
+with the self-checks and without them. A run of 1,000 steps comes within 1% of the second.
 """
 
 import contextlib
@@ -35,6 +36,7 @@ from packing.models.random_models import small_llama
 from packing.steps.trainer import models_of
 from tests.harness.memory import peak_bytes
 
+from .self_check import timing_self_checks
 from .sharing import records
 
 Build = Callable[[int], Any]  # a number of steps -> a new trainer
@@ -57,6 +59,7 @@ def whole_steps(capacity: int | None = None) -> Prepare:
 @dataclass
 class Run:
     seconds: list[float] = field(default_factory=list)
+    seconds_without_checks: list[float] = field(default_factory=list)
     peak_bytes: int = 0
     real_tokens: int = 0
     computed_tokens: int = 0
@@ -80,15 +83,17 @@ def compare(build: Build, arms: list[Prepare], steps: int, rounds: int) -> list[
     for _ in range(rounds):
         for run, prepare in zip(runs, arms, strict=True):
             prepare(trainer := build(steps))
-            run.seconds.append(train(trainer))
+            with timing_self_checks() as checks:
+                run.seconds.append(train(trainer))
+            run.seconds_without_checks.append(run.seconds[-1] - sum(checks))
             if prepare is not plain:
                 totals = packing.explain(trainer).totals
                 run.real_tokens, run.computed_tokens = totals.real_tokens, totals.computed_tokens
     return runs
 
 
-def speed(run: Run, over: Run) -> float:
-    return statistics.median(theirs / own for own, theirs in zip(run.seconds, over.seconds, strict=True))
+def speed(own: list[float], other: list[float]) -> str:
+    return f"{statistics.median(theirs / ours for ours, theirs in zip(own, other, strict=True)):.2f}x"
 
 
 def options_for(model: Any, steps: int, batch_size: int, accumulation: int) -> dict[str, Any]:
@@ -179,7 +184,8 @@ class Jobs:
 
     def _row(self, name: str, run: Run, against: str, other: Run) -> list[str]:
         memory = f"{run.peak_bytes / 2**20:,.0f} MB, {run.peak_bytes / other.peak_bytes:.0%}"
-        row = [name, f"{run.real_tokens:,}", f"{run.computed_tokens:,}", against, f"{speed(run, other):.2f}x", memory]
+        speeds = speed(run.seconds, other.seconds), speed(run.seconds_without_checks, other.seconds_without_checks)
+        row = [name, f"{run.real_tokens:,}", f"{run.computed_tokens:,}", against, *speeds, memory]
         print(*row, sep="  ", flush=True)
         return row
 
@@ -197,7 +203,7 @@ def main() -> None:
     torch.manual_seed(0)
     jobs = Jobs(args)
     rows = [row for name in args.jobs or names for row in getattr(jobs, name)()]
-    print(text_table([["job", "real", "computed", "against", "speed", "peak memory"], *rows]))
+    print(text_table([["job", "real", "computed", "against", "speed", "without checks", "peak memory"], *rows]))
 
 
 if __name__ == "__main__":
