@@ -5,6 +5,7 @@ So nothing is lost with a session, and a result always knows what it was made fr
 """
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
@@ -107,13 +108,19 @@ def _add_small_events(hosting: Hosting, blocks: Any) -> None:
         _add_event(function.__name__, function, at_once=8)
 
 
+_SECONDS_TO_FETCH = 3
+
+
 def _drop_finished_requests(blocks: Any) -> None:
     """Gradio keeps the latest requests and results, and all that nobody came to fetch. The app needs none."""
     queue, sessions = blocks._queue, blocks.server_app.state_holder
     with sessions.lock:
         sessions.session_data.clear()
     under_way = {event.session_hash for event in list(queue.event_ids_to_events.values())}
-    for session in set(queue.pending_messages_per_session) - under_way:
+    waiting = {session for session, messages in list(queue.pending_messages_per_session.items()) if messages.qsize()}
+    if unfetched := waiting - under_way:
+        time.sleep(_SECONDS_TO_FETCH)  # another tab, or another visitor, may be about to fetch its answer
+    for session in unfetched:
         queue.pending_messages_per_session.pop(session, None)
         queue.pending_event_ids_session.pop(session, None)
 

@@ -2,7 +2,9 @@
 
 import json
 import random
+import time
 
+import httpx
 import pytest
 from playwright.sync_api import expect
 
@@ -125,6 +127,20 @@ def test_forgetting_says_when_the_server_was_not_reached_and_tries_again(visit, 
     with app.expect_navigation():
         press(app, "Try again")
     assert not file.exists()
+
+
+def test_forgetting_spares_an_answer_that_is_about_to_be_fetched(server):
+    def join(session):
+        request = {"data": ["[]"], "session_hash": session}
+        return httpx.post(f"{api}/queue/join", json=request | {"fn_index": number}).raise_for_status()
+
+    api, events = f"{server.address}/gradio_api", httpx.get(f"{server.address}/config").json()
+    number = next(each["id"] for each in events["dependencies"] if each["api_name"] == "page_forget")
+    for session in ("first", "second"):
+        join(session)
+        time.sleep(1)
+    for session in ("first", "second"):
+        assert "process_completed" in httpx.get(f"{api}/queue/data", params={"session_hash": session}, timeout=60).text
 
 
 class Visitor:
