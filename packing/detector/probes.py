@@ -115,7 +115,7 @@ def made_up_probes(vocabulary: Vocabulary) -> Probes:
         Case("a single probe", [first]),
         Case("two probes of equal length", [third, as_long_as_third]),
         Case("probes that repeat, or begin alike", [third, third, _row(short[2]), second, fork, fifth]),
-        *map(_twice_over, _with_special_tokens(short, rows, vocabulary)),
+        *(_twice_over(case, third) for case in _with_special_tokens(short, rows, vocabulary)),
         Case("probes of 32, 64 and 17 tokens", [aligned[index] for index in (0, 1, 2, 1, 0, 3)]),
     ]
 
@@ -165,9 +165,12 @@ def _draw(vocabulary: Vocabulary, lengths: Sequence[int]) -> list[Tokens]:
     return parts if vocabulary.eos is None else [[*ids[:-1], vocabulary.eos] for ids in parts]
 
 
-def _twice_over(case: Case) -> Case:
-    """So that each example has a neighbour on either side, also if a collator sorts them or deals them out to rows."""
-    return Case(case.name, [*case.rows, *case.rows[1:], case.rows[0]])
+def _twice_over(case: Case, odd_row: DatasetRow) -> Case:
+    """So that each example has a neighbour on either side, also if a collator sorts them or deals them out to rows.
+
+    A row of odd length makes the total odd, so a collator that pads to a multiple always has to pad.
+    """
+    return Case(case.name, [*case.rows, odd_row, *case.rows[1:], case.rows[0]])
 
 
 def _row(ids: Tokens, prompt: int = 0) -> DatasetRow:

@@ -136,6 +136,8 @@ def test_forgetting_spares_an_answer_that_is_about_to_be_fetched(server):
 
     api, events = f"{server.address}/gradio_api", httpx.get(f"{server.address}/config").json()
     number = next(each["id"] for each in events["dependencies"] if each["api_name"] == "page_forget")
+    join("warm-up")  # the first takes long, as it starts the model's worker
+    httpx.get(f"{api}/queue/data", params={"session_hash": "warm-up"}, timeout=60)
     for session in ("first", "second"):
         join(session)
         time.sleep(1)

@@ -9,7 +9,6 @@ from demos.lessons.course import course
 from demos.views import SECTIONS, speed
 from packing import PackingError
 from packing.lab import model
-from packing.models import checkpoints
 from packing.models.random_models import tiny_model
 from tests.demos.space.scheduler import DAILY_SECONDS
 from tests.demos.support import assert_holds, settings_of, shown, words
@@ -65,8 +64,8 @@ def test_a_model_too_large_for_fp32_is_compared_in_bf16_where_cannot_tell_is_nev
             raise PackingError("It is too large.")
         return real_load_model(source, device=device, dtype=dtype)
 
-    real_load_model = checkpoints.load_model
-    monkeypatch.setattr(checkpoints, "load_model", load_model)
+    real_load_model = model.load_model
+    monkeypatch.setattr(model, "load_model", load_model)
     panel = shown("leak", model="EleutherAI/pythia-70m")
     runs = panel["data"]["runs"]
     assert "bfloat16" in words(panel) and "flash_attention_2" in words(panel)

@@ -39,10 +39,11 @@ def batches() -> list[list[dict[str, list[int]]]]:
 
 def largest_error(options: Options, fault: Fault) -> float:
     """Over the batches, or of the first that is plainly wrong. Rounding is no fault, so the set-up runs in fp32."""
-    set_up, largest = SetUp(replace(options, precision="fp32", returns="dict"), fault), 0.0
+    set_up, largest = SetUp(replace(options, precision="fp32"), fault), 0.0
     for index, features in enumerate(batches()):
         batch = set_up.collate(features)
         output = set_up.forward(set_up.model, batch)
+        output = {"loss": output[0], "logits": output[1]} if isinstance(output, tuple) else output
         owners = batch["grid"].owners
         logits = torch.cat([output["logits"][owners == owner] for owner in range(len(features))])
         found = (logits, output["loss"], _gradient(set_up.model, output["loss"]))

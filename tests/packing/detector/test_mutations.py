@@ -11,6 +11,8 @@ SAMPLE += [("faulty", 5, 52), ("faulty", 5, 171)]  # at a rare token, in collato
 SAMPLE += [("faulty", 6, 208), ("faulty", 6, 138)]  # the same; and in the gradients of a hybrid's 78th example
 SAMPLE += [("faulty", 7, 196)]  # only where two examples with a rare token are neighbours
 SAMPLE += [("faulty", 8, 48)]  # far along the row, in a collator that puts the longest example first
+SAMPLE += [("faulty", 11, 174)]  # in padding to a multiple of 8, and only beside an example with no final EOS
+SAMPLE += [("faulty", 12, 121)]  # only where the last example has an EOS inside
 SAMPLE += [("correct", 4, 29)]  # a smoothed loss that, in one batch, has the value of a loss over the prompts too
 SAMPLE += [("correct", 0, number) for number in range(3)]
 
