@@ -23,6 +23,10 @@ PER_EXAMPLE = "per_example"  # one key for all such columns, since a name like `
 
 LABEL_NAMES = ("labels", "shift_labels")
 
+_UNREADABLE_MASK = (
+    "This packed batch has an attention_mask that is neither (rows, tokens) of whole numbers nor (rows, heads, "
+    "tokens, tokens), so it cannot be divided among the examples. Remove it: the boundaries replace it."
+)
 _MEDIA = re.compile("pixel_values|input_features|input_values")
 _MEDIA_IF_ARRAY = re.compile("image|video|audio")
 
@@ -125,10 +129,7 @@ def read_contents(inputs: Mapping[str, Any], host: HostCopies | None = None) -> 
     if mask is not None and flat_mask is None and dense is None:
         if offsets is None:
             return None
-        raise PackingError(
-            "This packed batch has an attention_mask that is neither (rows, tokens) of whole numbers nor (rows, heads, "
-            "tokens, tokens), so it cannot be divided among the examples. Remove it: the boundaries replace it."
-        )
+        raise PackingError(_UNREADABLE_MASK)
     real = np.ones(shape, bool)
     if flat_mask is not None:
         real = host[flat_mask] != 0
@@ -159,6 +160,18 @@ def read_contents(inputs: Mapping[str, Any], host: HostCopies | None = None) -> 
     own_masks = None if dense is None else dense.own_masks(segments, slots)
     own_positions = positions is not None and bool((positions != segments.position_ids).any())
     return BatchContents(shape, segments, slots, packed, own_positions, own_masks)
+
+
+def refuse_boundaries_beside_own_mask(inputs: Mapping[str, Any], host: HostCopies) -> None:
+    """For a batch that `read_contents` gave up on. Its positions or its `seq_idx` may still say that it is packed."""
+    mask = inputs.get("attention_mask")
+    axes = mask.ndim if torch.is_tensor(mask) else None
+    if mask is None or axes == 4:  # `read_contents` has looked at the positions
+        return
+    contents = read_contents({**inputs, "attention_mask": mask != 0 if axes == 2 else None}, host)
+    if contents is not None and contents.packed:
+        # A 2D mask of weights cannot keep examples apart. A `BlockMask`, or a dict of masks, may do so in attention.
+        raise (PackingError if axes == 2 else MaskMayLeak)(_UNREADABLE_MASK)
 
 
 def _marks_tokens(mask: Tensor, host: HostCopies) -> bool:
@@ -278,8 +291,8 @@ def to_device(batch: Mapping[str, Any], device: torch.device | str) -> Batch:
 _BLOCKED = -1e3  # a score that is lowered by this much gets no attention
 
 
-class MaskCrossesBoundaries(PackingError):
-    """The batch marks a boundary that its own 4D mask leaves open."""
+class MaskMayLeak(PackingError):
+    """The batch marks a boundary, and its own mask leaves that open or cannot be read."""
 
 
 def is_binary_mask(mask: Tensor) -> bool:
@@ -323,7 +336,7 @@ class DenseMask:
         rows, columns = np.divmod(slots, self.real.shape[1])
         later = segments.offsets[1:-1]
         if ((numbers[later] == numbers[later - 1]) & (rows[later] == rows[later - 1])).any():
-            raise MaskCrossesBoundaries(
+            raise MaskMayLeak(
                 "The batch marks boundaries between examples, but its 4D attention_mask lets tokens see across them. "
                 "Remove the mask, or close those cells. An additive mask holds 0 and a very negative number."
             )

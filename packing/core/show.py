@@ -74,7 +74,7 @@ def show(batch: Mapping[str, Any], tokenizer: Any = None) -> None:
 def _rows_of(batch: Mapping[str, Any], tokenizer: Any) -> list[_Row]:
     host, mask = HostCopies(), batch.get("attention_mask")
     dense = DenseMask.read(mask, batch["input_ids"].shape[:2]) if batch["input_ids"].ndim == 2 else None
-    contents = require_contents(batch) if dense is None else _beside_a_4d_mask(batch)
+    contents = require_contents(batch) if dense is None else _beside_a_4d_mask(batch, dense)
     examples, positions = np.full((2, contents.size), _PADDING)
     examples[contents.slots] = contents.segments.segment_ids
     positions[contents.slots] = contents.segments.position_ids
@@ -94,10 +94,12 @@ def _rows_of(batch: Mapping[str, Any], tokenizer: Any) -> list[_Row]:
     return rows
 
 
-def _beside_a_4d_mask(batch: Mapping[str, Any]) -> BatchContents:
+def _beside_a_4d_mask(batch: Mapping[str, Any], dense: DenseMask) -> BatchContents:
     """The mask may be wrong, so it says where the examples are only if nothing else does."""
     without_it = require_contents({**batch, "attention_mask": None})
-    return without_it if without_it.packed else require_contents(batch)
+    if without_it.packed:
+        return without_it
+    return require_contents({**batch, "attention_mask": torch.from_numpy(dense.blocks * dense.real)})
 
 
 def _title(number: int, row: _Row) -> str:

@@ -151,8 +151,8 @@ class Call:
 
     # The body leaves these for the head.
     outcome: LastCall | None = None  # None until the body has run
-    tokens_come_first: bool = False  # a step served it, from passes in which its tokens came first
-    had_own_pass: bool = False  # and from a pass that held no others
+    was_first_in_pass: bool = False  # where a step put the call's tokens; only the self-check reads these two
+    was_alone_in_pass: bool = False
     layout: Layout | None = None
     hidden: Tensor | None = None  # the body's output, kept so that no other tensor can get its address
     hidden_fingerprint: tuple | None = None

@@ -21,10 +21,11 @@ from ..core.batch import (
     LABEL_NAMES,
     BatchContents,
     HostCopies,
-    MaskCrossesBoundaries,
+    MaskMayLeak,
     additive_mask,
     is_binary_mask,
     read_contents,
+    refuse_boundaries_beside_own_mask,
     stated_offsets,
     tokens_of,
 )
@@ -139,7 +140,7 @@ class Entry(Patch):
             return None
 
         scan = scan_and_patch(isolation)
-        contents = self._read_contents(inputs, host, scan)  # this waits for the device
+        contents = self._read_contents(request, host, scan)  # this waits for the device
         fills_a_cache = bool(caches) or inputs.get("use_cache") is True
         if contents is None:
             warns = options.remove_padding and not fills_a_cache
@@ -172,11 +173,15 @@ class Entry(Patch):
         if self.isolation.options.remove_padding or self.module.training:
             record_unpacked(self.isolation, why, contents, warns)
 
-    def _read_contents(self, inputs: dict[str, Any], host: HostCopies, scan: Scan) -> BatchContents | None:
+    def _read_contents(self, request: Request, host: HostCopies, scan: Scan) -> BatchContents | None:
+        inputs = request.inputs
         try:
-            return read_contents(inputs, host)
-        except MaskCrossesBoundaries:
-            # Speculative decoding passes such a mask, with no offsets. It is right if only attention mixes tokens.
+            contents = read_contents(inputs, host)
+            if contents is None and not request.caches:  # in generation, such positions belong to left padding
+                refuse_boundaries_beside_own_mask(inputs, host)
+            return contents
+        except MaskMayLeak:
+            # Speculative decoding and FlexAttention pass such masks. They are right if only attention mixes tokens.
             if stated_offsets(inputs, host) is not None or scan.has_adapter_by_row:
                 raise
             policy, scan = _refresh(self.isolation, scan, self)
@@ -331,11 +336,11 @@ def route(call: Call, request: Request) -> Any:
             if not _is_about_packing(error):
                 raise
             why = history.problem = history.problem or _reason(error, call)
-            _refuse_if_no_mode_is_left(call, error, why, is_last=mode is modes[-1])
             if isinstance(error, PackingDiffers):
                 history.gave_a_wrong_result()
             elif not isinstance(error, _Skipped):
                 raised.append(history)
+            _refuse_if_no_mode_is_left(call, error, why, is_last=mode is modes[-1])
         else:
             if index:
                 warnings.append(f"{_LOST_WITHOUT[modes[index - 1]]}, because {why}.")

@@ -32,7 +32,7 @@ def isolate(model: Model, *, kernel: str = "auto", check: bool = True) -> Model:
 
     Padded batches, `generate`, `state_dict` and `save_pretrained` give what they gave before, except that a 4D mask of
     0 and 1 is made to block, and `nn.DataParallel` is refused. Made-up rows decide how each layer is handled. A model
-    that cannot be made exact is refused, and left untouched. A model that is autopacked stays so.
+    that cannot be made exact is refused, and left as it was. A model that is autopacked stays so.
 
     While any model is isolated, three of transformers' classes are patched (see `isolation/global_patches`).
 
@@ -82,6 +82,7 @@ def temporarily_isolated(model: nn.Module, kernel: str = "auto") -> Iterator[Non
 def _set_up(model: nn.Module, **options: Any) -> None:
     require_choice("kernel", options.get("kernel", "auto"), ["auto", *KERNEL_NAMES])
     isolations = [vars(inner).get(ISOLATION) or Isolation(inner) for inner in language_models(model)]
+    earlier = {each: (each.options, each.wrapper_problem) for each in isolations if is_isolated(each.model)}
     for message in internals.missing_capabilities():
         warn(message)
     try:
@@ -94,7 +95,10 @@ def _set_up(model: nn.Module, **options: Any) -> None:
             _probe_wrapper(isolation, model)
     except BaseException:
         for isolation in isolations:
-            _uninstall(isolation)
+            if isolation in earlier:  # it stays isolated, and is probed at its next packed call
+                isolation.options, isolation.wrapper_problem = earlier[isolation]
+            else:
+                _uninstall(isolation)
         raise
     for inner in outermost_text_models(model):
         if ISOLATION not in vars(inner):

@@ -94,9 +94,9 @@ def verify_call(call: Call, request: Request, history: CheckHistory) -> None:
             raise
         isolation.warn_once(f"A packed row could not be confirmed to match a padded batch, because {doubt}.")
 
-    # A pass of one micro-batch says nothing about those that join several. Nor can a pass's first tokens show a leak.
-    history.has_checked_gradients |= not call.on_any_rank(check.had_own_pass)
-    history.passed_a_check(is_conclusive=call.on_any_rank(not check.tokens_come_first))
+    # In a step, nothing can leak into a micro-batch that is alone or first in its pass. So the next is checked too.
+    history.has_checked_gradients |= not call.on_any_rank(check.was_alone_in_pass)
+    history.passed_a_check(is_conclusive=call.on_any_rank(not check.was_first_in_pass))
 
 
 class _SelfCheck:
@@ -107,7 +107,8 @@ class _SelfCheck:
         self.call, self.request = replace(call, inputs=inputs), replace(request, compiler=None)
         self.model, self.history = call.isolation.model, history
         self.whole: Outputs = {}  # of the whole batch, packed
-        self.tokens_come_first = self.had_own_pass = False
+        self.was_first_in_pass = self.was_alone_in_pass = False
+        self.padding_may_matter = False
         self.doubt: str | None = None  # about an output that belongs to no single example, such as the loss
         self.noise: dict[Any, list[NDArray]] = {}
 
@@ -122,15 +123,7 @@ class _SelfCheck:
             if with_gradients and not has_media:
                 self._compare_gradients(subset)
             return
-        try:
-            self._compare_subsets(0 if call.contents.own_masks else room, with_gradients, keeps_padding=True)
-        except CannotConfirm:
-            raise
-        except PackingDiffers:  # padding may be what changes the untouched model's result, so the examples alone decide
-            if all(output.ndim == 0 for output in self.whole.values()):  # but a mere loss has no part for each example
-                raise
-            self.doubt = None
-            self._compare_subsets(0, with_gradients, keeps_padding=False)
+        self._compare_subsets(0 if call.contents.own_masks else room, with_gradients)
 
     def _run_whole_batch(self) -> int:
         """Packed, and watched. Returns how many slots the untouched model may be given at once."""
@@ -155,7 +148,7 @@ class _SelfCheck:
             self.whole, _ = self._packed()
         assert finished.outcome is not None
         tokens = finished.outcome.computed_tokens
-        self.tokens_come_first, self.had_own_pass = finished.tokens_come_first, finished.had_own_pass
+        self.was_first_in_pass, self.was_alone_in_pass = finished.was_first_in_pass, finished.was_alone_in_pass
         return tokens if call.step is None else min(call.contents.segments.total, tokens, call.step.capacity)
 
     def _can_take_gradients(self) -> bool:
@@ -168,7 +161,7 @@ class _SelfCheck:
             return False
         return any(weight.requires_grad for weight in self.model.parameters())
 
-    def _compare_subsets(self, room: int, with_gradients: bool, keeps_padding: bool) -> None:
+    def _compare_subsets(self, room: int, with_gradients: bool) -> None:
         call, checks = self.call, self.history.checks
         groups = _groups_that_fit(call.contents, room)
         if checks or call.in_lockstep:  # every rank must make the same number of passes
@@ -176,9 +169,26 @@ class _SelfCheck:
         else:
             chosen = np.unique(np.linspace(0, len(groups) - 1, _MOST_SUBSETS).astype(int)).tolist()
         for index in chosen:
-            self._compare_values(_subset(call, groups[index], keeps_padding))
-        if with_gradients:  # of two examples that have others before them in the row
-            self._compare_gradients(_subset(call, max(groups, key=len)[-2:], keeps_padding))
+            self._together_or_alone(self._compare_values, groups[index])
+        if with_gradients:  # the last two, since nothing can leak into the first example of a row
+            self._together_or_alone(self._compare_gradients, max(groups, key=len)[-2:])
+
+    def _together_or_alone(self, compare_on: Callable[[Subset], None], examples: NDArray[np.int64]) -> None:
+        """Compare the examples as one padded batch, which is quick.
+
+        Padding may change the untouched model's own result. So if that batch differs, each example alone decides.
+        """
+        if not self.padding_may_matter:
+            try:
+                return compare_on(_subset(self.call, examples))
+            except CannotConfirm:
+                raise
+            except PackingDiffers:
+                if all(output.ndim == 0 for output in self.whole.values()):  # a mere loss has no part for each example
+                    raise
+                self.padding_may_matter = True
+        for example in np.resize(examples, self.call.largest_on_any_rank(len(examples))):
+            compare_on(_subset(self.call, np.array([example]), keeps_padding=False))
 
     def _compare_values(self, subset: Subset) -> None:
         call, untouched = self.call, self._untouched(subset)

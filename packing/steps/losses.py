@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..core.batch import read_contents
+from ..core.batch import HostCopies, read_contents
 from ..core.errors import PackingError
+from ..core.labels import real_tokens
 from ..core.segments import IGNORE
 from ..isolation.refusals import without_repeated_rows
 
@@ -38,16 +39,25 @@ def examples_with_targets(batch: Mapping[str, Any]) -> int:
 
 def _targets(batch: Mapping[str, Any]) -> tuple[Tensor, Tensor, int]:
     """What each slot of the flattened batch should predict, the example that it is in, and how many there are."""
-    labels = batch["labels"]
+    if batch.get("labels") is None:
+        raise PackingError("The batch has no labels. Pass the whole batch, with unshifted labels.")
+    labels, host = batch["labels"], HostCopies(batch["labels"])
     rows, width = labels.shape
-    contents = read_contents({"input_ids": labels, **batch})
+    contents = read_contents({"input_ids": labels, **batch}, host)
     owners, examples = np.repeat(np.arange(rows), width), rows
-    follows = np.arange(rows * width) % width > 0 if contents is None else contents.follows
+    real = np.ones((rows, width), bool) if contents is None else contents.real
     if contents is not None and contents.packed:
         owners, examples = np.zeros(rows * width, np.int64), len(contents.segments)
         owners[contents.slots] = contents.segments.segment_ids
-    targets = labels.flatten().masked_fill(torch.from_numpy(~follows).to(labels.device), IGNORE)
-    return targets.roll(-1), torch.from_numpy(owners).to(labels.device), examples
+        is_target = np.roll(real, 1, axis=1)
+        is_target.flat[contents.slots[contents.segments.offsets[:-1]]] = False
+    else:
+        by_row = zip(real, host[labels], strict=True)
+        real = np.stack([real_tokens({"attention_mask": mask, "labels": own}) for mask, own in by_row])
+        is_target = real & np.roll(real, 1, axis=1)
+    is_target[:, 0] = False
+    targets = labels.masked_fill(torch.from_numpy(~is_target).to(labels.device), IGNORE)
+    return targets.flatten().roll(-1), torch.from_numpy(owners).to(labels.device), examples
 
 
 class EqualExampleWeight:

@@ -38,8 +38,8 @@ class Served(NamedTuple):
     output: Any  # of the body, for one micro-batch
     computed_tokens: int  # by the passes that had to run for it
     kernels: dict[str, str]
-    tokens_come_first: bool  # in each pass that it reads
-    had_own_pass: bool  # which held only its tokens
+    was_first_in_pass: bool  # in each pass that it reads
+    was_alone_in_pass: bool  # which held only its tokens
 
 
 class StepRun:
@@ -99,8 +99,8 @@ class StepRun:
         output = map_leaves(served, runs[0].template)
         self.served.add(batch_index)
         self._drop_what_is_served(number)
-        had_own_pass = [run.tokens for run in runs] == [segments.distinct]
-        return Served(output, computed, dict(runs[-1].kernels), reading.tokens_come_first, had_own_pass)
+        was_alone_in_pass = [run.tokens for run in runs] == [segments.distinct]
+        return Served(output, computed, dict(runs[-1].kernels), reading.was_first_in_pass, was_alone_in_pass)
 
     def _window_of(self, batch_index: int) -> int:
         return next(number for number, each in enumerate(self.plan.windows, 1) if batch_index in each.micro_batches)
@@ -388,7 +388,7 @@ class CacheReader:
     def __init__(self, passes: NDArray[np.integer], tokens: NDArray[np.integer]) -> None:
         self.passes: list[int] = np.unique(passes).tolist()
         self.indices = [Index(tokens[passes == number]) for number in self.passes]
-        self.tokens_come_first = all(tokens[passes == each].max() < (passes == each).sum() for each in self.passes)
+        self.was_first_in_pass = all(tokens[passes == each].max() < (passes == each).sum() for each in self.passes)
         by_pass = np.argsort(passes, kind="stable")
         self.order = None if (np.diff(passes) >= 0).all() else Index(np.argsort(by_pass))
 

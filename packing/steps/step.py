@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -40,6 +41,7 @@ from .plans import MicroBatches, Plans, can_have_trunk
 
 _MOST_RUNS = 4  # for one model; beyond that its settings change so often that passes would be wasted
 _FOR_THE_LOSS = ("num_items_in_batch", "ignore_index", PER_EXAMPLE, *LABEL_NAMES)
+_AUTOGRAD_SIGNATURES = {name: inspect.signature(vars(torch.autograd)[name]) for name in ("backward", "grad")}
 _BY_MICRO_BATCH = "pack each micro-batch by itself, with packing.autopack(model) alone"
 _TOO_LATE = (
     "backward() was called on a loss from a step that has ended, whose activations are gone. "
@@ -106,8 +108,8 @@ class Step:
             isolation.step = self if self.joins_batches else None
         if self.joins_batches:
             guarded = {
-                name: partial(self._refuse_partial_backward, name, vars(torch.autograd)[name])
-                for name in ("backward", "grad")
+                name: partial(self._refuse_partial_backward, vars(torch.autograd)[name], signature)
+                for name, signature in _AUTOGRAD_SIGNATURES.items()
             }
             self._guards.enter_context(overridden([torch.autograd], **guarded))
         if self.joins_batches and not backward.is_deepspeed:  # which keeps the gradients to itself
@@ -184,7 +186,7 @@ class Step:
         on_gradient = _finish_after_this_backward if is_self_check else self._note_gradient
         if (served := step_run.serve(batch_index, segments, partial(on_gradient, step_run))) is None:
             return None
-        output, computed, kernels, call.tokens_come_first, call.had_own_pass = served
+        output, computed, kernels, call.was_first_in_pass, call.was_alone_in_pass = served
         call.outcome = LastCall(call.contents.size, segments.total, computed, None, kernels)
         return output if is_self_check else self.backward.with_a_weight(output)
 
@@ -233,15 +235,20 @@ class Step:
                 isolation.steps_interrupted += 1
         self.run_pending_backwards(is_final=True)
 
-    def _refuse_partial_backward(self, name: str, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _refuse_partial_backward(
+        self, function: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any
+    ) -> Any:
         """If autograd is asked for the gradients of only some weights, it silently skips the step's passes."""
-        asked = kwargs.get("inputs", args[1] if name == "grad" and len(args) > 1 else None)
+        call = signature.bind(*args, **kwargs)
+        asked = call.arguments.get("inputs")
+        if isinstance(asked, Iterable) and not isinstance(asked, Tensor | tuple | Mapping):
+            asked = call.arguments["inputs"] = tuple(asked)  # such as `model.parameters()`, which can be read only once
         if wanted := {id(tensor) for tensor in tensors(asked).values()}:
             for body in (step_run.body.request.module for step_run in self._runs.values() if step_run.body.trains):
                 # The embeddings may be the head's weights too, whose gradient a fused loss takes in this way.
                 if wanted & ({*map(id, body.parameters())} - {*map(id, embeddings_of(body).parameters())}):
                     raise PackingError(_PARTIAL_BACKWARD)
-        return function(*args, **kwargs)
+        return function(*call.args, **call.kwargs)
 
     @property
     def has_loss_without_backward(self) -> bool:

@@ -28,6 +28,9 @@ def test_show_draws_the_mask_of_the_boundaries_or_the_batchs_own(capsys):
     assert masks(capsys) == ["#...", "##..", "!!#.", "!!##"]
     packing.show(padded(make_features([2, 1]), "left"))
     assert masks(capsys) == ["#.", "##", "..", ".#"]
+    mask = torch.tensor([[[1, 0], [1, 1]], [[0, 0], [0, 1]]]).bool()[:, None]
+    packing.show(padded(make_features([2, 1]), "left") | {"attention_mask": mask})
+    assert masks(capsys) == ["#.", "##", "..", ".#"]
     with pytest.raises(packing.PackingError, match=r"packing\.collate"):
         packing.show(FEATURES)
 

@@ -167,6 +167,27 @@ def test_a_4d_mask_of_flags_means_what_it_says(attention, dtype, count):
     assert error(found, wanted) < 1e-4
 
 
+@pytest.mark.parametrize("value", [0.5, -1.0])
+def test_a_2d_mask_of_weights_or_biases_does_not_hide_that_a_row_is_packed(value):
+    batch = packing.collate([{"input_ids": row} for row in examples(2)])
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids")}
+    with pytest.raises(PackingError, match="cannot be divided among the examples"):
+        packing.isolate(llama())(**inputs, attention_mask=torch.full(batch["input_ids"].shape, value))
+
+
+@pytest.mark.parametrize("architecture", ["qwen3", "lfm2"])
+def test_a_mask_for_each_kind_of_layer_is_trusted_only_where_attention_alone_mixes_tokens(architecture):
+    model, rows = tiny_model(architecture), examples(2)
+    wanted = torch.cat([model(row[None]).logits[0] for row in rows])
+    mask = torch.block_diag(*(torch.ones(len(row), len(row)).tril() for row in rows)).bool()[None, None]
+    batch = packing.collate([{"input_ids": row} for row in rows])
+    inputs = {name: batch[name] for name in ("input_ids", "position_ids")}
+    refusal = pytest.raises(PackingError, match="cannot be divided among the examples")
+    with refusal if architecture == "lfm2" else nullcontext():
+        found = packing.isolate(model)(**inputs, attention_mask={"full_attention": mask, "conv": None})
+        assert error(found.logits[0], wanted) < 1e-4
+
+
 def test_a_loop_that_always_clips_is_regrouped_ever_more_rarely():
     model, batches = llama(), [padded([row]) for row in examples(4)]
     regrouped = []

@@ -14,7 +14,7 @@ from torch.nn import functional
 
 import packing
 from packing.isolation import dispatch
-from packing.isolation.verify import verify_call
+from packing.isolation.verify import PackingDiffers, verify_call
 from packing.models.random_models import tiny_config, tiny_model
 from tests.harness.memory import peak_bytes
 from tests.support import (
@@ -283,6 +283,31 @@ def test_a_span_loss_over_all_slots():
     batch = {"start_positions": torch.arange(6) % 3, "end_positions": torch.full((6,), 3)}
     batch |= {name: BATCH[name] for name in ("input_ids", "attention_mask")}
     assert_steps_aside(untouched, packing.autopack(copy.deepcopy(untouched)), "the model's loss", batch)
+
+
+class WrongInOnePlace(nn.Module):
+    """It spoils the sixth of twelve examples of 8 tokens, and only if they are in one row."""
+
+    def forward(self, hidden):
+        return hidden + (torch.arange(96) // 8 == 5)[:, None] if hidden.shape[1] == 96 else hidden
+
+
+def test_a_difference_is_not_overruled_by_other_examples_that_agree():
+    untouched = tiny_model("llama", num_hidden_layers=1)
+    untouched.model.layers[0].mlp = WrongInOnePlace()
+    model = packing.autopack(copy.deepcopy(untouched), share_prefixes=False)
+    assert_steps_aside(untouched, model, "changes the model's logits", padded(make_features([8] * 12), spare=8))
+
+
+def test_a_packed_row_that_was_refused_as_wrong_is_not_trusted_later(models, monkeypatch):
+    def wrong(*_):
+        raise PackingDiffers("packing changes the model's logits")
+
+    monkeypatch.setattr(dispatch, "verify_call", wrong)
+    for _ in range(2):
+        with pytest.raises(packing.PackingError, match="cannot be run exactly, because packing changes"):
+            models[1](**packing.collate(FAMILY))
+        monkeypatch.undo()
 
 
 def test_odd_calls_do_not_slow_the_later_ones(models):

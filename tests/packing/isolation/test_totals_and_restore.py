@@ -5,6 +5,7 @@ import io
 import pickletools
 import warnings
 import zipfile
+from unittest import mock
 
 import accelerate
 import peft
@@ -14,7 +15,7 @@ from transformers.integrations.neftune import activate_neftune
 
 import packing
 from packing.models.random_models import tiny_model
-from tests.support import distinct_tokens, make_family, make_features, padded, run_packed, run_padded
+from tests.support import distinct_tokens, error, make_family, make_features, padded, run_alone, run_packed, run_padded
 
 FAMILY = make_family()
 
@@ -104,3 +105,17 @@ def test_restore_beneath_accelerates_mixed_precision(fresh_accelerate, unwrap_fi
         step(model)
     assert all(map(torch.equal, run_padded(model, FAMILY, "left"), run_padded(untouched, FAMILY, "left")))
     assert "packing" not in pickled_names(model)
+
+
+def test_an_interrupted_autopack_leaves_an_isolated_model_isolated():
+    model, features = tiny_model("lfm2"), make_features([9, 5, 7])
+    wanted = run_alone(model, features)
+    packing.isolate(model)
+    with (
+        mock.patch.object(model.model.layers[0], "forward", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        packing.autopack(model)
+    assert max(map(error, run_packed(model, features), wanted)) < 1e-4
+    model(**padded(features))
+    assert packing.explain(model).totals.packed_calls == 1

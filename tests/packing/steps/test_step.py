@@ -404,11 +404,24 @@ def test_each_pass_goes_back_under_the_settings_of_the_calls_that_it_served(mode
     assert error(taken_gradients(model), taken_gradients(untouched)) < 1e-4
 
 
-def test_a_backward_pass_that_would_skip_the_layers_is_refused(models):
+@pytest.mark.parametrize("form", [list, iter, set, lambda weights: dict(enumerate(weights)).values()])
+def test_a_backward_pass_that_would_skip_the_layers_is_refused(models, form):
     batches, weights = micro_batches(), list(models[1].parameters())
-    for take in (lambda loss: loss.backward(inputs=weights), lambda loss: torch.autograd.grad(loss, weights)):
+    for take in (
+        lambda loss: loss.backward(inputs=form(weights)),
+        lambda loss: torch.autograd.backward(loss, None, None, False, None, form(weights)),
+        lambda loss: torch.autograd.grad(loss, form(weights)),
+    ):
         with pytest.raises(packing.PackingError, match="plain backward"), packing.step(models[1], batches):
             take(models[1](**batches[0]).loss)
+
+
+def test_the_gradient_of_the_head_alone_can_be_taken(models):
+    batches = micro_batches()
+    with packing.step(models[1], batches):
+        for model in models:
+            model(**batches[0]).loss.backward(inputs=model.lm_head.parameters())
+    assert error(models[1].lm_head.weight.grad, models[0].lm_head.weight.grad) < 1e-4
 
 
 def test_after_an_exception_the_finished_micro_batches_have_their_whole_gradients(models):

@@ -91,3 +91,14 @@ def test_example_losses(batching):
     alone = [float(model(**pad([feature])).loss) for feature in features[:3]]
     losses, targets = packing.example_losses(packing.isolate(model)(**batching(features)).logits, batching(features))
     assert losses.tolist() == pytest.approx([*alone, 0], abs=1e-5) and targets.tolist() == [29, 12, 4, 0]
+
+
+@pytest.mark.parametrize("last", [[5, 6, 2], [5, 2, 6, 2]])
+def test_example_losses_count_an_eos_that_the_mask_took_for_padding(last):
+    features = [{"input_ids": ids} for ids in ([7, 8, 9, 10, 11, 2], last)]
+    batch, packed = pad(features), packing.collate(features)
+    logits = torch.randn(*batch["input_ids"].shape, 16)
+    wanted = packing.example_losses(logits[batch["attention_mask"].bool()][None], packed)
+    batch["attention_mask"] *= batch["input_ids"] != 2
+    losses, targets = packing.example_losses(logits, batch)
+    assert targets.tolist() == [5, len(last) - 1] and error(losses, wanted[0]) < 1e-6
