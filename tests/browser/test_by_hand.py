@@ -15,6 +15,7 @@ def cell(app, grid, place):
 def test_a_number_is_changed_and_terms_and_cells_light_each_other(visit):
     app = visit("?view=by_hand")
     expect(cell(app, "output", "3.0")).to_have_text("2.94")
+    app.evaluate("document.body.offsetHeight && document.fonts.ready")  # the formula moves when its font arrives
     app.hover("math .term-k")
     expect(app.locator("[data-cell].lit")).to_have_count(8)
     expect(app.locator("#k-grid .lit")).to_have_count(8)
