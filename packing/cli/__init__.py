@@ -10,14 +10,14 @@ from importlib import import_module
 from typing import Any
 
 from ..core.errors import PackingError, PackingWarning, Wording, brief, printable
-from .arguments import as_flag, parse
+from .arguments import parse, remedy_as_flag
 
 FAILED = 2  # never 1, which `check` keeps for a fault that it found
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse((sys.argv[1:] if argv is None else argv) or ["--help"])
-    wording = partial(as_flag, args)
+    wording = partial(remedy_as_flag, args)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that clean-up runs
     try:
         with warnings.catch_warnings():

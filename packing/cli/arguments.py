@@ -138,7 +138,7 @@ def parse(argv: Sequence[str]) -> Namespace:
     return parser().parse_args(words, Namespace(job=job))
 
 
-def as_flag(args: Namespace, remedy: Remedy) -> str | None:
+def remedy_as_flag(args: Namespace, remedy: Remedy) -> str | None:
     """How to apply a remedy on the command line, or None if the command in `args` has no flag for it."""
     name = "data_format" if remedy.option == "format" else remedy.option
     if name not in args:

@@ -107,7 +107,7 @@ class Read:
 
 
 @dataclass
-class _Result:
+class _TokenisedPart:
     batches: list[pa.RecordBatch]
     inventory: Inventory
     notes: Notes
@@ -118,7 +118,7 @@ class _Result:
 def tokenize_into(spill: Spill, args: Namespace) -> Read:
     """Read and tokenise the data that `args` names. What was recognised, and every warning, is printed at the end."""
     tokenizing = _PartTokenizing(args)
-    total = _Result([], Inventory(tokenizing.options), Notes())
+    total = _TokenisedPart([], Inventory(tokenizing.options), Notes())
     is_pipe = Path(args.data).expanduser().is_fifo()  # which can be read only once, and so is checked afterwards
     if args.keep and not is_pipe:
         with open_records(args.data, args.split, tokenizing.options) as records:
@@ -158,8 +158,8 @@ class _PartTokenizing:
         self._args = args
         self._with_tokenizer: Tokenizing | None = None
 
-    def __call__(self, part: list[bytes]) -> _Result:
-        result = _Result([], Inventory(self.options), Notes())
+    def __call__(self, part: list[bytes]) -> _TokenisedPart:
+        result = _TokenisedPart([], Inventory(self.options), Notes())
         records = map(pickle.loads, part)
         examples = (each for place, record in records for each in result.inventory.examples(place, record))
         while some := list(islice(examples, BATCH)):
@@ -199,7 +199,9 @@ def _parts(records: Iterable[tuple[str, Any]]) -> Iterator[list[bytes]]:
         yield part
 
 
-def _results(tokenizing: _PartTokenizing, parts: Iterator[list[bytes]], workers: int) -> Generator[_Result, None, None]:
+def _results(
+    tokenizing: _PartTokenizing, parts: Iterator[list[bytes]], workers: int
+) -> Generator[_TokenisedPart, None, None]:
     """Each part's result, in order."""
     first = list(islice(parts, _PARTS_WITHOUT_WORKERS + 1))
     if workers == 1 or len(first) <= _PARTS_WITHOUT_WORKERS:
@@ -211,7 +213,7 @@ def _results(tokenizing: _PartTokenizing, parts: Iterator[list[bytes]], workers:
         yield tokenizing(first.pop(0))
     context = multiprocessing.get_context("fork" if can_fork else "spawn")
     pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizing,))
-    waiting: deque[Future[_Result]] = deque()
+    waiting: deque[Future[_TokenisedPart]] = deque()
     try:
         for part in chain(first, parts):
             waiting.append(pool.submit(_work, part))
@@ -243,7 +245,7 @@ def _end_with_parent() -> None:
         os._exit(1)
 
 
-def _work(part: list[bytes]) -> _Result:
+def _work(part: list[bytes]) -> _TokenisedPart:
     return _in_worker[0](part)
 
 

@@ -239,7 +239,7 @@ def require_contents(batch: Mapping[str, Any]) -> BatchContents:
 
 
 def unpack(tensor: Tensor, batch: Mapping[str, Any]) -> list[Tensor]:
-    """Cut a tensor that has a value for each token of `batch` into one tensor for each example, without padding.
+    """Split a tensor that has a value for each token of `batch` into one tensor for each example, without padding.
 
     `tensor` is (rows, tokens, ...), or flat as (rows * tokens, ...). The batch may be packed or padded, and
     gradients flow through.
@@ -288,7 +288,7 @@ def to_device(batch: Mapping[str, Any], device: torch.device | str) -> Batch:
 # What a caller's own 4D attention mask says about padding and boundaries.
 
 
-_BLOCKED = -1e3  # a score that is lowered by this much gets no attention
+BLOCKED = -1e3  # a score that is lowered by this much gets no attention
 
 
 class MaskMayLeak(PackingError):
@@ -306,7 +306,7 @@ def additive_mask(flags: Tensor, dtype: torch.dtype) -> Tensor:
 
 def allowed_by(mask: Tensor) -> Tensor:
     """(B, H, T, T) -> (B, T, T): true where some head may attend."""
-    return (mask > _BLOCKED if mask.is_floating_point() else mask != 0).any(1)
+    return (mask > BLOCKED if mask.is_floating_point() else mask != 0).any(1)
 
 
 @dataclass(frozen=True)
@@ -350,7 +350,7 @@ class DenseMask:
 def _is_plainly_causal(block: Tensor) -> bool:
     causal = torch.ones(block.shape[2:], dtype=torch.bool, device=block.device).tril()
     if block.is_floating_point():
-        return bool(torch.where(causal, block == 0, block <= _BLOCKED).all())
+        return bool(torch.where(causal, block == 0, block <= BLOCKED).all())
     return bool(((block != 0) == causal).all())
 
 
@@ -418,7 +418,8 @@ def without_stray_labels(
     for labels in _read_labels(inputs, contents, host, loss):
         if contents.packed and (labels.from_padding_after & _inside_examples(contents)).any():
             raise PackingError(_INSIDE_AN_EXAMPLE)
-        stray, counts = labels.from_padding_after | labels.from_padding_before | labels.across_a_boundary, None
+        stray = labels.from_padding_after | labels.from_padding_before | labels.across_a_boundary
+        counts = None  # the last input decides, as a loss prefers shift_labels to labels
         if labels.ignore_index is None or not stray.any():
             continue
         given = inputs[labels.name]
@@ -461,7 +462,7 @@ def _read_labels(
         elif not is_shifted:
             counted[:, 0] = False  # the loss itself drops this column
             slots = [np.roll(each, 1, axis=1) for each in slots]
-        elif ids is not None:  # a last token's shifted label is its own target, unless it is the next example's token
+        elif ids is not None:  # a last token's shifted label is stray only if it is the next example's first token
             slots[-1] = ends_at_a_boundary & (labels == _from_the_right(ids))
         yield _Labels(name, ignore_index, counted, *(counted & each for each in slots))
 
@@ -480,7 +481,7 @@ def _inside_examples(contents: BatchContents) -> NDArray[np.bool_]:
 
 
 def _ignore_index(inputs: Mapping[str, Any], labels: NDArray, contents: BatchContents, loss: LossKind) -> int | None:
-    """The label that this loss skips. None if it may be the one label that all the padding has."""
+    """The label that this loss skips. None if a custom loss may use the padding's label as its ignore index."""
     if inputs.get("ignore_index") is not None:
         return int(inputs["ignore_index"])
     if labels.min() < 0:

@@ -26,8 +26,8 @@ def masked_labels(columns: Mapping[str, NDArray]) -> NDArray[np.int64]:
 def real_tokens(columns: Mapping[str, NDArray]) -> NDArray[np.bool_]:
     """False for padding.
 
-    Where pad is EOS, a mask that was made with `ids.ne(pad)` takes each EOS for padding too. A label right after a real
-    token gives that away. That token is then real, and so are all between the first token and the last.
+    Where pad is EOS, a mask that was made with `ids.ne(pad)` takes each EOS for padding too. So a masked token that
+    follows a real one and has a label is an EOS. It is real, and so are all between the first token and the last.
 
     >>> real_tokens({"attention_mask": np.array([1, 1, 0, 0]), "labels": np.array([7, 8, 2, -100])})
     array([ True,  True,  True, False])

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..core.batch import BOUNDARY_NAMES, Batch, additive_mask, is_binary_mask, to_device
+from ..core.batch import BLOCKED, BOUNDARY_NAMES, Batch, additive_mask, is_binary_mask, to_device
 from ..core.collate import boundary_inputs
 from ..core.errors import count
 from ..core.segments import Segments
@@ -121,7 +121,7 @@ def _mask_suspects(trial: Trial, mask: Tensor) -> dict[str, Repair]:
 
     if is_binary and (mask.dtype != torch.bool or internals.attention_implementation(config_of(model)) == "eager"):
         suspects["mask_not_additive"] = make_additive
-    allowed = mask.bool() if is_binary else mask > -1e3
+    allowed = mask.bool() if is_binary else mask > BLOCKED
     if (allowed & across).any():
         suspects["mask_open"] = close
     return suspects
@@ -211,7 +211,7 @@ def _inner_special_token(difference: _Difference) -> str | None:
         rows.append(row.reader.read({**row.columns, "input_ids": ids.tolist()}))
     if [example.ids for row in rows for example in row.examples] == [example.ids for example in trial.examples]:
         return None
-    return None if with_rows(trial, rows).diff() else "With ordinary tokens in their slot the logits are right."
+    return None if with_rows(trial, rows).diff() else "With ordinary tokens in their place the logits are right."
 
 
 def _positions(difference: _Difference) -> str | None:

@@ -73,9 +73,9 @@ def _as_text(numbers: list[int]) -> str:
 def check_labels(trial: Trial) -> Result:
     if trial.targets.given is None:
         return noted("The batch has no labels, so what it trains on was read from its loss, if any.")
-    is_mended = cross_entropy_scale(trial, "wanted") and not cross_entropy_scale(trial, "given")
+    loss_corrects_them = cross_entropy_scale(trial, "wanted") and not cross_entropy_scale(trial, "given")
     # A shared token has several targets and only one label, so there the loss decides.
-    faults = [] if is_mended or trial.located.shares_tokens else _label_faults(trial, trial.targets.given)
+    faults = [] if loss_corrects_them or trial.located.shares_tokens else _label_faults(trial, trial.targets.given)
     is_causal = trial.alone.controls.is_causal
     return Result("labels", [fault for fault in faults if is_causal or fault.code != "boundary_target"])
 
@@ -251,7 +251,7 @@ class _Compared:
         )
 
 
-def reference_loss(trial: Trial) -> tuple[Callable[[Graph], Tensor], Sketches]:
+def surrogate_loss(trial: Trial) -> tuple[Callable[[Graph], Tensor], Sketches]:
     """A plain cross-entropy to send through the job's backward pass, and the gradient that it should have."""
     examples = [example for example in trial.examples if example.targets]
 
@@ -323,7 +323,7 @@ def check_precision(wide: Trial, narrow: Trial, with_gradients: bool) -> Result:
     if not with_gradients:
         return Result("precision", notes=notes)
 
-    (loss, alone), truth = reference_loss(narrow), reference_loss(wide)[1](None)
+    (loss, alone), truth = surrogate_loss(narrow), surrogate_loss(wide)[1](None)
     noise = [token_errors(alone(None), truth), np.array([torch.finfo(narrow.base.dtype).eps / 2])]
     comparison = compare(narrow.gradient(loss), truth, noise)
     if comparison.differs.mean() > 0.5:

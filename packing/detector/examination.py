@@ -31,7 +31,7 @@ from .checks import (
     check_neftune,
     check_precision,
     measure_impact,
-    reference_loss,
+    surrogate_loss,
 )
 from .findings import Result, could_not_run, finding, findings_of, noted, outcomes, verdict_of
 from .job import Job, with_additions
@@ -94,12 +94,12 @@ class _Examination:
 
     def run(self, neftune: float | None) -> None:
         first, *others = self.probes.required
-        self._first_trial = trial = self._halved_until_it_fits(self._first, first)
+        self._first_trial = trial = self._halved_until_it_fits(self._run_first_case, first)
         if neftune and self.job.model.training:
             self._add(trial.case, [check_neftune(trial, neftune)])
         for case in others:
-            self._halved_until_it_fits(self._own, case)
-        self._probe(deals_to_rows=trial.located.shares_rows and len(trial.located.ids) > 1)
+            self._halved_until_it_fits(self._run_required_case, case)
+        self._probe(makes_several_rows=trial.located.shares_rows and len(trial.located.ids) > 1)
         if self.job.upcast and self.verdict == "exact":
             self.detector.on_progress("Running it in its own precision")
             narrow = replace(self.job, upcast=False)
@@ -115,7 +115,7 @@ class _Examination:
             self.evidence.results.append(noted(*notes))
         return replace(case, rows=rows, batch=batch)
 
-    def _first(self, case: Case) -> Trial:
+    def _run_first_case(self, case: Case) -> Trial:
         """Run the first case, which also shows the job's precision, and whether it is random."""
         self.detector.on_progress(f"Running {case.name}, the noise, and a known leak as a control")
         model = self.job.model
@@ -136,14 +136,14 @@ class _Examination:
         self._judge(trial, self.judge.first(trial))
         return trial
 
-    def _own(self, case: Case) -> None:
+    def _run_required_case(self, case: Case) -> None:
         if not self.is_settled:
             self.detector.on_progress(f"Running {case.name}")
             case = self._collated(case)
             self._add(case, [check_layout(case.batch, case.examples)])
-            self._later(case)
+            self._check_case(case)
 
-    def _later(self, case: Case) -> None:
+    def _check_case(self, case: Case) -> None:
         trial = Trial(self.job, case, self._first_trial.alone)
         # Once something differs, later cases can only add a leak.
         is_faulty = self.verdict == "differs"
@@ -179,27 +179,27 @@ class _Examination:
         self._add(case, [noted(note)])
         return self._halved_until_it_fits(run, smaller)
 
-    def _probe(self, deals_to_rows: bool) -> None:
+    def _probe(self, makes_several_rows: bool) -> None:
         probes, row, is_survey = self.probes, self.limits.row, self.detector.jobs > 1
         if not is_survey:
             for case in probes.variations:
                 if case.tokens <= max(row, SHORT_ROW // 2) or not probes.are_made_up:
-                    self._optional(case)
+                    self._try_probe(case)
             for filler in probes.fillers:
-                self._largest(partial(probes.filled, filler), row)
+                self._try_largest(partial(probes.filled, filler), row)
         # With three neighbours on each side, a long example still has one on each if they are dealt out to three rows.
-        self._largest(partial(probes.long, on_each_side=3 if deals_to_rows else 1), row)
+        self._try_largest(partial(probes.long, on_each_side=3 if makes_several_rows else 1), row)
         for threshold in thresholds(config_of(self.job.model)):
             length = min(threshold.probe_length, self.limits.threshold)
             if self.evidence.reach.get("example_tokens", 0) - 1 <= threshold.length < length:
-                self._optional(probes.long(length, exactly=True))
+                self._try_probe(probes.long(length, exactly=True))
 
-    def _largest(self, make: Callable[[int], Case | None], tokens: int) -> None:
+    def _try_largest(self, make: Callable[[int], Case | None], tokens: int) -> None:
         """Run the largest case of a kind that the collator and the memory take."""
-        while not self._optional(make(tokens)) and tokens > SHORT_ROW // 4:
+        while not self._try_probe(make(tokens)) and tokens > SHORT_ROW // 4:
             tokens = max(tokens // 2, SHORT_ROW) if tokens > SHORT_ROW else tokens // 2
 
-    def _optional(self, case: Case | None) -> bool:
+    def _try_probe(self, case: Case | None) -> bool:
         """Run a probe. Returns False if the job refuses it or it does not fit, which is no fault."""
         if case is None or self.is_settled:
             return True
@@ -209,7 +209,7 @@ class _Examination:
             layout = check_layout(case.batch, case.examples)
             if not (why := self._obstacle(case, layout)):
                 self._add(case, [layout])
-                self._later(case)
+                self._check_case(case)
                 return True
         except NoBackwardPass:
             raise
@@ -223,11 +223,13 @@ class _Examination:
 
     def _obstacle(self, case: Case, layout: Result) -> str | None:
         found, codes = locate(case.batch, case.examples), {fault.code for fault in layout.findings}
-        is_cut = "tokens_lost" in codes or ("example_split" in codes and max(map(len, case.examples)) > found.width)
-        # Real rows show whether anything is cut that matters. Without them, a row as long as asked for must fit.
+        is_truncated = "tokens_lost" in codes or (
+            "example_split" in codes and max(map(len, case.examples)) > found.width
+        )
+        # Real rows show whether anything is truncated that matters. Without them, a row as long as asked for must fit.
         must_fit = max(SHORT_ROW, self.detector.max_length or 0) if self.probes.are_made_up else 0
-        if is_cut and case.tokens > must_fit:
-            return "the collator cuts it"
+        if is_truncated and case.tokens > must_fit:
+            return "the collator truncates it"
         if len(case.examples) > 8 and found.ids.size > 4 * max(case.tokens, self.limits.row):
             return f"the collator pads it to {found.ids.size:,} tokens"
         return None
@@ -280,7 +282,7 @@ class BatchChecks:
         if logits_are_right:
             yield (logits := check_logits(trial, difference, self.explains))
             logits_are_right = logits.passed
-        yield from self._training(trial, logits_are_right, labels.passed, with_gradients=True)
+        yield from self._training(trial, logits_are_right and labels.passed, with_gradients=True)
         if not known_leak:
             yield Result(
                 "control", [finding("blind", "Changing earlier tokens did not move the logits, so no leak could show.")]
@@ -295,18 +297,20 @@ class BatchChecks:
         if all(result.passed for result in leaks):
             yield (logits := check_logits(trial, difference, self.explains))
             if logits.passed and labels.passed:
-                yield from self._training(trial, True, True, self._can_afford_gradients(trial))
+                yield from self._training(
+                    trial, inputs_are_right=True, with_gradients=self._can_afford_gradients(trial)
+                )
 
     def leaks(self, trial: Trial, difference: Effect) -> Iterator[Result]:
         yield (isolation := check_isolation(trial, difference, self.explains, measures_mask=False))
         if difference and isolation.passed and trial.alone.controls.is_causal:
             yield check_causality(trial, difference)
 
-    def _training(self, trial: Trial, logits: bool, labels: bool, with_gradients: bool) -> Iterator[Result]:
-        """`logits` and `labels` say whether those are right."""
-        loss, wanted = self.loss.check(trial, logits and labels) if trial.job.has_labels else (Result(""), [])
+    def _training(self, trial: Trial, inputs_are_right: bool, with_gradients: bool) -> Iterator[Result]:
+        """Check the loss and its gradients. The loss's inputs are the logits and the labels."""
+        loss, wanted = self.loss.check(trial, inputs_are_right) if trial.job.has_labels else (Result(""), [])
         yield loss
-        if not (logits and labels and loss.passed and with_gradients and len(trial.targets.owners)):
+        if not (inputs_are_right and loss.passed and with_gradients and len(trial.targets.owners)):
             return
         if not trial.base.grad_enabled:
             yield noted("The call switches gradients off, so it has none to compare.")
@@ -318,7 +322,7 @@ class BatchChecks:
         if wanted and not isinstance(kind, CustomLoss):
             return check_gradients(trial, loss_of, wanted)
         # A loss of the job's own is compared with itself, so its backward pass is first tried with ours.
-        loss, alone = reference_loss(trial)
+        loss, alone = surrogate_loss(trial)
         result = check_gradients(trial, loss, [alone])
         if not wanted or not isinstance(kind, CustomLoss) or not result.passed:
             return result
@@ -334,7 +338,7 @@ class BatchChecks:
         model = trial.job.model
         by_segment = is_isolated(model) and explain_model(model).per_segment
         passes = len(trial.examples) if by_segment else len(set(trial.examples))
-        return trial.case.tokens <= self.limits.backward and passes <= self.limits.passes
+        return trial.case.tokens <= self.limits.backward and passes <= self.limits.backward_passes
 
 
 # From results to a report.

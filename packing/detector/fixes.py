@@ -112,7 +112,7 @@ def _keep_boundaries(trainer: Any) -> None:
     """The first rows as they would be had they been packed with their `seq_lengths`, and no example cut."""
     sample, rows = sample_of(trainer, eos_ends_example=True), []
     for row in map(sample.reader.read, sample.columns):
-        if whole := [each for each in row.examples if each.ids[-1] == sample.reader.ends_examples and each.targets]:
+        if whole := [each for each in row.examples if each.ids[-1] == sample.reader.separator and each.targets]:
             ids = [token for each in whole for token in each.ids]
             labels = [label for each in whole for label in each.labels]
             rows.append({"input_ids": ids, "labels": labels, "seq_lengths": [len(each) for each in whole]})

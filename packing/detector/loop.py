@@ -146,7 +146,7 @@ def _examine_next_tokens(
     loaded = on_all_shards(model, [LoadedBatch(rows, {name: _on_host(value) for name, value in call.inputs.items()})])
     evidence = examine(job, probes_of(job, sample, loaded, "the loop", has_rows and can_collate))
     evidence.results += [real_loss, sample.result(None) if has_rows else Result("", notes=sample.notes())]
-    evidence.results = sample.asked(evidence.results)
+    evidence.results = sample.with_eos_question(evidence.results)
     return evidence
 
 

@@ -52,7 +52,7 @@ class LossCheck:
         if not any(example.targets for example in trial.examples):
             return Result(""), []
         scale = cross_entropy_scale(trial, "wanted")
-        misreading = None if scale else _misreading(trial.base)
+        misreading = None if scale else _wrong_targets_that_fit(trial.base)
         # A custom loss that has been explained before may equal a wrong cross-entropy by chance.
         if misreading not in (None, "given") and not isinstance(self.kind, CustomLoss):
             return Result("loss", [finding(str(misreading), self._evidence(trial))]), []
@@ -60,7 +60,7 @@ class LossCheck:
             return Result(""), []  # it follows from a fault that is known
 
         self.kind = self.kind or (CrossEntropy(scale) if scale else CustomLoss())
-        gradient = self.kind.explain(trial)
+        gradient = self.kind.expected_gradients(trial)
         findings = [] if gradient else crossing_loss(trial) or [finding("loss_weighting", self._evidence(trial))]
         if isinstance(self.kind, CustomLoss):
             notes.append(_OWN)
@@ -95,19 +95,20 @@ def gradient_has_wrong_sign(trial: Trial) -> bool:
         return False
     size, slope = (torch.stack([call[index].float().norm() for call in calls]).norm() for index in (1, 2))
 
-    def rises(step: float) -> bool:
-        """With a negative step, whether they fall."""
-        changes = cycle([-step * size / slope.clamp(min=1e-30) * gradient for _, _, gradient in calls])
+    def rises(epsilon: float) -> bool:
+        """With a negative `epsilon`, whether they fall."""
+        changes = cycle([-epsilon * size / slope.clamp(min=1e-30) * gradient for _, _, gradient in calls])
         with embeddings_of(trial.job.model).register_forward_hook(lambda _, __, output: output + next(changes)):
             after = trial.observe(targets={"wanted": trial.targets.wanted})
         pairs = [(float(after.loss or 0), float(trial.base.loss or 0))]
         pairs += [(losses.sum(), trial.base.token_losses[name].sum()) for name, losses in after.token_losses.items()]
-        return all((new - old) * step > 0 for new, old in pairs)
+        return all((new - old) * epsilon > 0 for new, old in pairs)
 
     return all(map(rises, (_STEP, -_STEP, _STEP / 8)))  # one step might only send a token to another expert
 
 
-Sketches = Callable[[int | None], Tensor]  # of a gradient; with a number, under other rounding drawn from that seed
+# A seed -> a sketch of the expected gradient, under other rounding errors. None gives it without them.
+Sketches = Callable[[int | None], Tensor]
 
 
 def cross_entropy_scale(trial: Trial, reading: str) -> str | None:
@@ -141,7 +142,7 @@ def _loss_dtype(run: Observation) -> torch.dtype:
     return run.dtype if run.from_hidden or run.loss is None else run.loss.dtype
 
 
-def _misreading(run: Observation, may_be_divided: bool = False) -> str | None:
+def _wrong_targets_that_fit(run: Observation, may_be_divided: bool = False) -> str | None:
     """The wrong targets whose cross-entropy the loss is, as a finding's code. "given" are the batch's own labels."""
     for reading in ("double_shift", "no_shift", "prompt_mask_lost", "given"):
         if _is_cross_entropy(run, reading, np.mean, may_be_divided) or _is_cross_entropy(run, reading, np.sum):
@@ -170,7 +171,7 @@ def check_loss_value(run: Observation, own_loss: Tensor | None, wrong_divisors: 
     if _is_cross_entropy(run, "wanted", np.mean, may_be_divided=True) or _is_cross_entropy(run, "wanted", np.sum):
         return Result("loss")
     evidence = f"{_loss_evidence(run)}."
-    if code := _misreading(run, may_be_divided=True):
+    if code := _wrong_targets_that_fit(run, may_be_divided=True):
         return Result("loss", [finding("loss_differs" if code == "given" else code, evidence)])
     for divisor in wrong_divisors:
         if _has_loss(run, run.token_losses["wanted"].sum() / divisor, may_be_divided=True):
@@ -185,12 +186,12 @@ class CrossEntropy:
     def __init__(self, scale: str) -> None:
         self.scale = scale
 
-    def explain(self, trial: Trial) -> list[Sketches]:
+    def expected_gradients(self, trial: Trial) -> list[Sketches]:
         """The gradient that the loss should have, or none if its value is not explained."""
         scale, counts = cross_entropy_scale(trial, "wanted"), Counter(each for each in trial.examples if each.targets)
         if scale is None or (scale != self.scale and len(trial.targets.owners) > 1):
             return []
-        shares = _shares(counts, {example: _size(trial, example) for example in counts}, self.scale)
+        shares = _example_weights(counts, {example: _size(trial, example) for example in counts}, self.scale)
         weights = {each: share / (each.targets if self.scale == "mean" else 1) for each, share in shares.items()}
         return [lambda seed: _total([trial.alone.gradient(each, False, seed) * w for each, w in weights.items()])]
 
@@ -223,15 +224,18 @@ class CustomLoss:
                     singles[example] = self._singles[key]
         return singles
 
-    def explain(self, trial: Trial) -> list[Sketches]:
+    def expected_gradients(self, trial: Trial) -> list[Sketches]:
         """A gradient for each weighting of the examples that gives the loss its value, as a whole or term by term.
 
-        One term must be weighed by the targets. Another may be a sum, or a mean over the tokens that it trains.
+        At least one term must weigh the examples by their targets. Others, such as a z-loss, may be a sum, or a mean
+        over the tokens that they train.
         """
         singles, terms = self.singles(trial), _single(trial).terms
         counts = Counter(example for example in trial.examples if example in singles)
         sizes = {example: _size(trial, example) for example in counts}
-        by_scale = {scale: _shares(counts, sizes, scale) for scale in ("mean", "sum") if self.scale in ("", scale)}
+        by_scale = {
+            scale: _example_weights(counts, sizes, scale) for scale in ("mean", "sum") if self.scale in ("", scale)
+        }
         whole = [scale for scale, shares in by_scale.items() if self._agrees(trial, sum(terms), shares, None)]
         self.scale = whole[0] if len(whole) == 1 else self.scale
         weightings: list[dict] = [{None: by_scale[scale]} for scale in whole]
@@ -240,7 +244,11 @@ class CustomLoss:
             for term, value in enumerate(terms):
                 trained = {example: single.trained[term] for example, single in singles.items()}
                 own_sizes = {each: sizes[each] if slots is None else len(slots) for each, slots in trained.items()}
-                ways = [*by_scale.values(), _shares(counts, own_sizes, "mean"), _shares(counts, sizes, "sum")]
+                ways = [
+                    *by_scale.values(),
+                    _example_weights(counts, own_sizes, "mean"),
+                    _example_weights(counts, sizes, "sum"),
+                ]
                 options.append([way for way in ways if self._agrees(trial, value, way, term)])
             choices = (choice for choice in product(*options) if any(way in choice for way in by_scale.values()))
             weightings += [dict(enumerate(choice)) for choice in choices]
@@ -294,7 +302,7 @@ def _size(trial: Trial, example: TokenisedExample) -> int:
     return 1 if trial.job.equal_examples or trial.base.scores is not None else example.targets
 
 
-def _shares(
+def _example_weights(
     counts: Counter[TokenisedExample], sizes: dict[TokenisedExample, int], scale: str
 ) -> dict[TokenisedExample, float]:
     """What each example's own loss is multiplied by in the batch's."""

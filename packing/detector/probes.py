@@ -194,6 +194,7 @@ SHORT_ROW = 236  # every job is expected to take a row of this many tokens
 # The usual longest row: a little past a power of two, where bugs begin.
 _ROW_ON_A_CPU, _ROW_ON_AN_ACCELERATOR = 1_100, 4_200
 _FARTHEST_THRESHOLD = 8_500
+_BACKWARD_OVERHEAD = 130  # tokens; what one backward pass costs a CPU, however short it is
 _CPU_WORK = 1e11  # parameters times tokens that a CPU gets through in a few seconds
 _ON_A_CPU = 8 << 30  # bytes that are taken to be free; there it is time that runs out first
 _FIELDS = {
@@ -220,12 +221,12 @@ class Threshold:
 
 @dataclass(frozen=True)
 class Limits:
-    """In tokens."""
+    """How large the probes may be. All but `backward_passes` count tokens."""
 
     row: int  # the longest probe row
     threshold: int  # the longest probe that is made to cross a threshold
     backward: int  # the largest batch whose gradients are compared
-    passes: float  # how many backward passes there is time for; each costs a CPU as much as 130 tokens
+    backward_passes: float  # how many there is time for
     wanted: float  # the row that the user asked for, or else the model's context; infinite if it has none
 
 
@@ -246,8 +247,9 @@ def limits(model: Any, max_length: int | None, longest_row: int | None, jobs: in
     usual = _ROW_ON_A_CPU if on_cpu else _ROW_ON_AN_ACCELERATOR
     row = int(min(usual, max(by_time / jobs, SHORT_ROW), by_memory, possible, context))
     threshold = int(min(_FARTHEST_THRESHOLD, max(2 * by_time, 2 * SHORT_ROW), by_memory, possible))
-    backward = int(min(by_time / 6, by_memory, 3 * row if on_cpu else 2 * _FARTHEST_THRESHOLD))
-    return Limits(row, threshold, backward, by_time / 6 / 130, min(possible, context))
+    time_for_gradients = by_time / 6
+    backward = int(min(time_for_gradients, by_memory, 3 * row if on_cpu else 2 * _FARTHEST_THRESHOLD))
+    return Limits(row, threshold, backward, time_for_gradients / _BACKWARD_OVERHEAD, min(possible, context))
 
 
 def _tokens_in_memory(model: Any, device: torch.device) -> int:

@@ -58,7 +58,7 @@ class RowReader:
     inputs: frozenset[str] = frozenset()  # the columns that are further inputs of the model
     unused: frozenset[str] = frozenset()  # columns that the job is told to ignore
     shifted: bool = False  # its labels are the next tokens
-    ends_examples: int | None = None  # a token that does, in rows that join examples and mark no boundary
+    separator: int | None = None  # the separator token, in rows that join examples and mark no boundary
     width: int | None = None  # to which all its rows are padded
     # Gives an example its labels, if its row does not say what to train on.
     labels_of: Callable[[Any, TokenisedExample], TokenisedExample] | None = None
@@ -105,9 +105,9 @@ class RowReader:
             ends = np.append(as_array(columns["seq_lengths"]).cumsum().clip(max=len(ids)), len(ids))
             marks["seq_lengths"] = np.diff(ends, prepend=0)  # type: ignore[assignment]
         spans = spans_in(marks)
-        if self.ends_examples is None:
+        if self.separator is None:
             return spans
-        starts = np.append(False, (ids[:-1] == self.ends_examples) & (ids[1:] != self.ends_examples))
+        starts = np.append(False, (ids[:-1] == self.separator) & (ids[1:] != self.separator))
         return [piece for span in spans for piece in np.split(span, np.flatnonzero(starts[span][1:]) + 1)]
 
 
@@ -295,7 +295,7 @@ class DatasetSample:
             eos_ends_example = self._eos_ends_example(was_packed)
         self.is_unclear = bool(self._after_eos) and eos_ends_example is None
         self.is_joined = bool(self._after_eos and eos_ends_example)
-        self.reader = replace(reader, ends_examples=vocabulary.eos if self.is_joined else None)
+        self.reader = replace(reader, separator=vocabulary.eos if self.is_joined else None)
 
     def _labels_are_shifted(self) -> bool:
         labelled = [row for row in self.columns if np.shape(row.get("labels", ())) == np.shape(row["input_ids"])]
@@ -319,7 +319,7 @@ class DatasetSample:
         template_carries_on = vocabulary.chat_template and all(word in vocabulary.chat_template for word in words)
         return False if template_carries_on else None
 
-    def asked(self, results: list[Result]) -> list[Result]:
+    def with_eos_question(self, results: list[Result]) -> list[Result]:
         """If it is unclear whether an EOS ends an example, add a finding that asks the user."""
         if not self.is_unclear:
             return results
@@ -338,13 +338,13 @@ class DatasetSample:
         if empty := sum(not any(example.targets for example in row.examples) for row in labelled):
             findings.append(finding("no_targets", f"{empty} {read} have none."))
         stated = [row for row in self.columns if row.get("seq_lengths") is not None]
-        if cut := sum(sum(row["seq_lengths"]) != len(row["input_ids"]) for row in stated):
-            evidence = f"{cut} {read} are shorter than their seq_lengths. With TRL, set max_length=None."
+        if truncated := sum(sum(row["seq_lengths"]) != len(row["input_ids"]) for row in stated):
+            evidence = f"{truncated} {read} are shorter than their seq_lengths. With TRL, set max_length=None."
             findings.append(finding("tokens_lost", evidence))
         unfinished = [ids for ids in self._texts if eos not in ids[-2:]]
-        cut = sum(len(ids) == longest_row for ids in unfinished)
-        if cut and len(unfinished) < len(self._texts) and not self.is_joined:
-            evidence = f"{cut} {read} stop at max_length = {longest_row:,} with no EOS. Raise max_length."
+        truncated = sum(len(ids) == longest_row for ids in unfinished)
+        if truncated and len(unfinished) < len(self._texts) and not self.is_joined:
+            evidence = f"{truncated} {read} stop at max_length = {longest_row:,} with no EOS. Raise max_length."
             findings.append(finding("tokens_lost", evidence))
         with_eos = [example for row in labelled for example in row.examples if eos in example.ids]
         if with_eos and not any(eos in example.labels for example in with_eos) and not empty:

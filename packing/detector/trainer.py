@@ -117,7 +117,7 @@ def _examine_batches(
         evidence.results.append(check_accumulation(trainer, job, rows, evidence.loss_scale))
     except Exception as error:  # the trainer's own code
         evidence.results.append(could_not_run("accumulation", error))
-    evidence.results = sample.asked(evidence.results)
+    evidence.results = sample.with_eos_question(evidence.results)
     return evidence
 
 

@@ -84,7 +84,7 @@ class BodyInputs:
     def __init__(self, request: Request, shape: tuple[int, int]) -> None:
         self.per_token: dict[str, Tensor] = {}  # these go into the row
         self.constant: dict[str, Any] = {}  # these are passed on as they are
-        self.token_flags: list[str] = []  # per-token inputs that can single out tokens, as token types do
+        self.token_flags: list[str] = []  # (B, T) side inputs, such as token_type_ids, which may shape the mask
         self.by_row: list[str] = []  # constant inputs with a part for each row of the batch, which cannot be packed
         for name, value in request.inputs.items():
             if name in _REBUILT:

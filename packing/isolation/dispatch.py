@@ -308,7 +308,7 @@ _LOST_WITHOUT = {
 _RUN, _VERIFY_FIRST, _SKIP = range(3)  # what to do with a mode; the ranks of a sharded model go by the highest
 
 
-class _Skipped(UnsupportedOnAllRanks):
+class _ModeIsBarred(UnsupportedOnAllRanks):
     """This mode has failed before, here or on another rank."""
 
 
@@ -338,7 +338,7 @@ def route(call: Call, request: Request) -> Any:
             why = history.problem = history.problem or _reason(error, call)
             if isinstance(error, PackingDiffers):
                 history.gave_a_wrong_result()
-            elif not isinstance(error, _Skipped):
+            elif not isinstance(error, _ModeIsBarred):
                 raised.append(history)
             _refuse_if_no_mode_is_left(call, error, why, is_last=mode is modes[-1])
         else:
@@ -366,7 +366,7 @@ def _attempt(call: Call, request: Request, history: CheckHistory) -> Any:
     action = call.largest_on_any_rank(action)
     history.calls += is_real
     if action == _SKIP:
-        raise _Skipped("another rank's batch could not be packed in this mode")
+        raise _ModeIsBarred("another rank's batch could not be packed in this mode")
     if action == _VERIFY_FIRST:
         verify_call(call, request, history)
 

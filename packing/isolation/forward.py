@@ -131,7 +131,7 @@ def _read_inputs(call: Call, request: Request) -> BodyInputs:
     elif inputs.by_row:
         why = f"it has {inputs.by_row[0]}, which belongs to whole rows"
     else:
-        why = why_rows_are_no_examples(contents)
+        why = why_not_one_example_per_row(contents)
     if why := call.problem_on_any_rank(why):
         raise UnsupportedOnAllRanks(why)
     return inputs
@@ -207,11 +207,10 @@ def _positions(call: Call, request: Request) -> Tensor | None:
 def _to_row(call: Call, request: Request, inputs: BodyInputs, layout: Layout) -> dict[str, Any]:
     """The body's inputs, with each (B, T) tensor reduced to the distinct tokens, (1, N)."""
     row_inputs = inputs.constant | {name: layout.to_row(value) for name, value in inputs.per_token.items()}
-    # The caller's positions are needed if they are not 0, 1, 2, ..., or if the model would count otherwise, as RoBERTa
-    # does. In a row that the caller packed, 0, 1, 2, ... only mark the boundaries, and such a model uses its own.
     positions = _positions(call, request)
-    overrides_the_models = not call.caller_packed and not call.policy.gives_positions
-    if positions is not None and (call.contents.own_positions or overrides_the_models):
+    # RoBERTa does not count from 0, so to pass it 0, 1, 2, ... is a choice. In a packed row they only mark boundaries.
+    replace_own_numbering = not call.caller_packed and not call.policy.gives_positions
+    if positions is not None and (call.contents.own_positions or replace_own_numbering):
         each_slot = positions.expand(*positions.shape[:-2], *layout.shape)
         row_inputs["position_ids"] = layout.to_row(each_slot, each_slot.ndim - 2)
     return row_inputs | {"use_cache": False}
@@ -320,7 +319,7 @@ def modes_to_try(call: Call) -> list[PackingMode]:
 
 def why_keep_padding(call: Call, request: Request) -> str | None:
     """Why a padded batch must run unpacked, or None."""
-    if why := why_rows_are_no_examples(call.contents):
+    if why := why_not_one_example_per_row(call.contents):
         return why
     if _asks_for(call, "output_attentions"):
         return "attention weights were asked for"
@@ -329,7 +328,7 @@ def why_keep_padding(call: Call, request: Request) -> str | None:
     return why_labels_need_padding(call) or why_masked_tokens_matter(call, request)
 
 
-def why_rows_are_no_examples(contents: BatchContents) -> str | None:
+def why_not_one_example_per_row(contents: BatchContents) -> str | None:
     if len(contents.segments) < contents.shape[0]:
         return "a row holds only padding"
     if (~contents.follows[contents.slots]).sum() > len(contents.segments):

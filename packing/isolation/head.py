@@ -299,7 +299,7 @@ def why_masked_tokens_matter(call: Call, request: Request) -> str | None:
         return None
     if any(getattr(module, "is_causal", None) is True for module in bodies(model)[-1].modules()):
         return None
-    return f"its masked slots hold other tokens than the pad token ({pad}), so their outputs may be wanted"
+    return f"its attention_mask is 0 on other tokens than the pad token ({pad}), so their outputs may be wanted"
 
 
 def guard_padding(call: Call, output: Any, all_outputs: bool) -> None:

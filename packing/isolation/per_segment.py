@@ -36,7 +36,7 @@ class PerSegment(Patch):
 
 def set_cut(module: nn.Module, cut: Cut | None) -> None:
     """Keep the cut on the module, so that a copy of the module has it too, and patch or unpatch it to match."""
-    vars(module)[CUT] = cut or False  # not None, which `preserved` would put back after a new decision
+    vars(module)[CUT] = cut or False  # `preserved` resets attributes that were None, which would erase a new cut
     patch = PerSegment.on(module)
     if cut is not None and patch is None:
         PerSegment(module)
@@ -151,7 +151,8 @@ def join(cut: Cut, outputs: list[Any], row: PackedRow, stack: bool) -> Any:
         was_learned, axis = path in cut.output_axes, None
         if all(present):
             axis = cut.output_axes[path] if was_learned else token_axis(parts, groups)
-        if axis is None and cut.reason and not was_learned:  # a later layer may need it
+        is_inner_module = bool(cut.reason)  # and not the whole body, so a later layer may need the tensor
+        if axis is None and is_inner_module and not was_learned:
             raise UnsupportedOnPackedRow("a layer passes on a tensor that appears only for longer examples")
         if axis is None:
             return None
@@ -202,7 +203,7 @@ def _restarted(counter: Tensor, tokens: int, count: int, length: int) -> Tensor:
 
 
 class Splitter:
-    """Cuts a row's tensors into whole examples, and joins the results.
+    """Splits a row's tensors into whole examples, and joins the results.
 
     Pieces come from `split`, never from slicing: a slice's backward pass fills a tensor the size of the whole row,
     which is quadratic over all segments.
@@ -222,7 +223,7 @@ class Splitter:
         return self._stacks if stack and self._worth_stacking else self._singles
 
     def split(self, tensor: Tensor, axis: int, stack: bool) -> list[Tensor]:
-        """Cut the row's distinct tokens, along `axis`, into whole examples.
+        """Split the row's distinct tokens, along `axis`, into whole examples.
 
         With `stack`, axis 0 must have size 1, and examples of one length may come as one piece, stacked on it.
         """

@@ -65,9 +65,9 @@ class Policy:
     why_per_example: str | None = None
     why_no_sharing: str | None = None
     why_needs_padded_batch: str | None = None  # its head cannot take a row that the caller packed
-    gives_positions: bool = True  # false if the model does not number an example's tokens from 0
-    gives_token_types: bool = False  # the model's default for them is a buffer, which a long row would outgrow
-    gives_boundaries: bool = False  # the layers get the examples' offsets, as some module can use them
+    gives_positions: bool = True  # we pass position ids; false if the model does not number tokens from 0
+    gives_token_types: bool = False  # we pass zeros, as the model's default is a buffer that a long row outgrows
+    gives_boundaries: bool = False  # we pass the examples' offsets to the layers, as some module can use them
     # The attention pattern of each mask type, cached. None if it must be measured in each call.
     patterns: Mapping[MaskType, AttentionPattern | None] = field(default_factory=dict)
     too_noisy: bool = False  # rounding errors were too large to confirm that the examples get what they get alone
@@ -106,7 +106,7 @@ class Isolation:
         self.ranks_agree = False
         self.histories: dict[Any, Any] = {}  # what the self-check has found, for each kind of call and mode
         self.has_unknown_randomness = False  # it draws random numbers even with all its dropout rates at 0
-        self.savings_reported = False  # true once the warning that nothing was saved would be needless or early
+        self.savings_reported = False  # if true, there is no warning that packing has saved nothing
         self.trains_on_padding = False  # the labels of this optimiser step need the outputs of padding
         self.steps_interrupted = 0  # consecutive steps in which the loop used the gradients early
         self.steps_to_wait = 0  # before a whole step is tried again
@@ -136,7 +136,7 @@ class Isolation:
         Isolation.__init__(self, state["model"])
         version = state.pop("version", 1)
         if version > _PICKLE_VERSION:
-            raise PackingError("This model was saved by a newer release of packing. Upgrade packing to load it.")
+            raise PackingError("This model was saved by a newer release of packing. Upgrade packing-lab to load it.")
         if version == 1:
             state = {"options": Options(state["kernel"])}
         if version == 2:
@@ -212,7 +212,7 @@ class Totals:
 
 NOTHING_TO_SAVE = "it has no padding and no shared prefix"
 _CALLS_TO_JUDGE_BY = 8
-_LEAST_GAIN = 0.02  # of the slots
+_WARN_BELOW_SAVING = 0.02  # of the slots
 
 
 def record_unpacked(isolation: Isolation, why: str, contents: BatchContents | None = None, warns: bool = True) -> None:
@@ -242,7 +242,7 @@ def _record(isolation: Isolation, last_call: LastCall, totals: Totals) -> None:
 
 def _warn_if_nothing_was_gained(isolation: Isolation) -> None:
     totals = isolation.totals
-    has_gained = isolation.savings_reported or totals.computed_tokens < (1 - _LEAST_GAIN) * totals.slots
+    has_gained = isolation.savings_reported or totals.computed_tokens < (1 - _WARN_BELOW_SAVING) * totals.slots
     if has_gained or isolation.has_warned:
         return
     [(why, _)] = totals.left_as_they_came.most_common(1) or [("it has hardly any padding or shared prefix", 0)]

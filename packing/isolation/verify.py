@@ -48,7 +48,10 @@ class PackingDiffers(UnsupportedOnAllRanks):
 
 
 class CannotConfirm(PackingDiffers):
-    """Nothing was found wrong with any example's own outputs, but the call as a whole could not be confirmed."""
+    """Nothing was found wrong with any example's own outputs, but the call as a whole could not be confirmed.
+
+    A padded batch treats that as a difference, since it can run unpacked. A packed row cannot, so it gets a warning.
+    """
 
 
 def compare_outputs(

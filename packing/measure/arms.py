@@ -146,12 +146,12 @@ def _of_equal_lengths(features: list[Feature]) -> Batch:
     return {"input_ids": even, "labels": even, "use_cache": False}
 
 
-def with_other_lengths(step: StepRows, cut: int) -> StepRows:
-    """The same rows, in which each example has lost its last `cut` tokens, but at most a sixteenth of its length."""
+def with_other_lengths(step: StepRows, shorter_by: int) -> StepRows:
+    """The same rows, with each example `shorter_by` tokens shorter, but by at most a sixteenth of its length."""
 
     def shortened(feature: Feature) -> Feature:
         length = len(feature["input_ids"])
-        kept = length - min(cut, length // 16)
+        kept = length - min(shorter_by, length // 16)
         return {name: values[:kept] for name, values in feature.items()}
 
     return [[shortened(feature) for feature in row] for row in step]

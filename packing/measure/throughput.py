@@ -153,7 +153,7 @@ class _Runner:
 
     def __init__(self, name: str, model: Any, steps: list[StepRows], capacity: int, job: Batching) -> None:
         self.arm, self.model, self.steps, self.capacity, self.job = ARMS[name], model, steps, capacity, job
-        self.batches, tokens = self._batches(cut=0)
+        self.batches, tokens = self._batches(shorter_by=0)
         self.timing = Timing(name, self.arm.title, tokens, _slots(self.batches), batches=len(self.batches))
         if self.arm.autopacks:
             examples = [[ids.cpu().numpy() for ids in unpack(batch["input_ids"], batch)] for batch in self.batches]
@@ -170,9 +170,9 @@ class _Runner:
         )
         return max(map(int, counts))
 
-    def _batches(self, cut: int) -> tuple[list[Batch], int]:
+    def _batches(self, shorter_by: int) -> tuple[list[Batch], int]:
         """The batches of one round, and their real tokens."""
-        steps = [with_other_lengths(step, cut) for step in self.steps]
+        steps = [with_other_lengths(step, shorter_by) for step in self.steps]
         batches = self._on_device(batches_of(self.arm, steps, self.capacity))
         lengths = [len(feature["input_ids"]) for step in steps for row in step for feature in row]
         if self.arm.batching == "limit":
@@ -195,7 +195,7 @@ class _Runner:
         self.timing.kernel = kernel_of(self.model, self.arm)
         if compiled:
             self.model.compile()
-            self._seconds_for(self.batches + self._batches(cut=100)[0])  # it compiles again once sizes vary
+            self._seconds_for(self.batches + self._batches(shorter_by=100)[0])  # it compiles again once sizes vary
 
     def _raise_the_capacity(self) -> None:
         """As a job does after its first optimiser step. A race has no optimiser, so an empty one takes that step."""
@@ -229,7 +229,7 @@ class _Runner:
         self.timing.correct = {Answer.SAME: True, Answer.DIFFERENT: False}.get(comparison.answer)
 
     def time_one_round(self, number: int) -> None:
-        batches, tokens = self._batches(cut=number)
+        batches, tokens = self._batches(shorter_by=number)
         self.timing.seconds.append(self._seconds_for(batches))
         self.timing.round_tokens.append(tokens)
 

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..core.errors import PackingError
 from . import internals
+from .experiments import overridden
 from .tensors import map_leaves
 
 
@@ -175,14 +176,8 @@ class ExtraBackward:
         """Call the wrapper with `scalar` in place of the model's `forward`, so that it prepares for a backward pass."""
         if not self.is_on_several_ranks:
             return scalar()
-        attributes = vars(beneath_wrappers(self.wrapper))
-        own = attributes.get("forward")
-        attributes["forward"] = torch.compiler.disable(scalar)
-        try:
+        with overridden([beneath_wrappers(self.wrapper)], forward=torch.compiler.disable(scalar)):
             return self.wrapper(torch.zeros(()))
-        finally:
-            del attributes["forward"]
-            attributes.update({} if own is None else {"forward": own})
 
 
 class _Carry(torch.autograd.Function):

@@ -57,8 +57,8 @@ class Placements:
                 random.shuffle(same_length)
         indices = np.empty(len(sizes), index_type)
         ends = np.cumsum(rows * each)
-        cuts = np.unique(np.searchsorted(ends, np.arange(0, len(sizes), _BLOCK), side="right"))
-        for a, b in zip(cuts, [*cuts[1:], len(ends)], strict=True):
+        block_starts = np.unique(np.searchsorted(ends, np.arange(0, len(sizes), _BLOCK), side="right"))
+        for a, b in zip(block_starts, [*block_starts[1:], len(ends)], strict=True):
             row = np.repeat(first_row[a:b], rows[a:b]) + ramps(rows[a:b])
             places = offsets[row] + np.repeat(slot[a:b], rows[a:b])
             if each[a:b].max() > 1:

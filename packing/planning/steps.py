@@ -25,7 +25,7 @@ from ..core.segments import Segments
 
 _PASS_COST = 64  # what a pass costs however short it is, in tokens, as measured on a CPU; on a GPU it is more
 _RECOMPUTE_COST = 4 / 3  # a second forward pass adds a third to a forward and a backward one
-_LEAST_GAIN = 0.05  # a plan that saves less of the cost is not worth its bookkeeping
+_LEAST_PLAN_SAVING = 0.05  # a plan that saves less of the cost is not worth its bookkeeping
 LEAST_SHARE = 0.03  # of a batch's real tokens; below it, sharing costs more than it saves
 _ABOUT_ONCE = 1.04  # times the distinct tokens
 _MOST_TRUNKS = 5  # that are tried
@@ -109,16 +109,19 @@ class Widths(NamedTuple):
         return self.saved(checkpointing) + 2 * self.saved_in_a_layer * checkpointing
 
     def share_of_a_copy(self, checkpointing: bool) -> float:
-        """A copy of a token's keys and values for each query head, with its gradients, against all that it needs."""
+        """The memory of one copy of a shared token's keys and values, as a fraction of what a computed token needs.
+
+        Each layer that keeps its activations holds a copy for each query head. Three more allow for the backward pass.
+        """
         layers = 1 if checkpointing else self.layers
         return (layers + 3) * 2 * self.hidden / self.needed(checkpointing)
 
 
 class TrunkMemory(NamedTuple):
-    """What a token of the trunk holds while the windows run, as a share of what a token in a window needs."""
+    """The memory of a trunk token while the windows run, as a fraction of that of a token in a window."""
 
-    live: float = 1.0
-    recomputed: float = 0.0
+    live: float = 1.0  # if its activations are kept
+    recomputed: float = 0.0  # if only its keys, values and output are
 
     @classmethod
     def estimated(cls, config: object, value_bytes: int, checkpointing: bool, counts_cache: bool) -> "TrunkMemory":
@@ -154,7 +157,7 @@ class StepTree:
         self.nodes_of = [{node for each in examples for node in self.paths[each]} for examples in self.examples_of]
         self.real_in_each = [sum(self.lengths[each] for each in examples) for examples in self.examples_of]
         self.distinct_in_each = [self.size(nodes) for nodes in self.nodes_of]
-        # The full cost would keep very short examples from ever sharing, to save one pass in many.
+        # A pass's overhead is capped at a quarter of the mean micro-batch, or tiny batches would never share.
         self._pass_cost = min(_PASS_COST, float(np.mean(self.distinct_in_each)) / 4)
 
     def size(self, nodes: Collection[int]) -> int:
@@ -174,12 +177,17 @@ class StepTree:
     def is_worth_it(self, plan: StepPlan, capacity: int) -> bool:
         """Against packing each micro-batch by itself, if that fits the capacity."""
         by_themselves = sum(tokens + self._pass_cost for tokens in self.distinct_in_each)
-        return max(self.distinct_in_each) > capacity or plan.cost(self._pass_cost) < (1 - _LEAST_GAIN) * by_themselves
+        return (
+            max(self.distinct_in_each) > capacity
+            or plan.cost(self._pass_cost) < (1 - _LEAST_PLAN_SAVING) * by_themselves
+        )
 
     def plan(
         self, capacity: int, memory: TrunkMemory | None, breaks: Collection[int] = (), copy_cost: float = 0.0
     ) -> StepPlan:
-        """The cheapest of a few plans with different trunks. One that computes each token about once goes first.
+        """The cheapest of a few plans with different trunks.
+
+        The cost is only an estimate, so plans that compute each distinct token about once are preferred to the rest.
 
         Args:
             memory: None if the model cannot read a KV cache, and so can have no trunk.

@@ -99,8 +99,8 @@ def step(model: nn.Module, batches: Iterable[Any], capacity: int | None = None) 
                 model(**batch).loss.backward()
         optimizer.step()
 
-    The model is autopacked if it is not yet, and stays so. With `share_prefixes=False` it packs each micro-batch by
-    itself, as it does any call that is none of `batches`.
+    The model is autopacked if it is not yet, and stays so. A call that is none of `batches` is packed by itself, and so
+    is each micro-batch if you have autopacked the model with `share_prefixes=False`.
 
     Call `backward()` on each loss before the next micro-batch runs: otherwise activations are dropped and recomputed.
     Reading `.grad` before the last `backward()` stops the sharing for this step, and under DDP or FSDP it raises. To
@@ -143,8 +143,16 @@ class _Loop:
         of_job = isolations[0].step_capacity
         if of_job is None or of_job.asked != capacity:
             of_job = Capacity(capacity)
-        tokens, is_default = of_job.begin_step(isolations, backward, batch_sets), capacity is None
-        self._step = Step(isolations, batch_sets, backward, tokens, is_default, self._after_this_backward, self.finish)
+        tokens = of_job.begin_step(isolations, backward, batch_sets)
+        self._step = Step(
+            isolations,
+            batch_sets,
+            backward,
+            tokens,
+            cache_counts_toward_capacity=capacity is None,
+            on_gradient=self._after_this_backward,
+            finish=self.finish,
+        )
         self._held = ExitStack()
         if self._step.joins_batches:
             self._held.enter_context(backward.not_the_last())
@@ -152,7 +160,7 @@ class _Loop:
     def finish(self) -> None:
         if not self._step.is_over:
             self._held.close()
-            self._step.run_pending_backwards(is_final=True, ends_the_step=True)
+            self._step.run_pending_backwards(even_incomplete=True, ends_the_step=True)
             self._step.end()
 
     def fail(self, error: BaseException) -> None:
@@ -162,7 +170,7 @@ class _Loop:
         # Other ranks would not take part, and an interrupt should not wait.
         if not is_complete and not self._step.backward.is_on_several_ranks and isinstance(error, Exception):
             with suppress(Exception):
-                self._step.run_pending_backwards(is_final=True)
+                self._step.run_pending_backwards(even_incomplete=True)
                 is_complete = True
         if not is_complete:
             error.add_note("packing.step: the gradients of this step are incomplete. Zero them before you go on.")
@@ -175,7 +183,7 @@ class _Loop:
 
     def _run_pending_backwards(self) -> None:
         is_late = self._step.is_over  # the user's backward pass comes after the block
-        self._step.run_pending_backwards(is_final=is_late, ends_the_step=is_late)
+        self._step.run_pending_backwards(even_incomplete=is_late, ends_the_step=is_late)
         if is_late:
             self._step.end()
 

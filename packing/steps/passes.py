@@ -143,11 +143,11 @@ class StepRun:
         """Whether some micro-batch has still to bring its gradient."""
         return self.body.trains and len(self._with_gradient) < len(self.plan.trunk.micro_batches)
 
-    def take_due(self, is_final: bool) -> list[PassRun]:
+    def take_due(self, even_incomplete: bool) -> list[PassRun]:
         """The passes whose gradients are complete, in the order in which they must go back."""
 
         def is_complete(stage: Stage) -> bool:
-            return is_final or self._with_gradient.issuperset(stage.micro_batches)
+            return even_incomplete or self._with_gradient.issuperset(stage.micro_batches)
 
         due = sorted(number for number in self._pending_stages if is_complete(self.plan.stages[number]))
         self._pending_stages -= set(due)
@@ -212,26 +212,26 @@ class PassRun:
         is_trunk: bool,
     ) -> None:
         """`locations[example]` holds each token's pass, and its index there. This fills in the tokens of this pass."""
-        # The prefixes that it reads come first in the row's tree, as examples of their own.
-        reads = [part for part in planned.parts if part.start]
-        spans = [(part.example, part.start) for part in reads] + [(part.example, part.end) for part in planned.parts]
-        pieces = [examples[example][:end] for example, end in spans] or [examples[0][:1]]
+        # The cached prefixes go first, as dummy examples, so that `sharing` sees their tokens as already computed.
+        continued = [part for part in planned.parts if part.start]
+        prefixes = [examples[part.example][: part.start] for part in continued]
+        pieces = prefixes + [examples[part.example][: part.end] for part in planned.parts] or [examples[0][:1]]
         self.segments = segments = Segments.sharing(pieces)
-        read = int((segments.lengths - segments.shared)[: len(reads)].sum())
-        self.tokens = segments.distinct - read
-        self.ids = np.concatenate(pieces).reshape(segments.total, -1)[segments.distinct_tokens[read:], 0]
+        cached = int((segments.lengths - segments.shared)[: len(prefixes)].sum())  # distinct tokens
+        self.tokens = segments.distinct - cached
+        self.ids = np.concatenate(pieces).reshape(segments.total, -1)[segments.distinct_tokens[cached:], 0]
 
-        for part, span in zip(planned.parts, segments.slices[len(reads) :], strict=False):
+        for part, span in zip(planned.parts, segments.slices[len(prefixes) :], strict=False):
             own = locations[part.example][part.start : part.end]
-            own[:, 0], own[:, 1] = len(earlier), segments.sources[span][part.start :] - read
-        reading = None
-        if reads:
-            of_prefixes = np.concatenate([locations[part.example][: part.start] for part in reads])
-            reading = CacheReader(*of_prefixes[segments.distinct_tokens[:read]].T)
-        sources = [earlier[number].kv_cache for number in (reading.passes if reading else [])]
+            own[:, 0], own[:, 1] = len(earlier), segments.sources[span][part.start :] - cached
+        reader = None
+        if prefixes:
+            of_prefixes = np.concatenate([locations[part.example][: part.start] for part in continued])
+            reader = CacheReader(*of_prefixes[segments.distinct_tokens[:cached]].T)
+        sources = [earlier[number].kv_cache for number in (reader.passes if reader else [])]
         kept = [kv_cache.own for kv_cache in sources if kv_cache]
         self.kv_cache: PrefixKVCache | None = (
-            PrefixKVCache(len(reads), reading, kept, is_trunk) if reads or is_trunk else None
+            PrefixKVCache(len(prefixes), reader, kept, is_trunk) if prefixes or is_trunk else None
         )
 
         self.outputs: dict[Path, CachedTensor] = {}
@@ -397,12 +397,14 @@ class CacheReader:
     ) -> Tensor:
         """`kept` holds the same tensor, such as one layer's keys, of each of `self.passes`."""
         anchor = torch.empty(0, requires_grad=with_gradient)  # gives the result a place in the reader's graph
-        parts = [_Read.apply(anchor, own, index, on_gradient) for own, index in zip(kept, self.indices, strict=True)]
+        parts = [
+            _ReadFromPass.apply(anchor, own, index, on_gradient) for own, index in zip(kept, self.indices, strict=True)
+        ]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts)
         return joined if self.order is None else self.order.pick(joined)
 
 
-class _Read(torch.autograd.Function):
+class _ReadFromPass(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, anchor: Tensor, kept: CachedTensor, index: Index, on_gradient: Callable[[], None] | None

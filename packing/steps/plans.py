@@ -19,7 +19,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from ..core.batch import BatchContents, HostCopies, is_media, read_contents
 from ..core.errors import PackingError
-from ..isolation.forward import is_random, numbered_by_repeat, why_rows_are_no_examples
+from ..isolation.forward import is_random, numbered_by_repeat, why_not_one_example_per_row
 from ..isolation.state import Isolation, Scan
 from ..models import sharding
 from ..models.devices import (
@@ -34,7 +34,7 @@ from ..models.sharding import ExtraBackward
 from ..planning.steps import IDLE, StepPlan, StepTree, TrunkMemory, Widths
 
 _IDS = "input_ids"
-_LAYOUT_INPUTS = (_IDS, "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", "seq_lengths")
+_READ_AHEAD_INPUTS = (_IDS, "attention_mask", "position_ids", "cu_seq_lens_q", "seq_idx", "seq_lengths")
 
 
 class MicroBatches:
@@ -84,7 +84,7 @@ def read_ahead(batches: Iterable[Any]) -> list[MicroBatches]:
         if not isinstance(batch, Mapping) or any(is_media(name, value) for name, value in batch.items()):
             continue
         for prefix in (name.removesuffix(_IDS) for name in batch if str(name).endswith(_IDS)):
-            by_input[prefix].append({name: batch.get(prefix + name) for name in _LAYOUT_INPUTS})
+            by_input[prefix].append({name: batch.get(prefix + name) for name in _READ_AHEAD_INPUTS})
 
     host = HostCopies()
     everything = [value for calls in by_input.values() for inputs in calls for value in inputs.values()]
@@ -100,7 +100,7 @@ def _read_call(inputs: dict[str, Any], host: HostCopies) -> tuple[BatchContents,
         return None
     if contents is None or contents.own_positions or contents.own_masks:
         return None
-    return (contents, host[inputs[_IDS]]) if contents.packed or not why_rows_are_no_examples(contents) else None
+    return (contents, host[inputs[_IDS]]) if contents.packed or not why_not_one_example_per_row(contents) else None
 
 
 # The plans.
@@ -209,7 +209,7 @@ class Capacity:
         self.asked, self._never_shrinks = asked, never_shrinks
         self.tokens = asked or 0
         self.meter: MemoryMeter | None = None  # while the first step on an accelerator is measured
-        self._job: Any = None  # what the measurement holds for
+        self._measured_for: Any = None  # the state of the models when their memory was measured
         self._raised = self._spare_bytes = self._largest = 0
 
     @property
@@ -218,7 +218,7 @@ class Capacity:
             return "as was asked for"
         if self.meter is not None:
             return f"{_DEFAULT}, until an optimiser step has shown how much memory is spare"
-        if self._job is None or self.tokens > _MOST_TOKENS:
+        if self._measured_for is None or self.tokens > _MOST_TOKENS:
             return _DEFAULT
         spare = f"the {self._spare_bytes / 2**20:,.0f} MB that the first optimiser step left spare on the device"
         if self.tokens == self._raised:
@@ -232,10 +232,10 @@ class Capacity:
                 isolation.step_capacity.stop_measuring()
             isolation.step_capacity = self
         devices = [] if self.asked else accelerators_of(backward.wrapper)
-        job = _describe(isolations) if devices else None
-        if job != self._job:
+        models = _describe(isolations) if devices else None
+        if models != self._measured_for:
             self.stop_measuring()
-            self._job, self._raised, self._largest = job, 0, 0
+            self._measured_for, self._raised, self._largest = models, 0, 0
             self.meter = MemoryMeter(devices, len(batch_sets)) if devices else None
         elif self.meter is not None:
             self._raise_if_due(self.meter, backward)

@@ -93,7 +93,7 @@ class Step:
         self._changed: set[Isolation] = set()
         self._outer = [each.step for each in self.isolations]
         self.is_over = self.has_served = False
-        self.why_not_served = "none of its calls could be served from passes of its own"
+        self.why_not_served = "no call of the model matched a micro-batch and could share a pass"
         self._guards = ExitStack()
         self._is_stopped = self._is_in_own_backward = self._has_gradients = self._mutes_hooks = False
 
@@ -224,7 +224,7 @@ class Step:
         if self._is_in_own_backward or not is_in_the_loop or not self._has_gradients:
             return
         if not any(step_run.has_micro_batches_to_come for step_run in self._runs.values()):
-            self._finish() if self._finish else self.run_pending_backwards(is_final=True)
+            self._finish() if self._finish else self.run_pending_backwards(even_incomplete=True)
             return
         if self.backward.is_on_several_ranks:
             raise PackingError(_USES_GRADIENTS_ON_SEVERAL_RANKS)
@@ -233,7 +233,7 @@ class Step:
             for isolation in self.isolations:  # a loop that always does so would waste a pass in each step
                 isolation.steps_to_wait = 2**isolation.steps_interrupted - 1
                 isolation.steps_interrupted += 1
-        self.run_pending_backwards(is_final=True)
+        self.run_pending_backwards(even_incomplete=True)
 
     def _refuse_partial_backward(
         self, function: Callable[..., Any], signature: inspect.Signature, /, *args: Any, **kwargs: Any
@@ -258,9 +258,9 @@ class Step:
     def has_pending_backwards(self) -> bool:
         return any(step_run.has_pending_backwards for step_run in self._runs.values())
 
-    def run_pending_backwards(self, is_final: bool, ends_the_step: bool = False) -> None:
-        """Run the backward pass of each pass whose gradients are complete. With `is_final`, of all that have any."""
-        due = [(step_run, run) for step_run in self._runs.values() for run in step_run.take_due(is_final)]
+    def run_pending_backwards(self, even_incomplete: bool, ends_the_step: bool = False) -> None:
+        """Run the backward of each pass whose gradients are complete. With `even_incomplete`, of all that have any."""
+        due = [(step_run, run) for step_run in self._runs.values() for run in step_run.take_due(even_incomplete)]
         if due or (ends_the_step and self.joins_batches):
             with overridden([self], _is_in_own_backward=True), hooks_muted(self._newly_active_hooks()):
                 self._send_back(due, ends_the_step)
@@ -329,7 +329,7 @@ def _finish_after_this_backward(step_run: StepRun) -> None:
 
     @torch.enable_grad()
     def finish() -> None:
-        for run in step_run.take_due(is_final=True):
+        for run in step_run.take_due(even_incomplete=True):
             if pairs := run.with_gradients(step_run.body):
                 outputs, gradients = zip(*pairs, strict=True)
                 torch.autograd.backward(outputs, gradients)

@@ -20,7 +20,7 @@ from ..models.sharding import ExtraBackward
 from .plans import Capacity, can_have_trunk, read_ahead
 from .step import Step
 
-_JOB = "_packing_job"
+_TRAINING = "_packing_job"
 
 
 def is_trainer(thing: Any) -> bool:
@@ -36,7 +36,7 @@ def autopack_trainer(trainer: Any, capacity: int | None, options: dict[str, Any]
             warn(f"One of the trainer's other models is left as it is. {error}")
     if not isinstance(trainer, _WholeSteps):
         trainer.__class__ = _with_whole_steps(trainer.__class__)
-    setattr(trainer, _JOB, _Training(capacity, options))
+    setattr(trainer, _TRAINING, _Training(capacity, options))
 
 
 def restore_trainer(trainer: Any) -> None:
@@ -44,7 +44,7 @@ def restore_trainer(trainer: Any) -> None:
         restore_model(model)
     if isinstance(trainer, _WholeSteps):
         trainer.__class__ = type(trainer).__bases__[-1]
-        delattr(trainer, _JOB)
+        delattr(trainer, _TRAINING)
 
 
 def models_of(trainer: Any) -> list[nn.Module]:
@@ -62,24 +62,24 @@ def models_of(trainer: Any) -> list[nn.Module]:
 
 
 def savings_of(trainer: Any) -> Savings | None:
-    return getattr(trainer, _JOB).savings if isinstance(trainer, _WholeSteps) else None
+    return getattr(trainer, _TRAINING).savings if isinstance(trainer, _WholeSteps) else None
 
 
 @contextmanager
 def training(trainer: Any) -> Iterator[None]:
     """Around `train()` of an autopacked trainer."""
-    job = getattr(trainer, _JOB)
-    job.start(trainer)
+    state = getattr(trainer, _TRAINING)
+    state.start(trainer)
     own_step = vars(trainer).get("training_step")  # it takes the place of ours, which counts the tokens
-    counted = {"training_step": job.savings.counting()(own_step)} if own_step else {}
+    counted = {"training_step": state.savings.counting()(own_step)} if own_step else {}
     try:
         with overridden([trainer], **counted):
             yield
     finally:
-        job.abandon_step()
-    job.savings.count(trainer.accelerator)
+        state.abandon_step()
+    state.savings.count(trainer.accelerator)
     if trainer.is_world_process_zero():
-        print(job.savings)
+        print(state.savings)
 
 
 @cache
@@ -214,7 +214,7 @@ class _Training:
         self.savings = Savings([], self._capacity)
         self._batches: list[Any] = []  # the micro-batches of this optimiser step that are still to come
         self._step: Step | None = None
-        self._foreseen = 0  # how many of them `_step` covers
+        self._planned_batches = 0  # how many of them the open `_step` has planned for
         self._current: tuple[Any, ExitStack] | None = None  # in a micro-batch: the model, and what to undo after it
 
     def start(self, trainer: Any) -> None:
@@ -231,12 +231,12 @@ class _Training:
             self.start(trainer)
         if self._batches:  # our `training_step` was passed over
             self.savings.count(trainer.accelerator)
-        self._batches, self._foreseen = list(batches), 0
+        self._batches, self._planned_batches = list(batches), 0
 
     def abandon_step(self) -> None:
         if self._step is not None:
             self._step.end(has_failed=True)
-        self._step, self._batches, self._foreseen = None, [], 0
+        self._step, self._batches, self._planned_batches = None, [], 0
 
     @contextmanager
     def micro_batch(self, trainer: Any, model: Any) -> Iterator[None]:
@@ -266,20 +266,20 @@ class _Training:
     def _backward(self, trainer: Any, backward: Any, *args: Any, **kwargs: Any) -> None:
         """End the step with its last backward pass, so that a `training_step` that edits gradients has them all."""
         backward(*args, **kwargs)
-        if self._current and self._step and self._foreseen == 1 and not self._step.has_loss_without_backward:
+        if self._current and self._step and self._planned_batches == 1 and not self._step.has_loss_without_backward:
             self._current[1].close()
             self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
 
     def look_ahead(self, trainer: Any) -> None:
         """Open a `Step` for the micro-batches that are known by now."""
-        if self._current is None or self._foreseen > 0 or self.savings.why_not_whole_steps:
+        if self._current is None or self._planned_batches > 0 or self.savings.why_not_whole_steps:
             return
         batches = _generated_ahead(trainer, len(self._batches)) if _generates(trainer) else self._batches
         isolations, batch_sets = self.savings.isolations, read_ahead(batches)
         backward = _TrainerBackward(self._current[0], trainer.accelerator)
         tokens = self._capacity.begin_step(isolations, backward, batch_sets)
         self._step = Step(isolations, batch_sets, backward, tokens, self._capacity.asked is None)
-        self._foreseen = max(len(batches), 1)
+        self._planned_batches = max(len(batches), 1)
         self._hold_back()
 
     def scoring_step(self, trainer: Any, model: Any, batches: list[Any]) -> Step:
@@ -296,15 +296,15 @@ class _Training:
 
     def _after_micro_batch(self, trainer: Any) -> None:
         self._batches.pop(0)
-        self._foreseen -= 1
-        if self._step is not None and self._foreseen:
-            self._step.run_pending_backwards(is_final=False)
+        self._planned_batches -= 1
+        if self._step is not None and self._planned_batches:
+            self._step.run_pending_backwards(even_incomplete=False)
         elif self._step is not None:
             self._end_step(ends_the_step=trainer.accelerator.sync_gradients)
 
     def _end_step(self, ends_the_step: bool) -> None:
         assert self._step is not None
-        self._step.run_pending_backwards(is_final=True, ends_the_step=ends_the_step)
+        self._step.run_pending_backwards(even_incomplete=True, ends_the_step=ends_the_step)
         self._step.end()
         self.savings.add_plans(self._step)
         self._step = None
@@ -325,8 +325,8 @@ class Savings:
         self._capacity = capacity
         self._in_training, self._why_not_served = Totals(), ""  # without the calls of evaluation and of callbacks
         self._tokens = torch.zeros(3, dtype=torch.long)  # slots, real and computed, of all models on all ranks
-        # Of the policy's steps on this rank: what was planned, and what a capacity that held each step would give.
-        self._planned_tokens = self._planned_passes = self._least_tokens = self._steps = self._ample = 0
+        # Of the trained model's steps on this rank: what was planned, and what one pass for each step would give.
+        self._planned_tokens = self._planned_passes = self._least_tokens = self._steps = self._one_pass_capacity = 0
         for isolation in isolations:
             isolation.savings_reported = True
 
@@ -334,17 +334,18 @@ class Savings:
         """Of a step that is over."""
         if not (step.batch_sets and step.isolations):
             return
-        policy = step.isolations[0]
-        if (policy.policy and policy.policy.why_no_sharing) or (step.joins_batches and not step.has_served):
-            self._why_not_served = (policy.policy and policy.policy.why_no_sharing) or step.why_not_served
+        trained = step.isolations[0]
+        why_no_sharing = trained.policy and trained.policy.why_no_sharing
+        if why_no_sharing or (step.joins_batches and not step.has_served):
+            self._why_not_served = why_no_sharing or step.why_not_served
             return
-        planned = step.plans.of(step.batch_sets[0], policy, can_have_trunk(policy))
+        planned = step.plans.of(step.batch_sets[0], trained, can_have_trunk(trained))
         by_themselves = planned.tree.distinct_in_each
         self._planned_tokens += planned.plan.computed_tokens if planned.is_worth_it else sum(by_themselves)
         self._planned_passes += planned.plan.passes if planned.is_worth_it else len(by_themselves)
         self._least_tokens += planned.tree.distinct
         self._steps += 1
-        self._ample = max(self._ample, planned.tree.distinct)
+        self._one_pass_capacity = max(self._one_pass_capacity, planned.tree.distinct)
 
     @contextmanager
     def counting(self) -> Iterator[None]:
@@ -383,11 +384,11 @@ class Savings:
         if not self._steps:
             return ""
         passes = round(self._planned_passes / self._steps, 1)
-        if passes == 1 or self._ample <= self._capacity.tokens:
+        if passes == 1 or self._one_pass_capacity <= self._capacity.tokens:
             return "A larger capacity would gain nothing."
         saved = f"{1 - self._least_tokens / self._planned_tokens:.0%}"
         tokens = "but compute as many tokens" if saved == "0%" else f"and {saved} fewer tokens"
-        return f"With capacity={self._ample:,}, a step would take 1 pass instead of {passes:g}, {tokens}."
+        return f"With capacity={self._one_pass_capacity:,}, a step would take 1 pass instead of {passes:g}, {tokens}."
 
     def _totals(self) -> Totals:
         return sum((isolation.totals for isolation in self.isolations), Totals())

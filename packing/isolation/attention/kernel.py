@@ -103,6 +103,7 @@ class Spans:
     def key_index(self) -> Index:
         """The distinct token behind each key of each span."""
         tokens = self.segments.sources[np.repeat(self._first_keys, self.keys) + ramps(self.keys)]
+        # Cached tokens come first in the tree, but last in the tensor of keys.
         return Index((tokens - self._kept_tokens) % self.segments.distinct)
 
     def keys_of_each_span(self, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,14 +13,14 @@ import pytest
 import packing
 from demos.server.hosting import Hosting
 from demos.ui import problems
-from packing.cli.arguments import as_flag, parser
+from packing.cli.arguments import parser, remedy_as_flag
 from packing.core.errors import Message, Remedy
 
 THINKING = Remedy("chat_template_kwargs", {"enable_thinking": True})
 
 
 def on_the_command_line(message, command="pack file -o folder"):
-    return message.worded(partial(as_flag, parser().parse_args(command.split())))
+    return message.worded(partial(remedy_as_flag, parser().parse_args(command.split())))
 
 
 def test_one_error_in_three_wordings(tmp_path):

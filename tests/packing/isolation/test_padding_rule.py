@@ -147,7 +147,7 @@ def test_a_token_classifier_with_labels_on_its_padding():
 def test_an_encoders_masked_tokens_are_computed_unless_they_are_pad_tokens():
     untouched, batch = tiny_encoder(transformers.AutoModel, pad_token_id=0), padded(FEATURES)
     ids, mask = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, 4), batch["attention_mask"]
-    with pytest.warns(packing.PackingWarning, match="masked slots hold other tokens"):
+    with pytest.warns(packing.PackingWarning, match="attention_mask is 0 on other tokens"):
         assert torch.equal(packing.autopack(copy.deepcopy(untouched))(ids, mask)[0], untouched(ids, mask)[0])
 
 
