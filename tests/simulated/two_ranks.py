@@ -28,3 +28,4 @@ if __name__ == "__main__":
     capacities = [None, None]
     distributed.all_gather_object(capacities, packing.explain(model).capacity)
     assert 512 < capacities[0] == capacities[1] < 8192, capacities
+    distributed.destroy_process_group()
