@@ -44,6 +44,7 @@ from .rows import Case
 from .trial import AloneRuns, Effect, NoBackwardPass, Trial
 
 Progress = Callable[[str], None]
+_ALWAYS_TRIED = 160  # tokens; the probes for special tokens fit in this, and run however small `max_length` is
 
 
 @dataclass
@@ -183,7 +184,7 @@ class _Examination:
         probes, row, is_survey = self.probes, self.limits.row, self.detector.jobs > 1
         if not is_survey:
             for case in probes.variations:
-                if case.tokens <= max(row, SHORT_ROW // 2) or not probes.are_made_up:
+                if case.tokens <= max(row, _ALWAYS_TRIED) or not probes.are_made_up:
                     self._try_probe(case)
             for filler in probes.fillers:
                 self._try_largest(partial(probes.filled, filler), row)
@@ -223,9 +224,8 @@ class _Examination:
 
     def _obstacle(self, case: Case, layout: Result) -> str | None:
         found, codes = locate(case.batch, case.examples), {fault.code for fault in layout.findings}
-        is_truncated = "tokens_lost" in codes or (
-            "example_split" in codes and max(map(len, case.examples)) > found.width
-        )
+        is_too_wide = "example_split" in codes and max(map(len, case.examples)) > found.width
+        is_truncated = "tokens_lost" in codes or is_too_wide
         # Real rows show whether anything is truncated that matters. Without them, a row as long as asked for must fit.
         must_fit = max(SHORT_ROW, self.detector.max_length or 0) if self.probes.are_made_up else 0
         if is_truncated and case.tokens > must_fit:

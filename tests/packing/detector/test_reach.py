@@ -66,7 +66,6 @@ def test_rows_that_are_cut_short_of_the_length_asked_for_lose_tokens():
     assert codes(check(llama(), collate, max_length=300)) == ["tokens_lost"]
 
 
-@pytest.mark.slow
 def test_boundaries_from_eos_break_conversations():
     collate = changed(positions, position_ids=positions_from_eos)
     assert codes(check(llama(), collate)) == ["boundary_missing", "inner_special_token"]
