@@ -28,7 +28,8 @@ def quiet_and_on_one_core() -> None:
 
 def measure(architecture: str) -> list[str]:
     model = tiny_model(architecture)
-    verdicts = [report.verdict for report in packing.survey(model, max_length=96).values()]
+    # One recipe at a time, because a survey of several runs fewer probes.
+    verdicts = [packing.survey(model, recipes=[name], max_length=96)[name].verdict for name in RECIPES]
     examples = [{"input_ids": list(range(20, 20 + length))} for length in (13, 40)]
     with torch.no_grad():
         packing.isolate(model)(**packing.collate(examples))
